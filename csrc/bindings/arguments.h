@@ -1,0 +1,152 @@
+// Turns Python tensors into checked views. Python has already given users the friendly errors;
+// these checks are what memory safety rests on.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <string>
+
+#include "bindings/dlpack.h"
+#include "core/limits.h"
+#include "core/operations.h"
+
+namespace sl::bindings {
+
+using pybind11::handle;
+
+inline void require(bool condition, const char* subject, const char* requirement) {
+  if (!condition) throw pybind11::value_error(std::string(subject) + " must " + requirement);
+}
+
+// Reads the arguments of one call, which must all be on one device.
+class Arguments {
+ public:
+  explicit Arguments(dlpack::Device device = {dlpack::kCpu, 0}) : device_(device) {}
+
+  // All dimensions but the last count as rows.
+  Matrix matrix(handle object, const char* name) const {
+    const dlpack::Tensor tensor = dlpack::borrow(object);
+    require(is_on_device(tensor.device), name, "be on the same device as the other tensors");
+    require(tensor.dimensions > 0, name, "have a dimension");
+    const int last = tensor.dimensions - 1;
+    Matrix view{nullptr, type_of(tensor, name), 1, tensor.shape[last]};
+    for (int i = 0; i < last; ++i) view.rows *= tensor.shape[i];
+    if (view.rows == 0 || view.width == 0) return view;
+
+    require(is_contiguous(tensor), name, "be contiguous");
+    require(tensor.data != nullptr, name, "have storage");
+    view.data = static_cast<char*>(tensor.data) + tensor.byte_offset;
+    require(reinterpret_cast<uintptr_t>(view.data) % size_of(view.type) == 0, name, "be aligned");
+    return view;
+  }
+
+  Matrix real_matrix(handle object, const char* name) const {
+    const Matrix view = matrix(object, name);
+    require(!is_index(view.type), name, "be of a floating-point type");
+    return view;
+  }
+
+  Matrix matrix(handle object, const char* name, Type type, int64_t rows, int64_t width) const {
+    const Matrix view = matrix(object, name);
+    require(view.type == type, name, "have the type of the other tensors");
+    require(view.rows == rows && view.width == width, name, "have a shape that fits the others");
+    return view;
+  }
+
+  Array array(handle object, const char* name, Type type, int64_t size) const {
+    return {matrix(object, name, type, 1, size).data, type, size};
+  }
+
+  // A batch with no values.
+  Batch structure(handle offsets, handle indices, int64_t features) const {
+    const Batch x{index_array(offsets, "offsets"), index_array(indices, "indices"), {}, features};
+    require(x.rows() >= 0, "offsets", "not be empty");
+    require(
+        features >= 0 && features <= kMaxExtent && x.rows() <= kMaxExtent && x.nnz() <= kMaxExtent,
+        "features, rows and stored entries", "each be at most 2^31 - 1");
+    return x;
+  }
+
+  Batch batch(handle offsets, handle indices, handle values, int64_t features, Type type) const {
+    Batch x = structure(offsets, indices, features);
+    x.values = array(values, "values", type, x.nnz());
+    return x;
+  }
+
+  Forward forward(handle offsets, handle indices, handle values, handle weight, handle bias,
+                  handle out, double alpha, double beta) const {
+    Forward op{};
+    op.weight = real_matrix(weight, "weight");
+    const Type type = op.weight.type;
+    op.x = batch(offsets, indices, values, op.weight.rows, type);
+    op.out = matrix(out, "out", type, op.x.rows(), op.weight.width);
+    if (!bias.is_none()) {
+      const int64_t rows = matrix(bias, "bias").rows == 1 ? 1 : op.x.rows();
+      op.bias = matrix(bias, "bias", type, rows, op.weight.width);
+    }
+    op.alpha = alpha;
+    op.beta = beta;
+    return op;
+  }
+
+  WeightGradient weight_gradient(handle offsets, handle indices, handle values, int64_t features,
+                                 handle upstream, double alpha) const {
+    const Matrix view = real_matrix(upstream, "upstream");
+    const Batch x = batch(offsets, indices, values, features, view.type);
+    require(view.rows == x.rows(), "upstream", "have a row for each row of the batch");
+    return {x, view, alpha};
+  }
+
+  ValuesGradient values_gradient(handle offsets, handle indices, handle upstream, handle weight,
+                                 handle out, double alpha) const {
+    const Matrix view = real_matrix(weight, "weight");
+    const Batch x = structure(offsets, indices, view.rows);
+    return {x, matrix(upstream, "upstream", view.type, x.rows(), view.width), view,
+            array(out, "out", view.type, x.nnz()), alpha};
+  }
+
+  RowSparse row_sparse(handle columns, handle rows, Type type, int64_t count, int64_t width) const {
+    return {array(columns, "columns", Type::kInt64, count),
+            matrix(rows, "rows", type, count, width)};
+  }
+
+ private:
+  Array index_array(handle object, const char* name) const {
+    const Matrix view = matrix(object, name);
+    require(is_index(view.type) && view.rows == 1, name, "be a vector of int32 or int64");
+    return {view.data, view.type, view.width};
+  }
+
+  bool is_on_device(dlpack::Device device) const {
+    if (device_.kind == dlpack::kCpu) {
+      return device.kind == dlpack::kCpu || device.kind == dlpack::kPinnedHost;
+    }
+    return device.kind == device_.kind && device.index == device_.index;
+  }
+
+  static bool is_contiguous(const dlpack::Tensor& tensor) {
+    int64_t stride = 1;
+    for (int i = tensor.dimensions - 1; i >= 0 && tensor.strides != nullptr; --i) {
+      if (tensor.shape[i] != 1 && tensor.strides[i] != stride) return false;
+      stride *= tensor.shape[i];
+    }
+    return true;
+  }
+
+  static Type type_of(const dlpack::Tensor& tensor, const char* name) {
+    const auto is = [&](uint8_t code, uint8_t bits) {
+      return tensor.type_code == code && tensor.type_bits == bits && tensor.type_lanes == 1;
+    };
+    if (is(dlpack::kFloat, 32)) return Type::kFloat32;
+    if (is(dlpack::kInt, 32)) return Type::kInt32;
+    if (is(dlpack::kInt, 64)) return Type::kInt64;
+    if (is(dlpack::kFloat, 64)) return Type::kFloat64;
+    if (is(dlpack::kFloat, 16)) return Type::kFloat16;
+    if (is(dlpack::kBrainFloat, 16)) return Type::kBFloat16;
+    throw pybind11::type_error(std::string(name) + " has a type that no kernel takes");
+  }
+
+  dlpack::Device device_;
+};
+
+}  // namespace sl::bindings

@@ -1,0 +1,117 @@
+// sparse_linear._cpu. Each function checks its arguments, releases the GIL and calls down.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "bindings/arguments.h"
+#include "cpu/instruction_set.h"
+#include "cpu/memory.h"
+#include "cpu/operations.h"
+#include "cpu/system.h"
+
+namespace py = pybind11;
+
+namespace sl::bindings {
+namespace {
+
+// Lets other Python threads run for as long as it lives.
+class Call {
+ public:
+  explicit Call(int requested) : threads(checked(requested)) {}
+  const int threads;
+
+ private:
+  static int checked(int requested) {
+    require(requested > 0, "threads", "be positive");
+    return requested;
+  }
+  py::gil_scoped_release unlocked_;
+};
+
+void validate(handle offsets, handle indices, int64_t features, int threads) {
+  const Batch x = Arguments().structure(offsets, indices, features);
+  cpu::validate(x.offsets, x.indices, features, Call(threads).threads);
+}
+
+void forward(handle offsets, handle indices, handle values, handle weight, handle bias, handle out,
+             double alpha, double beta, int threads) {
+  const Forward op = Arguments().forward(offsets, indices, values, weight, bias, out, alpha, beta);
+  cpu::forward(op, Call(threads).threads);
+}
+
+void weight_gradient(handle offsets, handle indices, handle values, int64_t features,
+                     handle upstream, handle out, double alpha, int threads) {
+  const Arguments read;
+  const auto op = read.weight_gradient(offsets, indices, values, features, upstream, alpha);
+  const Matrix view = read.matrix(out, "out", op.upstream.type, features, op.upstream.width);
+  cpu::weight_gradient(op, view, Call(threads).threads);
+}
+
+// Returns the tensors that allocate(count of distinct columns) gave, filled in.
+py::tuple sparse_weight_gradient(handle offsets, handle indices, handle values, int64_t features,
+                                 handle upstream, const py::function& allocate, double alpha,
+                                 int threads) {
+  const Arguments read;
+  const auto op = read.weight_gradient(offsets, indices, values, features, upstream, alpha);
+  py::tuple tensors;
+  const auto allocate_views = [&](int64_t count) {
+    const py::gil_scoped_acquire locked;
+    tensors = allocate(count);
+    return read.row_sparse(tensors[0], tensors[1], op.upstream.type, count, op.upstream.width);
+  };
+  cpu::sparse_weight_gradient(op, allocate_views, Call(threads).threads);
+  return tensors;
+}
+
+void values_gradient(handle offsets, handle indices, handle upstream, handle weight, handle out,
+                     double alpha, int threads) {
+  const auto op = Arguments().values_gradient(offsets, indices, upstream, weight, out, alpha);
+  cpu::values_gradient(op, Call(threads).threads);
+}
+
+void bias_gradient(handle upstream, handle out, double beta, int threads) {
+  const Arguments read;
+  const Matrix view = read.real_matrix(upstream, "upstream");
+  const Array sums = read.array(out, "out", view.type, view.width);
+  cpu::bias_gradient(view, sums, beta, Call(threads).threads);
+}
+
+cpu::Block new_block(int64_t bytes, bool zeroed, int threads) {
+  require(bytes >= 0, "bytes", "not be negative");
+  const Call call(threads);
+  cpu::Block block(bytes);
+  if (zeroed) block.fill_with_zeros(call.threads);
+  return block;
+}
+
+void advise_huge_pages(handle tensor) {
+  const Matrix view = Arguments().matrix(tensor, "tensor");
+  cpu::advise_huge_pages(view.data, view.bytes());
+}
+
+}  // namespace
+}  // namespace sl::bindings
+
+PYBIND11_MODULE(_cpu, module) {
+  using namespace sl;
+  dlpack::connect();
+  py::register_exception<cpu::MalformedBatch>(module, "MalformedBatch", PyExc_ValueError);
+
+  module.def("validate", bindings::validate);
+  module.def("forward", bindings::forward);
+  module.def("weight_gradient", bindings::weight_gradient);
+  module.def("sparse_weight_gradient", bindings::sparse_weight_gradient);
+  module.def("values_gradient", bindings::values_gradient);
+  module.def("bias_gradient", bindings::bias_gradient);
+
+  py::class_<cpu::Block>(module, "Block", py::buffer_protocol())
+      .def(py::init(&bindings::new_block))
+      .def_buffer([](cpu::Block& block) {
+        return py::buffer_info(static_cast<uint8_t*>(block.data()), block.size());
+      });
+
+  module.def("instruction_sets", cpu::instruction_sets);
+  module.def("instruction_set", cpu::instruction_set);
+  module.def("use_instruction_set", cpu::use_instruction_set);
+  module.def("advise_huge_pages", bindings::advise_huge_pages);
+  module.def("release_threads", cpu::release_threads);
+}

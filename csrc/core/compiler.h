@@ -1,0 +1,44 @@
+// Everything that is not standard C++, in one place. GCC, Clang and nvcc understand these.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define SL_INLINE __host__ __device__ __forceinline__
+#else
+#define SL_INLINE inline __attribute__((always_inline))
+#endif
+
+// Arrays of vectors stay in registers only if every loop over them is unrolled.
+#if defined(__CUDACC__) || defined(__clang__)
+#define SL_UNROLL _Pragma("unroll")
+#else
+#define SL_UNROLL _Pragma("GCC unroll 16")
+#endif
+
+// Makes a type a vector with element-wise arithmetic operators and subscripts.
+#define SL_VECTOR(bytes) __attribute__((vector_size(bytes)))
+
+#define SL_CPU_SUPPORTS(feature) (__builtin_cpu_supports(feature) != 0)
+
+namespace sl {
+
+// Takes an integer because the address may be invalid: a prefetch never faults. Unless this is
+// inlined early, GCC finds that it has no effect and drops the call.
+inline __attribute__((always_inline)) void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
+}
+
+// Another thread may be writing to the caller's arrays, so an index must not be read a second
+// time between its check and its use.
+template <class T>
+SL_INLINE T read_once(const T& source) {
+  return *static_cast<const volatile T*>(&source);
+}
+
+template <class To, class From>
+SL_INLINE To bit_cast(From from) {
+  return __builtin_bit_cast(To, from);
+}
+
+}  // namespace sl

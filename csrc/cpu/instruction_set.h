@@ -1,0 +1,15 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace sl::cpu {
+
+// The names of the sets that this build has and this processor runs, best first.
+std::vector<std::string> instruction_sets();
+
+// The set in use: the best one, until another is chosen.
+std::string instruction_set();
+void use_instruction_set(const std::string& name);
+
+}  // namespace sl::cpu

@@ -1,0 +1,43 @@
+// Memory for gradients and scratch space. malloc returns large blocks to the system at moments that
+// are hard to foresee, and faulting one back in can cost more than the kernel that fills it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+namespace sl::cpu {
+
+// Uninitialised bytes, aligned to a cache line. Large blocks are kept for reuse, up to a limit.
+class Block {
+ public:
+  explicit Block(int64_t bytes);  // throws std::bad_alloc
+  void* data() const { return memory_.get(); }
+  int64_t size() const { return size_; }
+
+  // Only for a block that nothing has written to yet.
+  void fill_with_zeros(int threads);
+
+ private:
+  struct Release {
+    int64_t mapped_bytes;  // 0 for memory from the heap
+    void operator()(std::byte* data) const;
+  };
+
+  std::unique_ptr<std::byte, Release> memory_;
+  int64_t size_;
+  bool is_fresh_ = false;  // new pages, which hold zeros
+};
+
+template <class T>
+class Scratch {
+ public:
+  explicit Scratch(int64_t size) : block_(size * static_cast<int64_t>(sizeof(T))) {}
+  T* data() const { return static_cast<T*>(block_.data()); }
+  T& operator[](int64_t index) const { return data()[index]; }
+
+ private:
+  Block block_;
+};
+
+}  // namespace sl::cpu

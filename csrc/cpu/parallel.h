@@ -1,0 +1,42 @@
+#pragma once
+
+#include <omp.h>
+
+#include <atomic>
+#include <cstdint>
+
+namespace sl::cpu {
+
+// One thread for work that is over before others could wake, and otherwise all of them: libgomp
+// ends the threads that a smaller team leaves out, and PyTorch would then have to restart them.
+inline int threads_for(int64_t cache_lines, int threads) {
+  constexpr int64_t kSerialCacheLines = 8192;
+  return cache_lines < kSerialCacheLines ? 1 : threads;
+}
+
+// Calls body(part), which must not throw, for each part in [0, parts). A thread starts on the part
+// with its own number, which its cache may hold from the last loop, then takes whichever is next.
+template <class Body>
+void parallel_for(int64_t parts, int threads, const Body& body) {
+  if (threads == 1 || parts == 1) {
+    for (int64_t part = 0; part < parts; ++part) body(part);
+    return;
+  }
+  std::atomic<int64_t> next{0};
+#pragma omp parallel num_threads(threads)
+  for (int64_t part = omp_get_thread_num(); part < parts; part = omp_get_num_threads() + next++) {
+    body(part);
+  }
+}
+
+// As parallel_for; returns whether every call returned true.
+template <class Body>
+bool parallel_all(int64_t parts, int threads, const Body& body) {
+  std::atomic<bool> all{true};
+  parallel_for(parts, threads, [&](int64_t part) {
+    if (!body(part)) all = false;
+  });
+  return all;
+}
+
+}  // namespace sl::cpu

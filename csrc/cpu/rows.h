@@ -1,0 +1,59 @@
+// A batch whose offsets can be trusted, and its division among threads.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <exception>
+
+#include "core/views.h"
+#include "cpu/memory.h"
+#include "cpu/range.h"
+#include "cpu/system.h"
+
+namespace sl::cpu {
+
+// Says only that a batch is bad. Python finds the fault and words the message, for every device.
+struct MalformedBatch : std::exception {
+  const char* what() const noexcept override { return "the batch changed while it was in use"; }
+};
+
+// What the kernels read. Offsets ascend from 0 to nnz; each index still needs checking.
+struct Rows {
+  const int32_t* offsets;
+  int64_t count;
+  Array indices;
+  Array values;
+  int64_t features;
+
+  SL_INLINE int64_t nnz() const { return indices.size; }
+};
+
+// Owns a checked copy of a batch's offsets, which no other thread can then alter.
+class CheckedBatch {
+ public:
+  explicit CheckedBatch(const Batch& x);  // throws MalformedBatch
+  const Rows& rows() const { return rows_; }
+
+ private:
+  Scratch<int32_t> offsets_;
+  Rows rows_;
+};
+
+// Writing a row costs about as much as reading this many entries.
+inline constexpr int64_t kEntriesPerRow = 4;
+
+inline int64_t cost(const Rows& x) { return x.nnz() + kEntriesPerRow * x.count; }
+
+// The rows of one of `parts` stretches that cost about the same.
+inline Range rows_of_part(const Rows& x, int64_t part, int64_t parts) {
+  const auto first_row_from = [&](int64_t target) {
+    const auto is_before = [&](const int32_t& offset) {
+      return offset + kEntriesPerRow * (&offset - x.offsets) < target;
+    };
+    return std::partition_point(x.offsets, x.offsets + x.count, is_before) - x.offsets;
+  };
+  const Range share = even_part(cost(x), part, parts);
+  return {first_row_from(share.begin), first_row_from(share.end)};
+}
+
+}  // namespace sl::cpu

@@ -1,0 +1,87 @@
+// 32-byte vectors for AVX2 with FMA and F16C.
+#pragma once
+
+#include "cpu/simd/x86.h"
+
+namespace sl::cpu::avx2 {
+
+inline constexpr int kRegisters = 16;
+
+using Floats = float SL_VECTOR(32);
+using Doubles = double SL_VECTOR(32);
+using Words = uint32_t SL_VECTOR(32);
+
+// AVX2 masks whole 32-bit words, so an odd count of 16-bit elements moves its last one apart.
+struct FirstLanes {
+  __m256i words;
+  __m128i last_half;
+  int count;
+};
+
+template <class T>
+SL_INLINE FirstLanes first_lanes(int count) {
+  const int words = count * static_cast<int>(sizeof(T)) / 4;
+  return {_mm256_cmpgt_epi32(_mm256_set1_epi32(words), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)),
+          _mm_cmpeq_epi16(_mm_set1_epi16(static_cast<int16_t>(count - 1)),
+                          _mm_setr_epi16(0, 1, 2, 3, 4, 5, 6, 7)),
+          count};
+}
+
+SL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+SL_INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return _mm256_fmadd_pd(a, b, c); }
+
+SL_INLINE Floats unpack(Float16 /*type*/, __m128i bits) { return _mm256_cvtph_ps(bits); }
+SL_INLINE Floats unpack(BFloat16 /*type*/, __m128i bits) {
+  return bit_cast<Floats>(bit_cast<Words>(_mm256_cvtepu16_epi32(bits)) << 16);
+}
+
+SL_INLINE __m128i pack(Float16 /*type*/, Floats v) {
+  return _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
+}
+SL_INLINE __m128i pack(BFloat16 /*type*/, Floats v) {
+  const auto words = bit_cast<__m256i>(round_to_bfloat16<Words>(v));
+  return _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+}
+
+SL_INLINE Floats load(const float* p) { return _mm256_loadu_ps(p); }
+SL_INLINE Doubles load(const double* p) { return _mm256_loadu_pd(p); }
+template <class Half>
+SL_INLINE Floats load(const Half* p) {
+  return unpack(Half{}, _mm_loadu_si128(reinterpret_cast<const __m128i*>(p)));
+}
+
+SL_INLINE Floats load(const float* p, const FirstLanes& lanes) {
+  return _mm256_maskload_ps(p, lanes.words);
+}
+SL_INLINE Doubles load(const double* p, const FirstLanes& lanes) {
+  return _mm256_maskload_pd(p, lanes.words);
+}
+template <class Half>
+SL_INLINE Floats load(const Half* p, const FirstLanes& lanes) {
+  const __m128i pairs =
+      _mm_maskload_epi32(reinterpret_cast<const int*>(p), _mm256_castsi256_si128(lanes.words));
+  const __m128i last = _mm_set1_epi16(static_cast<int16_t>(p[lanes.count - 1].bits));
+  return unpack(Half{}, pairs | (last & lanes.last_half));
+}
+
+SL_INLINE void store(float* p, Floats v) { _mm256_storeu_ps(p, v); }
+SL_INLINE void store(double* p, Doubles v) { _mm256_storeu_pd(p, v); }
+template <class Half>
+SL_INLINE void store(Half* p, Floats v) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(p), pack(Half{}, v));
+}
+
+// Masked stores are microcoded on AMD processors, hence the plain ones.
+template <class T, class Vector>
+SL_INLINE void store(T* p, Vector v, const FirstLanes& lanes) {
+  constexpr int kCount = sizeof v / sizeof v[0];
+  if (lanes.count == kCount) return store(p, v);
+  T all[kCount];
+  store(all, v);
+  SL_UNROLL
+  for (int lane = 0; lane < kCount - 1; ++lane) {
+    if (lane < lanes.count) p[lane] = all[lane];
+  }
+}
+
+}  // namespace sl::cpu::avx2

@@ -1,0 +1,88 @@
+// 64-byte vectors for AVX-512 F, BW, DQ and VL.
+#pragma once
+
+#include "cpu/simd/x86.h"
+
+namespace sl::cpu::avx512 {
+
+inline constexpr int kRegisters = 32;
+
+using Floats = float SL_VECTOR(64);
+using Doubles = double SL_VECTOR(64);
+using Words = uint32_t SL_VECTOR(64);
+
+struct FirstLanes {
+  __mmask16 mask;
+};
+
+// The unmasked forms of some intrinsics draw false warnings from GCC 12.
+inline constexpr __mmask16 kAll = 0xFFFF;
+
+template <class T>
+SL_INLINE FirstLanes first_lanes(int count) {
+  return {static_cast<__mmask16>((1U << count) - 1)};
+}
+
+SL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+SL_INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return _mm512_fmadd_pd(a, b, c); }
+
+SL_INLINE float sum_lanes(Floats v) {
+  return sum_lanes(_mm512_maskz_extractf32x8_ps(0xFF, v, 0) +
+                   _mm512_maskz_extractf32x8_ps(0xFF, v, 1));
+}
+SL_INLINE double sum_lanes(Doubles v) {
+  return sum_lanes(_mm512_maskz_extractf64x4_pd(0xF, v, 0) +
+                   _mm512_maskz_extractf64x4_pd(0xF, v, 1));
+}
+
+SL_INLINE Floats unpack(Float16 /*type*/, __m256i bits) {
+  return _mm512_maskz_cvtph_ps(kAll, bits);
+}
+SL_INLINE Floats unpack(BFloat16 /*type*/, __m256i bits) {
+  return bit_cast<Floats>(bit_cast<Words>(_mm512_maskz_cvtepu16_epi32(kAll, bits)) << 16);
+}
+
+SL_INLINE __m256i pack(Float16 /*type*/, Floats v) {
+  return _mm512_maskz_cvtps_ph(kAll, v, _MM_FROUND_TO_NEAREST_INT);
+}
+SL_INLINE __m256i pack(BFloat16 /*type*/, Floats v) {
+  return _mm512_maskz_cvtepi32_epi16(kAll, bit_cast<__m512i>(round_to_bfloat16<Words>(v)));
+}
+
+SL_INLINE Floats load(const float* p) { return _mm512_loadu_ps(p); }
+SL_INLINE Doubles load(const double* p) { return _mm512_loadu_pd(p); }
+template <class Half>
+SL_INLINE Floats load(const Half* p) {
+  return unpack(Half{}, _mm256_loadu_epi16(p));
+}
+
+SL_INLINE Floats load(const float* p, FirstLanes lanes) {
+  return _mm512_maskz_loadu_ps(lanes.mask, p);
+}
+SL_INLINE Doubles load(const double* p, FirstLanes lanes) {
+  return _mm512_maskz_loadu_pd(static_cast<__mmask8>(lanes.mask), p);
+}
+template <class Half>
+SL_INLINE Floats load(const Half* p, FirstLanes lanes) {
+  return unpack(Half{}, _mm256_maskz_loadu_epi16(lanes.mask, p));
+}
+
+SL_INLINE void store(float* p, Floats v) { _mm512_storeu_ps(p, v); }
+SL_INLINE void store(double* p, Doubles v) { _mm512_storeu_pd(p, v); }
+template <class Half>
+SL_INLINE void store(Half* p, Floats v) {
+  _mm256_storeu_epi16(p, pack(Half{}, v));
+}
+
+SL_INLINE void store(float* p, Floats v, FirstLanes lanes) {
+  _mm512_mask_storeu_ps(p, lanes.mask, v);
+}
+SL_INLINE void store(double* p, Doubles v, FirstLanes lanes) {
+  _mm512_mask_storeu_pd(p, static_cast<__mmask8>(lanes.mask), v);
+}
+template <class Half>
+SL_INLINE void store(Half* p, Floats v, FirstLanes lanes) {
+  _mm256_mask_storeu_epi16(p, lanes.mask, pack(Half{}, v));
+}
+
+}  // namespace sl::cpu::avx512

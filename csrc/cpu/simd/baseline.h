@@ -1,0 +1,60 @@
+// Portable 16-byte vectors, which compile to SSE2 on x86-64 and to NEON on aarch64.
+// Every header in this folder defines the same names; kernels/vector.h describes them.
+#pragma once
+
+#include <cstring>
+
+#include "core/element.h"
+
+namespace sl::cpu::baseline {
+
+inline constexpr int kRegisters = 16;
+
+using Floats = float SL_VECTOR(16);
+using Doubles = double SL_VECTOR(16);
+
+struct FirstLanes {
+  int count;
+};
+
+template <class T>
+SL_INLINE FirstLanes first_lanes(int count) {
+  return {count};
+}
+
+SL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+SL_INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return a * b + c; }
+SL_INLINE float multiply_add(float a, float b, float c) { return a * b + c; }
+SL_INLINE double multiply_add(double a, double b, double c) { return a * b + c; }
+
+SL_INLINE float sum_lanes(Floats v) { return (v[0] + v[2]) + (v[1] + v[3]); }
+SL_INLINE double sum_lanes(Doubles v) { return v[0] + v[1]; }
+
+template <class T>
+SL_INLINE Floats load(const T* p) {
+  return Floats{widen(p[0]), widen(p[1]), widen(p[2]), widen(p[3])};
+}
+SL_INLINE Doubles load(const double* p) { return Doubles{p[0], p[1]}; }
+
+template <class T>
+SL_INLINE Floats load(const T* p, FirstLanes lanes) {
+  if (lanes.count == 4) return load(p);
+  return Floats{widen(p[0]), lanes.count > 1 ? widen(p[1]) : 0, lanes.count > 2 ? widen(p[2]) : 0};
+}
+SL_INLINE Doubles load(const double* p, FirstLanes lanes) {
+  return Doubles{p[0], lanes.count > 1 ? p[1] : 0};
+}
+
+template <class T, class Vector>
+SL_INLINE void store(T* p, Vector v, FirstLanes lanes) {
+  for (int lane = 0; lane < lanes.count; ++lane) p[lane] = narrow<T>(v[lane]);
+}
+
+template <class T>
+SL_INLINE void store(T* p, Floats v) {
+  store(p, v, FirstLanes{4});
+}
+SL_INLINE void store(float* p, Floats v) { std::memcpy(p, &v, sizeof v); }
+SL_INLINE void store(double* p, Doubles v) { std::memcpy(p, &v, sizeof v); }
+
+}  // namespace sl::cpu::baseline

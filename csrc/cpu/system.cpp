@@ -1,0 +1,59 @@
+#include "cpu/system.h"
+
+#include <omp.h>
+
+#include <new>
+
+#ifdef __linux__
+#include <sys/mman.h>
+#include <unistd.h>
+#endif
+
+namespace sl::cpu {
+
+void release_threads() { omp_pause_resource_all(omp_pause_soft); }
+
+int64_t core_cache_bytes() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  static const int64_t reported = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  if (reported > 0) return reported;
+#endif
+  return int64_t{1} << 20;
+}
+
+#ifdef __linux__
+
+static int64_t bytes_to_huge_page(const void* address) {
+  return static_cast<int64_t>(-reinterpret_cast<uintptr_t>(address) % kHugePage);
+}
+
+void advise_huge_pages(void* data, int64_t bytes) {
+  const int64_t skipped = bytes_to_huge_page(data);
+  const int64_t pages = (bytes - skipped) / kHugePage;
+  if (pages > 0) madvise(static_cast<std::byte*>(data) + skipped, pages * kHugePage, MADV_HUGEPAGE);
+}
+
+std::byte* map_pages(int64_t bytes) {
+  void* mapping =
+      mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapping == MAP_FAILED) throw std::bad_alloc();
+  // Keep the part that starts on a huge page.
+  const int64_t skipped = bytes_to_huge_page(mapping);
+  std::byte* data = static_cast<std::byte*>(mapping) + skipped;
+  if (skipped > 0) munmap(mapping, skipped);
+  munmap(data + bytes, kHugePage - skipped);
+  advise_huge_pages(data, bytes);
+  return data;
+}
+
+void unmap_pages(std::byte* data, int64_t bytes) { munmap(data, bytes); }
+
+#else
+
+void advise_huge_pages(void* /*data*/, int64_t /*bytes*/) {}
+std::byte* map_pages(int64_t /*bytes*/) { throw std::bad_alloc(); }
+void unmap_pages(std::byte* /*data*/, int64_t /*bytes*/) {}
+
+#endif
+
+}  // namespace sl::cpu

@@ -1,0 +1,34 @@
+// What the CPU back end needs from the operating system.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace sl::cpu {
+
+inline constexpr int64_t kCacheLine = 64;
+inline constexpr int64_t kHugePage = int64_t{2} << 20;
+
+// The size of one core's level 2 cache.
+int64_t core_cache_bytes();
+
+// Asks for huge pages, which spare a large buffer most of its page faults and TLB misses.
+// Call it before the first write.
+void advise_huge_pages(void* data, int64_t bytes);
+
+// AddressSanitizer sees overruns only on the heap.
+#if defined(__linux__) && !defined(__SANITIZE_ADDRESS__)
+inline constexpr bool kMapsPages = true;
+#else
+inline constexpr bool kMapsPages = false;
+#endif
+
+// New pages of zeros, huge where they can be, if kMapsPages. Throws std::bad_alloc.
+std::byte* map_pages(int64_t bytes);
+void unmap_pages(std::byte* data, int64_t bytes);
+
+// Ends the calling thread's OpenMP workers; the next parallel region starts new ones. A child
+// forked while they live would wait for them for ever.
+void release_threads();
+
+}  // namespace sl::cpu

@@ -1,0 +1,26 @@
+#include <cstring>
+
+#include "core/arithmetic.h"
+#include "cpu/kernels/table.h"
+#include "cpu/operations.h"
+#include "cpu/parallel.h"
+
+namespace sl::cpu {
+
+void values_gradient(const ValuesGradient& op, int threads) {
+  const CheckedBatch x(op.x);
+  const int64_t nnz = op.x.nnz();
+  if (nnz == 0) return;
+  if (op.weight.width == 0) {
+    std::memset(op.out.data, 0, nnz * size_of(op.out.type));
+    return;
+  }
+  const ValuesGradientPlan plan{x.rows(), op.upstream, op.weight, op.out, op.alpha};
+  threads = threads_for(nnz * ceil_div(op.weight.row_bytes(), kCacheLine), threads);
+  const auto run = [&](int64_t part) {
+    return kernels().values_gradient(plan, even_part(nnz, part, threads));
+  };
+  if (!parallel_all(threads, threads, run)) throw MalformedBatch();
+}
+
+}  // namespace sl::cpu

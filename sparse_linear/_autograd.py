@@ -1,0 +1,157 @@
+"""Differentiation of `x @ weight`.
+
+The product and its two gradients are each linear in both arguments, and the gradients of any one
+of the three are the other two. So three Functions that call one another give every order.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparse_linear._backends import backend_for, reference
+from sparse_linear._batch import SparseBatch, trusted_batch
+from sparse_linear._torch_private import is_transforming, is_zero_tensor
+
+
+class Options(NamedTuple):
+    alpha: float
+    sparse_grad: bool
+
+
+def product(
+    x: SparseBatch, weight: Tensor, bias: Tensor | None, beta: float, options: Options
+) -> Tensor:
+    if is_transforming():
+        return reference.forward(x, weight, bias, options.alpha, beta)
+    if _needs_graph(weight, x.values, bias):
+        return _Product.apply(x.values, weight, bias, x, beta, options)  # type: ignore[no-any-return]
+    return backend_for(weight, x.values, bias).forward(x, weight, bias, options.alpha, beta)
+
+
+def _weight_gradient(x: SparseBatch, upstream: Tensor, options: Options) -> Tensor:
+    if is_transforming():
+        return reference.weight_gradient(x, upstream, options.alpha)
+    needs_graph = _needs_graph(x.values, upstream)
+    backend = backend_for(upstream, x.values)
+    if not options.sparse_grad:
+        if needs_graph:
+            return _WeightGradient.apply(x.values, upstream, x, options)  # type: ignore[no-any-return]
+        return backend.weight_gradient(x, upstream, options.alpha)
+
+    if needs_graph:
+        # The rows are the dense gradient of the batch without its untouched columns.
+        columns, slots = x.indices.long().unique(return_inverse=True)
+        shape = torch.Size((*x.shape[:-1], len(columns)))
+        compact = trusted_batch(x.offsets, slots, x.values, shape)
+        rows = _weight_gradient(compact, upstream, Options(options.alpha, sparse_grad=False))
+    else:
+        columns, rows = backend.sparse_weight_gradient(x, upstream, options.alpha)
+    size = (x.shape[-1], upstream.shape[-1])
+    return torch.sparse_coo_tensor(
+        columns.unsqueeze(0), rows, size, is_coalesced=True, check_invariants=False
+    )
+
+
+def _values_gradient(x: SparseBatch, upstream: Tensor, weight: Tensor, options: Options) -> Tensor:
+    if is_transforming():
+        return reference.values_gradient(x, upstream, weight, options.alpha)
+    if _needs_graph(upstream, weight):
+        return _ValuesGradient.apply(upstream, weight, x, options)  # type: ignore[no-any-return]
+    return backend_for(upstream, weight).values_gradient(x, upstream, weight, options.alpha)
+
+
+def _bias_gradient(upstream: Tensor, beta: float) -> Tensor:
+    differentiable = is_transforming() or _needs_graph(upstream)
+    return (reference if differentiable else backend_for(upstream)).bias_gradient(upstream, beta)
+
+
+def _needs_graph(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def _save(ctx: Any, x: SparseBatch, first: Tensor, second: Tensor, options: Options) -> None:
+    """Keeps each factor only if the other, an input in the same order, needs a gradient."""
+    wants_first, wants_second = ctx.needs_input_grad[:2]
+    kept = (first if wants_second else None, second if wants_first else None)
+    ctx.save_for_backward(x.offsets, x.indices, *kept)
+    ctx.shape, ctx.options = x.shape, options
+
+
+def _materialized(upstream: Tensor) -> Tensor:
+    """Autograd may hand over a sparse tensor, or zeros that have no memory."""
+    if upstream.layout != torch.strided:
+        return upstream.to_dense()
+    return upstream.clone() if is_zero_tensor(upstream) else upstream
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        values: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        x: SparseBatch,
+        beta: float,
+        options: Options,
+    ) -> Tensor:
+        _save(ctx, x, values, weight, options)
+        ctx.beta = beta
+        ctx.bias_is_one_row = bias is not None and bias.dim() == 1
+        return backend_for(weight, values, bias).forward(x, weight, bias, options.alpha, beta)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        offsets, indices, values, weight = ctx.saved_tensors
+        x, upstream = trusted_batch(offsets, indices, values, ctx.shape), _materialized(upstream)
+        of_values = of_weight = of_bias = None
+        if ctx.needs_input_grad[0]:
+            of_values = _values_gradient(x, upstream, weight, ctx.options)
+        if ctx.needs_input_grad[1]:
+            of_weight = _weight_gradient(x, upstream, ctx.options)
+        if ctx.needs_input_grad[2]:
+            one_row = ctx.bias_is_one_row
+            of_bias = _bias_gradient(upstream, ctx.beta) if one_row else upstream * ctx.beta
+        return of_values, of_weight, of_bias, None, None, None
+
+
+class _WeightGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, values: Tensor, upstream: Tensor, x: SparseBatch, options: Options
+    ) -> Tensor:
+        _save(ctx, x, values, upstream, options)
+        return backend_for(upstream, values).weight_gradient(x, upstream, options.alpha)
+
+    @staticmethod
+    def backward(ctx: Any, like_weight: Tensor) -> tuple[Tensor | None, ...]:
+        offsets, indices, values, upstream = ctx.saved_tensors
+        x = trusted_batch(offsets, indices, values, ctx.shape)
+        like_weight = _materialized(like_weight)
+        of_values = of_upstream = None
+        if ctx.needs_input_grad[0]:
+            of_values = _values_gradient(x, upstream, like_weight, ctx.options)
+        if ctx.needs_input_grad[1]:
+            of_upstream = product(x, like_weight, None, 0.0, ctx.options)
+        return of_values, of_upstream, None, None
+
+
+class _ValuesGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, upstream: Tensor, weight: Tensor, x: SparseBatch, options: Options
+    ) -> Tensor:
+        _save(ctx, x, upstream, weight, options)
+        return backend_for(upstream, weight).values_gradient(x, upstream, weight, options.alpha)
+
+    @staticmethod
+    def backward(ctx: Any, like_values: Tensor) -> tuple[Tensor | None, ...]:
+        offsets, indices, upstream, weight = ctx.saved_tensors
+        x = trusted_batch(offsets, indices, _materialized(like_values), ctx.shape)
+        of_upstream = of_weight = None
+        if ctx.needs_input_grad[0]:
+            of_upstream = product(x, weight, None, 0.0, ctx.options)
+        if ctx.needs_input_grad[1]:
+            of_weight = _weight_gradient(x, upstream, ctx.options)
+        return of_upstream, of_weight, None, None

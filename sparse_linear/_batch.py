@@ -1,0 +1,181 @@
+"""SparseBatch: a CSR matrix in three plain tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import scipy.sparse as sp
+import torch
+from torch import Tensor
+
+from sparse_linear import _coordinates, _parts, _validation
+from sparse_linear._torch_private import GetAttrKey, register_pytree_node
+
+_PARTS = ("offsets", "indices", "values")
+
+
+class SparseBatch:
+    """Sparse rows, compressed: row `r` holds the entries `offsets[r]` to `offsets[r + 1] - 1`.
+
+    Entries of a row may come in any order, and repeated columns add up. The arrays are checked
+    once, here, and used without a copy where their types and strides allow.
+
+    Args:
+        offsets: where each row starts, and where the last one ends.
+        indices: the column of each stored entry.
+        values: the value of each stored entry. Gradients flow to it.
+        shape: `(..., features)`. All dimensions but the last are flattened into rows.
+    """
+
+    __slots__ = ("indices", "offsets", "shape", "values")
+
+    offsets: Tensor
+    indices: Tensor
+    values: Tensor
+    shape: torch.Size
+
+    def __init__(
+        self,
+        offsets: _parts.Array,
+        indices: _parts.Array,
+        values: _parts.Array,
+        shape: Sequence[int],
+    ) -> None:
+        self.shape = _validation.checked_shape(shape)
+        self.offsets, self.indices, self.values = _parts.compressed(offsets, indices, values)
+        _validation.check_offset_count(self.offsets, math.prod(self.shape[:-1]))
+        _validation.check_structure(self.offsets, self.indices, self.shape[-1])
+
+    @property
+    def nnz(self) -> int:
+        """The number of stored entries, explicit zeros and repeats included."""
+        return self.indices.shape[0]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.values.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return (
+            f"SparseBatch(shape={tuple(self.shape)}, nnz={self.nnz}, dtype={self.dtype}, "
+            f"device='{self.device}')"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SparseBatch, (self.offsets, self.indices, self.values, tuple(self.shape))
+
+    def with_values(self, values: _parts.Array) -> SparseBatch:
+        """The same entries with other values, such as `x.with_values(x.values.log1p())`."""
+        tensor, _ = _parts.values_for(self.indices, values)
+        return self._with_own_values(_parts.owned(tensor))
+
+    def to(
+        self,
+        device: torch.device | str | int | torch.dtype | None = None,
+        dtype: torch.dtype | None = None,
+        non_blocking: bool = False,
+    ) -> SparseBatch:
+        """Moves the batch, casts its values, or both, as `Tensor.to` does."""
+        if isinstance(device, torch.dtype):
+            device, dtype = None, device
+        values = self.values.to(device, dtype, non_blocking)
+        if values is self.values:
+            return self
+        _validation.check_real(values)
+        if values.device == self.device:
+            return self._with_own_values(values)
+        if self.values.is_cpu:
+            # The last chance to check without waiting for a device.
+            _validation.check_structure(self.offsets, self.indices, self.shape[-1])
+        offsets = self.offsets.to(values.device, non_blocking=non_blocking)
+        indices = self.indices.to(values.device, non_blocking=non_blocking)
+        return trusted_batch(offsets, indices, values, self.shape)
+
+    def pin_memory(self) -> SparseBatch:
+        """A copy in page-locked memory, from which `to(non_blocking=True)` does not wait."""
+        offsets, indices, values = (getattr(self, name).pin_memory() for name in _PARTS)
+        return trusted_batch(offsets, indices, values, self.shape)
+
+    def coalesce(self) -> SparseBatch:
+        """The same matrix with each row sorted by column and its repeated columns added up."""
+        features = max(self.shape[-1], 1)
+        positions, slots = (self._rows() * features + self.indices).unique(return_inverse=True)
+        values = self._add_up(slots, len(positions))
+        offsets = _coordinates.offsets_of_rows(positions // features, len(self.offsets) - 1)
+        return trusted_batch(offsets, positions % features, values, self.shape)
+
+    def to_dense(self) -> Tensor:
+        positions = self._rows() * self.shape[-1] + self.indices
+        return self._add_up(positions, self.shape.numel()).view(self.shape)
+
+    def to_scipy(self) -> sp.csr_array[Any] | sp.coo_array[Any]:
+        """A copy as a CSR array, or as COO if it is not 2-D. 16-bit floats become float32."""
+        values = self.values.detach().cpu()
+        if values.is_floating_point() and values.element_size() < 4:
+            values = values.float()
+        coordinates = tuple(axis.cpu().numpy() for axis in self._coordinates())
+        if len(self.shape) != 2:
+            return sp.coo_array((values.numpy(), coordinates), shape=tuple(self.shape), copy=True)
+        parts = (values.numpy(), coordinates[-1], self.offsets.cpu().numpy())
+        return sp.csr_array(parts, shape=(self.shape[0], self.shape[1]), copy=True)
+
+    def to_torch(self) -> Tensor:
+        """A coalesced copy as a CSR tensor, or as COO if it is not 2-D."""
+        x = self.coalesce()
+        if len(x.shape) == 2:
+            return torch.sparse_csr_tensor(
+                x.offsets, x.indices, x.values, x.shape, check_invariants=False
+            )
+        indices = torch.stack(x._coordinates())
+        return torch.sparse_coo_tensor(
+            indices, x.values, x.shape, is_coalesced=True, check_invariants=False
+        )
+
+    def _with_own_values(self, values: Tensor) -> SparseBatch:
+        offsets, indices = _parts.owned(self.offsets), _parts.owned(self.indices)
+        return trusted_batch(offsets, indices, values, self.shape)
+
+    def _rows(self) -> Tensor:
+        _validation.check_structure(self.offsets, self.indices, self.shape[-1])
+        return _coordinates.row_of_each_entry(self.offsets, self.nnz)
+
+    def _coordinates(self) -> list[Tensor]:
+        return [*_coordinates.unflatten(self._rows(), self.shape[:-1]), self.indices]
+
+    def _add_up(self, slots: Tensor, size: int) -> Tensor:
+        """Sums values by slot, in a type that neither overflows nor rounds on the way."""
+        floating = self.values.is_floating_point()
+        wide = torch.float64 if self.dtype == torch.float64 else torch.float32
+        values = self.values.to(wide if floating else torch.int64)
+        sums = values.new_zeros(size).index_add_(0, slots, values)
+        return sums.to(self.dtype) if floating else sums
+
+
+def trusted_batch(
+    offsets: Tensor, indices: Tensor, values: Tensor, shape: torch.Size
+) -> SparseBatch:
+    """A batch from parts that are already checked."""
+    batch = SparseBatch.__new__(SparseBatch)
+    batch.offsets, batch.indices, batch.values, batch.shape = offsets, indices, values, shape
+    return batch
+
+
+register_pytree_node(
+    SparseBatch,
+    lambda x: ([x.offsets, x.indices, x.values], tuple(x.shape)),
+    lambda parts, shape: trusted_batch(*parts, shape=torch.Size(shape)),
+    serialized_type_name="sparse_linear.SparseBatch",
+    flatten_with_keys_fn=lambda x: (
+        [(GetAttrKey(name), getattr(x, name)) for name in _PARTS],
+        tuple(x.shape),
+    ),
+)

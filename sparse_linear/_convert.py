@@ -1,0 +1,155 @@
+"""From SciPy's and PyTorch's sparse formats to a SparseBatch.
+
+Their own conversions trust the indices and crash on bad ones, so these do not use them.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import scipy.sparse as sp
+import torch
+from torch import Tensor
+
+from sparse_linear import _coordinates, _parts, _validation
+from sparse_linear._batch import SparseBatch, trusted_batch
+from sparse_linear._torch_private import coo_indices, coo_values
+
+Input: TypeAlias = "SparseBatch | Tensor | sp.sparray[Any, Any] | sp.spmatrix[Any]"
+
+
+def as_batch(x: Input) -> SparseBatch:
+    """Checks `x` and returns it as a SparseBatch.
+
+    `x` is a SciPy sparse matrix or array, a PyTorch tensor of any layout, or a SparseBatch. A CSR
+    input shares its memory with the result. Gradients flow from the result's values back to `x`.
+    """
+    if isinstance(x, SparseBatch):
+        return x
+    if isinstance(x, Tensor):
+        return _from_torch(x)
+    if sp.issparse(x):
+        return _from_scipy(x)
+    raise TypeError(
+        "expected a SciPy sparse matrix, a tensor or a SparseBatch, but got "
+        f"{type(x).__name__}. For dense data, pass torch.as_tensor(x)."
+    )
+
+
+def _from_scipy(x: Any) -> SparseBatch:
+    if x.format == "csr":
+        return SparseBatch(x.indptr, x.indices, x.data, x.shape)
+    shape = _validation.checked_shape(x.shape)
+    if x.format == "csc":
+        return _from_blocks(x.indptr, x.indices, x.data, shape, (1, 1), by_column=True)
+    if x.format == "bsr":
+        return _from_blocks(x.indptr, x.indices, x.data, shape, x.blocksize, by_column=False)
+    x = x.tocoo(copy=False)
+    return _from_coordinates(x.coords, x.data, shape)
+
+
+def _from_torch(x: Tensor) -> SparseBatch:
+    if x.is_nested:
+        raise TypeError("nested tensors are not supported; build a SparseBatch from the rows")
+    shape = _validation.checked_shape(x.shape)
+    if x.layout == torch.strided:
+        coordinates = x.nonzero(as_tuple=True)
+        return _from_coordinates(coordinates, x[coordinates], shape)
+    if x.dense_dim() > 0:
+        raise TypeError(
+            f"every dimension must be sparse, but this tensor has {x.dense_dim()} dense ones. "
+            "Call to_sparse() on the original without `sparse_dim` or `dense_dim`."
+        )
+    if x.layout == torch.sparse_coo:
+        return _from_coordinates(coo_indices(x).unbind(), _StoredValues.apply(x), shape)
+
+    by_column = x.layout in (torch.sparse_csc, torch.sparse_bsc)
+    offsets = x.ccol_indices() if by_column else x.crow_indices()
+    indices = x.row_indices() if by_column else x.col_indices()
+    values = x.values()
+    if len(shape) > 2:
+        offsets = _join_offsets(offsets, indices.shape[-1])
+        indices, values = indices.flatten(), values.flatten(0, len(shape) - 2)
+    if x.layout == torch.sparse_csr:
+        return SparseBatch(offsets, indices, values, shape)
+    block = (1, 1) if x.layout == torch.sparse_csc else (values.shape[-2], values.shape[-1])
+    return _from_blocks(offsets, indices, values, shape, block, by_column=by_column)
+
+
+def _join_offsets(offsets: Tensor, nnz_each: int) -> Tensor:
+    """The offsets of a stack of compressed matrices, as those of one tall matrix."""
+    offsets = offsets.flatten(0, -2).long()
+    ends = offsets[:, [0, -1]]
+    if not torch.equal(ends, ends.new_tensor([0, nnz_each]).expand_as(ends)):
+        raise ValueError(f"the offsets of every matrix in a stack must run from 0 to {nnz_each}")
+    starts = torch.arange(len(offsets), device=offsets.device) * nnz_each
+    return torch.cat([offsets.new_zeros(1), (offsets[:, 1:] + starts[:, None]).flatten()])
+
+
+def _from_blocks(
+    offsets: Any,
+    indices: Any,
+    values: Any,
+    shape: torch.Size,
+    block: tuple[int, int],
+    *,
+    by_column: bool,
+) -> SparseBatch:
+    """From blocks compressed by row or by column. CSC is the case of 1 x 1 blocks."""
+    height, width = block
+    if 0 in block or shape[-2] % height or shape[-1] % width:
+        raise ValueError(f"blocks of {height} x {width} do not tile a {tuple(shape)} matrix")
+    grid = {"row": shape[-2] // height, "column": shape[-1] // width}
+    major, minor = ("column", "row") if by_column else ("row", "column")
+    kind = "" if block == (1, 1) else "block "
+
+    offsets, _ = _parts.index_vector("offsets", offsets)
+    indices, _ = _parts.index_vector("indices", indices)
+    _validation.check_extent(len(indices) * height * width, "stored entries")
+    _validation.check_offset_count(offsets, math.prod(shape[:-2]) * grid[major], kind + major)
+    _validation.check_structure(offsets, indices, grid[minor], kind + minor)
+
+    lines = _coordinates.row_of_each_entry(offsets, len(indices))
+    *matrix, line = _coordinates.unflatten(lines, (*shape[:-2], grid[major]))
+    place = {major: line, minor: indices.long()}
+    within = torch.arange(height * width, device=indices.device)
+    coordinates = [
+        *(axis.repeat_interleave(len(within)) for axis in matrix),
+        (place["row"][:, None] * height + within // width).flatten(),
+        (place["column"][:, None] * width + within % width).flatten(),
+    ]
+    return _from_coordinates(coordinates, values.reshape(-1), shape)
+
+
+def _from_coordinates(
+    coordinates: Sequence[_parts.Array], values: _parts.Array, shape: torch.Size
+) -> SparseBatch:
+    axes = [_parts.index_vector("indices", axis)[0] for axis in coordinates]
+    names = [*["position"] * len(shape), "row", "column"][-len(shape) :]
+    for axis, size, name in zip(axes, shape, names, strict=True):
+        values, _ = _parts.values_for(axis, values)
+        _validation.check_indices(axis, size, name)
+    assert isinstance(values, Tensor)
+    rows, order = _coordinates.flatten(axes[:-1], shape[:-1], like=axes[-1]).sort(stable=True)
+    offsets = _coordinates.offsets_of_rows(rows, math.prod(shape[:-1]))
+    return trusted_batch(offsets, axes[-1][order], values[order], shape)
+
+
+class _StoredValues(torch.autograd.Function):
+    """The values of a COO tensor as they are stored, which PyTorch will not differentiate."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(coo_indices(x))
+        ctx.shape = x.shape
+        return coo_values(x).clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+        # Repeats of an entry have equal gradients, and the matrix's own gradient is one of them.
+        (indices,) = ctx.saved_tensors
+        positions, order = _coordinates.flatten(list(indices), ctx.shape, like=upstream).sort()
+        kept = order[positions.diff(prepend=positions.new_full((1,), -1)) != 0]
+        return torch.sparse_coo_tensor(
+            indices[:, kept], upstream[kept], ctx.shape, is_coalesced=True, check_invariants=False
+        )

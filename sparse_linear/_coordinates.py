@@ -1,0 +1,31 @@
+"""Index arithmetic between compressed rows and coordinates, on any device."""
+
+import torch
+from torch import Tensor
+
+
+def row_of_each_entry(offsets: Tensor, nnz: int) -> Tensor:
+    """Counts the row boundaries up to each entry. Nothing here waits for the device."""
+    ends = offsets[1:].long().clamp(0, nnz)
+    boundaries = ends.new_zeros(nnz + 1).scatter_add(0, ends, torch.ones_like(ends))
+    return boundaries.cumsum(0)[:nnz]
+
+
+def offsets_of_rows(sorted_rows: Tensor, count: int) -> Tensor:
+    return torch.searchsorted(sorted_rows, torch.arange(count + 1, device=sorted_rows.device))
+
+
+def flatten(coordinates: list[Tensor], sizes: tuple[int, ...], like: Tensor) -> Tensor:
+    """Row-major positions of coordinates. With none, as many zeros as `like` has elements."""
+    positions = torch.zeros_like(like, dtype=torch.int64)
+    for coordinate, size in zip(coordinates, sizes, strict=True):
+        positions = positions * size + coordinate
+    return positions
+
+
+def unflatten(positions: Tensor, sizes: tuple[int, ...]) -> list[Tensor]:
+    coordinates = []
+    for size in reversed(sizes):
+        coordinates.append(positions % max(size, 1))
+        positions = positions // max(size, 1)
+    return coordinates[::-1]

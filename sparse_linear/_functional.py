@@ -1,0 +1,154 @@
+"""`addmm`: checks the arguments and brings them to one type and one device."""
+
+import math
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from sparse_linear._autograd import Options, product
+from sparse_linear._batch import SparseBatch
+from sparse_linear._convert import Input, as_batch
+from sparse_linear._torch_private import is_any_autocast_enabled
+from sparse_linear._validation import check_real
+
+WEIGHT_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+def addmm(
+    bias: Tensor | None,
+    x: Input,
+    weight: Tensor,
+    *,
+    beta: float = 1,
+    alpha: float = 1,
+    sparse_grad: bool = False,
+) -> Tensor:
+    """Computes `beta * bias + alpha * (x @ weight)`, as `torch.addmm` does.
+
+    Args:
+        bias: None, or a tensor that broadcasts to the result. With `beta=0` it is not read.
+        x: `(..., in_features)`: a SciPy sparse matrix, a tensor of any layout, or a SparseBatch.
+            Its values are cast to the weight's type. A SciPy matrix is moved to its device too.
+        weight: `(in_features, out_features)`. It is copied on every call unless contiguous.
+        sparse_grad: give `weight` a COO gradient with one row for each distinct column of a
+            sparse `x`.
+
+    Returns:
+        A dense tensor, `(..., out_features)`, of the weight's type or else autocast's.
+    """
+    _check_weight(weight)
+    if type(alpha) is not int or type(beta) is not int:
+        alpha, beta = _as_float("alpha", alpha), _as_float("beta", beta)
+    if isinstance(x, SparseBatch):
+        batch = x
+    elif not isinstance(x, Tensor):
+        batch = as_batch(x)
+        if not weight.is_cpu:
+            batch = batch.to(weight.device, weight.dtype)
+    elif x.layout != torch.strided or x.is_nested:
+        batch = as_batch(x)
+    else:
+        return _dense_addmm(bias, x, weight, beta, alpha)
+
+    _check_input(batch.shape, batch.values, weight)
+    if batch.values.dtype != weight.dtype:
+        batch = batch.to(dtype=weight.dtype)
+    if bias is not None:
+        bias = _fitted_bias(bias, batch.shape, weight, beta)
+    out = product(batch, weight, bias, beta, Options(alpha, sparse_grad))
+    # Casting the weight, as autocast does for nn.Linear, would cost more than the product.
+    lower = _autocast_type(weight) if is_any_autocast_enabled() else None
+    return out if lower is None else out.to(lower)
+
+
+def _dense_addmm(
+    bias: Tensor | None, x: Tensor, weight: Tensor, beta: float, alpha: float
+) -> Tensor:
+    check_real(x)
+    _check_input(x.shape, x, weight)
+    rows, width = math.prod(x.shape[:-1]), weight.shape[1]
+    bias = weight.new_zeros(width) if bias is None else _fitted_bias(bias, x.shape, weight, beta)
+    bias = bias if bias.dim() == 1 else bias.reshape(rows, width)
+    matrix = x.reshape(rows, x.shape[-1]).to(weight.dtype)
+    return torch.addmm(bias, matrix, weight, beta=beta, alpha=alpha).view(*x.shape[:-1], width)
+
+
+def _check_weight(weight: Tensor) -> None:
+    if not isinstance(weight, Tensor) or weight.layout != torch.strided:
+        got = weight.layout if isinstance(weight, Tensor) else type(weight).__name__
+        raise TypeError(
+            f"weight must be a dense tensor, but is {got}. The order is addmm(bias, x, weight)."
+        )
+    if weight.dtype not in WEIGHT_TYPES:
+        raise TypeError(
+            f"weight must be float32, float64, float16 or bfloat16, but is {weight.dtype}"
+        )
+    if weight.dim() != 2:
+        raise ValueError(
+            f"weight must be (in_features, out_features), but has shape {tuple(weight.shape)}"
+        )
+
+
+def _check_input(shape: torch.Size, values: Tensor, weight: Tensor) -> None:
+    features, width = weight.shape
+    if not shape or shape[-1] != features:
+        advice = "Encode it with the vocabulary or categories that the layer was built for."
+        if len(shape) == 2 and shape[0] == features:
+            advice = "It looks transposed: rows must be samples, so pass x.T."
+        elif shape and shape[-1] == width:
+            advice += " If the weight is transposed, as nn.Linear's is, pass weight.T."
+        raise ValueError(
+            f"the input has {shape[-1] if shape else 'no'} features (shape {tuple(shape)}), but "
+            f"the weight expects {features}. {advice}"
+        )
+    if values.device != weight.device:
+        raise _device_error("input", values, weight)
+
+
+def _fitted_bias(bias: Tensor, input_shape: torch.Size, weight: Tensor, beta: float) -> Tensor:
+    """The bias as one row, or else expanded to the shape of the result."""
+    if not isinstance(bias, Tensor) or bias.layout != torch.strided:
+        got = bias.layout if isinstance(bias, Tensor) else type(bias).__name__
+        raise TypeError(f"bias must be a dense tensor or None, but is {got}")
+    if bias.device != weight.device:
+        raise _device_error("bias", bias, weight)
+    if bias.dtype != weight.dtype:
+        if not bias.is_floating_point() or _autocast_type(weight) is None:
+            raise TypeError(
+                f"bias is {bias.dtype} but weight is {weight.dtype}. Cast one to the other's type."
+            )
+        bias = bias.to(weight.dtype)
+    width = weight.shape[1]
+    if bias.shape != (width,):
+        shape = (*input_shape[:-1], width)
+        sizes = zip(reversed(bias.shape), reversed(shape), strict=False)
+        if bias.dim() > len(shape) or any(got not in (1, wanted) for got, wanted in sizes):
+            raise ValueError(
+                f"a bias of shape {tuple(bias.shape)} does not broadcast to the result, {shape}"
+            )
+        one_row = math.prod(bias.shape[:-1]) == 1
+        bias = bias.flatten().expand(width) if one_row else bias.expand(shape)
+    if beta == 0:  # torch.addmm then ignores even a NaN, and gives a gradient of zeros
+        return bias.masked_fill(bias.new_ones((), dtype=torch.bool), 0)
+    return bias
+
+
+def _as_float(name: str, number: object) -> float:
+    if not isinstance(number, Real):
+        raise TypeError(f"{name} must be a real number, but is {type(number).__name__}")
+    return float(number)
+
+
+def _autocast_type(weight: Tensor) -> torch.dtype | None:
+    device = weight.device.type
+    if weight.dtype == torch.float64 or not torch.amp.is_autocast_available(device):
+        return None
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def _device_error(name: str, tensor: Tensor, weight: Tensor) -> ValueError:
+    return ValueError(
+        f"the {name} is on {tensor.device} but the weight is on {weight.device}. "
+        f"Move it with .to('{weight.device}')."
+    )

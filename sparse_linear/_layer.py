@@ -1,0 +1,151 @@
+"""SparseLinear, and its exchange of weights with nn.Linear."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparse_linear._convert import Input
+from sparse_linear._functional import WEIGHT_TYPES, addmm
+from sparse_linear._memory import on_huge_pages
+from sparse_linear._validation import check_extent
+
+# A square weight's shape cannot show which way round it is, so this buffer's presence does.
+_MARKER = "weight_is_in_by_out"
+
+
+class SparseLinear(nn.Module):
+    """`nn.Linear` for sparse input: `y = x @ weight + bias`.
+
+    It takes a SciPy sparse matrix, a PyTorch tensor of any layout, or a SparseBatch, of shape
+    `(..., in_features)`, and returns a dense tensor of shape `(..., out_features)`.
+
+    The weight is `(in_features, out_features)`, the transpose of `nn.Linear`'s, so that each
+    feature's weights are adjacent. Pass `layer.weight.T` to `nn.init.kaiming_*`.
+    `load_state_dict` transposes a weight that `nn.Linear` saved.
+
+    Args:
+        sparse_grad: give the weight a COO gradient that has only the rows which the batch touched.
+    """
+
+    __constants__ = ("in_features", "out_features", "sparse_grad")
+
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        sparse_grad: bool = False,
+    ) -> None:
+        super().__init__()
+        self.in_features = _as_size("in_features", in_features)
+        self.out_features = _as_size("out_features", out_features)
+        self.sparse_grad = sparse_grad
+        check_extent(self.in_features, "features")
+        if dtype is not None and dtype not in WEIGHT_TYPES:
+            raise TypeError(f"dtype must be float32, float64, float16 or bfloat16, but is {dtype}")
+
+        weight = torch.empty((self.in_features, self.out_features), device=device, dtype=dtype)
+        if weight.is_cpu and type(weight) is Tensor:
+            on_huge_pages(weight)
+        self.weight = nn.Parameter(weight)
+        self.register_parameter(
+            "bias", nn.Parameter(weight.new_empty(self.out_features)) if bias else None
+        )
+        if self.in_features == self.out_features:
+            self.register_buffer(_MARKER, weight.new_empty(1))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draws from `nn.Linear`'s distribution: uniform within `1 / sqrt(in_features)`."""
+        bound = 1 / math.sqrt(self.in_features) if self.in_features else 0
+        nn.init.uniform_(self.weight, -bound, bound)
+        if self.bias is not None:
+            nn.init.uniform_(self.bias, -bound, bound)
+        if self.in_features == self.out_features:
+            nn.init.ones_(self.get_buffer(_MARKER))
+
+    def forward(self, input: Input) -> Tensor:
+        return addmm(self.bias, input, self.weight, sparse_grad=self.sparse_grad)
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}" + (", sparse_grad=True" if self.sparse_grad else "")
+        )
+
+    @classmethod
+    def from_linear(cls, linear: nn.Linear, *, sparse_grad: bool = False) -> SparseLinear:
+        """A layer that computes what `linear` does, from a copy of its parameters."""
+        if not isinstance(linear, nn.Linear):
+            raise TypeError(f"expected an nn.Linear, but got {type(linear).__name__}")
+        weight = linear.weight
+        out_features, in_features = weight.shape
+        has_bias = linear.bias is not None
+        layer = cls(
+            in_features, out_features, has_bias, "meta", weight.dtype, sparse_grad=sparse_grad
+        )
+        if in_features == out_features:
+            layer.register_buffer(_MARKER, weight.new_ones(1))
+        _copy_transposed(linear, layer)
+        return layer
+
+    def to_linear(self) -> nn.Linear:
+        """An `nn.Linear` that computes what this layer does, from a copy of its parameters."""
+        linear = nn.Linear(self.in_features, self.out_features, self.bias is not None, "meta")
+        _copy_transposed(self, linear)
+        return linear
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        key = prefix + "weight"
+        weight = state_dict.get(key)
+        if isinstance(weight, Tensor) and weight.shape == (self.out_features, self.in_features):
+            if self.in_features != self.out_features:
+                state_dict[key] = weight.T.contiguous()  # PyTorch gives us a copy of the dict
+            elif prefix + _MARKER not in state_dict:
+                error_msgs.append(
+                    f"{key} is square and has no {prefix}{_MARKER} beside it, so it may be "
+                    "nn.Linear's, which is transposed. If it is, load it into an nn.Linear and "
+                    "call SparseLinear.from_linear on that."
+                )
+                return
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+
+def _as_size(name: str, size: int) -> int:
+    try:
+        size = operator.index(size)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, but is {size!r}") from None
+    if size < 0:
+        raise ValueError(f"{name} must not be negative, but is {size}")
+    return size
+
+
+def _copy_transposed(source: nn.Linear | SparseLinear, target: nn.Linear | SparseLinear) -> None:
+    weight = source.weight.detach().T.clone(memory_format=torch.contiguous_format)
+    target.weight = nn.Parameter(weight, source.weight.requires_grad)
+    if source.bias is not None:
+        target.bias = nn.Parameter(source.bias.detach().clone(), source.bias.requires_grad)
+    target.train(source.training)

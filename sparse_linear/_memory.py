@@ -1,0 +1,65 @@
+"""Getting tensors into the form, and the kind of memory, that native code wants."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sparse_linear._native import cpu_module
+
+_HUGE_PAGES_FROM = 4 << 20
+_REUSED_FROM = 256 << 10
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy, whose memory holds exactly its elements in order."""
+    if tensor.is_contiguous() and not tensor.is_neg():
+        return tensor
+    return tensor.resolve_neg().contiguous()
+
+
+def on_huge_pages(unwritten: Tensor) -> Tensor:
+    """Asks for huge pages under a new CPU tensor, which spares it most page faults."""
+    if unwritten.nbytes >= _HUGE_PAGES_FROM:
+        cpu_module.advise_huge_pages(unwritten)
+    return unwritten
+
+
+def new_gradient(like: Tensor, rows: int, width: int, *, zeroed: bool) -> Tensor:
+    """A CPU matrix. A training loop frees and needs one on every step, so large ones are reused."""
+    size = rows * width * like.element_size()
+    if size < _REUSED_FROM:
+        return like.new_zeros((rows, width)) if zeroed else like.new_empty((rows, width))
+    block = cpu_module.Block(size, zeroed, torch.get_num_threads())
+    return torch.frombuffer(block, dtype=like.dtype).resize_(rows, width)
+
+
+def is_shareable(array: NDArray[Any]) -> bool:
+    """Whether a tensor can use this array's memory as it is."""
+    flags = array.flags
+    return flags.c_contiguous and flags.aligned and array.dtype.isnative and array.dtype.char != "g"
+
+
+def from_numpy(array: NDArray[Any]) -> Tensor:
+    """A tensor over the array's memory if it is shareable, and over a copy otherwise."""
+    if not is_shareable(array):
+        dtype = np.float64 if array.dtype.char == "g" else array.dtype.newbyteorder("=")
+        array = np.array(array, dtype=dtype, order="C")
+    elif not array.flags.writeable:
+        # PyTorch warns that it cannot protect a read-only array. Nothing here writes to one.
+        interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+        array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+    if array.size == 1:
+        array = array.reshape(())[(np.newaxis,) * array.ndim]  # it may have a negative stride
+    return torch.from_numpy(array)
+
+
+def is_borrowed(tensor: Tensor) -> bool:
+    """Whether the memory belongs to another library, which may rearrange it unseen."""
+    try:
+        return tensor.is_cpu and not tensor.untyped_storage().resizable()
+    except NotImplementedError:  # the wrappers of torch.func have no storage
+        return False

@@ -1,0 +1,82 @@
+"""Turns the arrays that a caller holds into the tensors of a batch."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from sparse_linear import _memory, _validation
+
+Array = Tensor | ArrayLike
+
+
+def compressed(offsets: Array, indices: Array, values: Array) -> tuple[Tensor, Tensor, Tensor]:
+    """The arrays of a compressed matrix as tensors that the kernels can read."""
+    offsets, offsets_copied = index_vector("offsets", offsets)
+    indices, indices_copied = index_vector("indices", indices)
+    values, values_copied = values_for(indices, values)
+    if offsets.device != indices.device:
+        raise _device_error("offsets", offsets, indices)
+    if offsets_copied or indices_copied or values_copied:
+        return owned(offsets), owned(indices), owned(values)
+    return offsets, indices, values
+
+
+def owned(tensor: Tensor) -> Tensor:
+    """SciPy sorts a matrix in place, even on `x.sum()`, so share all of its arrays or none."""
+    return tensor.clone() if _memory.is_borrowed(tensor) else tensor
+
+
+def index_vector(name: str, array: Array) -> tuple[Tensor, bool]:
+    """An int32 or int64 vector, and whether it had to be copied."""
+    tensor, copied = _vector(name, array)
+    if tensor.dtype in (torch.int32, torch.int64):
+        return tensor, copied
+    fractional = tensor.is_floating_point() or tensor.is_complex()
+    if (fractional or tensor.dtype == torch.bool) and tensor.numel() > 0:  # `[]` reads as floats
+        raise TypeError(f"{name} must be integers, but are {tensor.dtype}. Cast them to int64.")
+    return tensor.long(), True
+
+
+def values_for(indices: Tensor, array: Array) -> tuple[Tensor, bool]:
+    """One real value for each index, and whether they had to be copied."""
+    values, copied = _vector("values", array)
+    _validation.check_real(values)
+    if indices.shape != values.shape:
+        raise ValueError(
+            f"got {len(indices):,} indices and {len(values):,} values; "
+            "each stored entry needs one of each"
+        )
+    if values.device != indices.device:
+        raise _device_error("values", values, indices)
+    return values, copied
+
+
+def _vector(name: str, array: Any) -> tuple[Tensor, bool]:
+    if isinstance(array, Tensor):
+        if array.layout != torch.strided:
+            raise TypeError(f"{name} must be a dense vector, but has layout {array.layout}")
+    else:
+        array = np.asarray(array)
+        if array.dtype.kind not in "biuf":
+            raise TypeError(f"{name} must be real, integer or boolean, but are {array.dtype}")
+    if array.ndim != 1:
+        raise ValueError(f"{name} must have one dimension, but have shape {tuple(array.shape)}")
+    _validation.check_extent(array.shape[0] - (name == "offsets"), _COUNTED[name])
+
+    if isinstance(array, Tensor):
+        tensor = _memory.plain(array)
+        return tensor, tensor is not array
+    return _memory.from_numpy(array), not _memory.is_shareable(array)
+
+
+_COUNTED = {"offsets": "rows", "indices": "stored entries", "values": "stored entries"}
+
+
+def _device_error(name: str, tensor: Tensor, indices: Tensor) -> ValueError:
+    return ValueError(
+        f"{name} are on {tensor.device} but indices are on {indices.device}. "
+        "Move offsets, indices and values to one device."
+    )
