@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sparse_linear._backends import backend_for, reference
 from sparse_linear._batch import SparseBatch, trusted_batch
+from sparse_linear._function import Function
 from sparse_linear._torch_private import is_transforming, is_zero_tensor
 
 
@@ -25,7 +26,7 @@ def product(
     if is_transforming():
         return reference.forward(x, weight, bias, options.alpha, beta)
     if _needs_graph(weight, x.values, bias):
-        return _Product.apply(x.values, weight, bias, x, beta, options)  # type: ignore[no-any-return]
+        return _Product.apply(x.values, weight, bias, x, beta, options)
     return backend_for(weight, x.values, bias).forward(x, weight, bias, options.alpha, beta)
 
 
@@ -36,7 +37,7 @@ def _weight_gradient(x: SparseBatch, upstream: Tensor, options: Options) -> Tens
     backend = backend_for(upstream, x.values)
     if not options.sparse_grad:
         if needs_graph:
-            return _WeightGradient.apply(x.values, upstream, x, options)  # type: ignore[no-any-return]
+            return _WeightGradient.apply(x.values, upstream, x, options)
         return backend.weight_gradient(x, upstream, options.alpha)
 
     if needs_graph:
@@ -57,7 +58,7 @@ def _values_gradient(x: SparseBatch, upstream: Tensor, weight: Tensor, options: 
     if is_transforming():
         return reference.values_gradient(x, upstream, weight, options.alpha)
     if _needs_graph(upstream, weight):
-        return _ValuesGradient.apply(upstream, weight, x, options)  # type: ignore[no-any-return]
+        return _ValuesGradient.apply(upstream, weight, x, options)
     return backend_for(upstream, weight).values_gradient(x, upstream, weight, options.alpha)
 
 
@@ -67,7 +68,11 @@ def _bias_gradient(upstream: Tensor, beta: float) -> Tensor:
 
 
 def _needs_graph(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 def _save(ctx: Any, x: SparseBatch, first: Tensor, second: Tensor, options: Options) -> None:
@@ -85,7 +90,7 @@ def _materialized(upstream: Tensor) -> Tensor:
     return upstream.clone() if is_zero_tensor(upstream) else upstream
 
 
-class _Product(torch.autograd.Function):
+class _Product(Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -116,7 +121,7 @@ class _Product(torch.autograd.Function):
         return of_values, of_weight, of_bias, None, None, None
 
 
-class _WeightGradient(torch.autograd.Function):
+class _WeightGradient(Function):
     @staticmethod
     def forward(
         ctx: Any, values: Tensor, upstream: Tensor, x: SparseBatch, options: Options
@@ -137,7 +142,7 @@ class _WeightGradient(torch.autograd.Function):
         return of_values, of_upstream, None, None
 
 
-class _ValuesGradient(torch.autograd.Function):
+class _ValuesGradient(Function):
     @staticmethod
     def forward(
         ctx: Any, upstream: Tensor, weight: Tensor, x: SparseBatch, options: Options

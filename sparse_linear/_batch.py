@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import scipy.sparse as sp
@@ -122,7 +122,7 @@ class SparseBatch:
         values = self.values.detach().cpu()
         if values.is_floating_point() and values.element_size() < 4:
             values = values.float()
-        coordinates = tuple(axis.cpu().numpy() for axis in self._coordinates())
+        coordinates: Any = tuple(axis.cpu().numpy() for axis in self._coordinates())
         if len(self.shape) != 2:
             return sp.coo_array((values.numpy(), coordinates), shape=tuple(self.shape), copy=True)
         parts = (values.numpy(), coordinates[-1], self.offsets.cpu().numpy())
@@ -169,10 +169,15 @@ def trusted_batch(
     return batch
 
 
+def _unflatten(parts: Iterable[Tensor], shape: tuple[int, ...]) -> SparseBatch:
+    offsets, indices, values = parts
+    return trusted_batch(offsets, indices, values, torch.Size(shape))
+
+
 register_pytree_node(
     SparseBatch,
     lambda x: ([x.offsets, x.indices, x.values], tuple(x.shape)),
-    lambda parts, shape: trusted_batch(*parts, shape=torch.Size(shape)),
+    _unflatten,
     serialized_type_name="sparse_linear.SparseBatch",
     flatten_with_keys_fn=lambda x: (
         [(GetAttrKey(name), getattr(x, name)) for name in _PARTS],

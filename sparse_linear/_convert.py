@@ -13,6 +13,7 @@ from torch import Tensor
 
 from sparse_linear import _coordinates, _parts, _validation
 from sparse_linear._batch import SparseBatch, trusted_batch
+from sparse_linear._function import Function
 from sparse_linear._torch_private import coo_indices, coo_values
 
 Input: TypeAlias = "SparseBatch | Tensor | sp.sparray[Any, Any] | sp.spmatrix[Any]"
@@ -135,7 +136,7 @@ def _from_coordinates(
     return trusted_batch(offsets, axes[-1][order], values[order], shape)
 
 
-class _StoredValues(torch.autograd.Function):
+class _StoredValues(Function):
     """The values of a COO tensor as they are stored, which PyTorch will not differentiate."""
 
     @staticmethod

@@ -9,6 +9,7 @@ from torch import Tensor
 from sparse_linear._autograd import Options, product
 from sparse_linear._batch import SparseBatch
 from sparse_linear._convert import Input, as_batch
+from sparse_linear._shortcut import try_forward
 from sparse_linear._torch_private import is_any_autocast_enabled
 from sparse_linear._validation import check_real
 
@@ -37,9 +38,14 @@ def addmm(
     Returns:
         A dense tensor, `(..., out_features)`, of the weight's type or else autocast's.
     """
-    _check_weight(weight)
     if type(alpha) is not int or type(beta) is not int:
         alpha, beta = _as_float("alpha", alpha), _as_float("beta", beta)
+    if type(x) is SparseBatch and alpha == beta == 1 and not torch.is_grad_enabled():
+        out = try_forward(x, weight, bias)
+        if out is not None:
+            return out
+
+    _check_weight(weight)
     if isinstance(x, SparseBatch):
         batch = x
     elif not isinstance(x, Tensor):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sparse_linear._native import cpu_module
 
-_HUGE_PAGES_FROM = 4 << 20
+HUGE_PAGES_FROM = 4 << 20
 _REUSED_FROM = 256 << 10
 
 
@@ -23,7 +23,7 @@ def plain(tensor: Tensor) -> Tensor:
 
 def on_huge_pages(unwritten: Tensor) -> Tensor:
     """Asks for huge pages under a new CPU tensor, which spares it most page faults."""
-    if unwritten.nbytes >= _HUGE_PAGES_FROM:
+    if unwritten.nbytes >= HUGE_PAGES_FROM:
         cpu_module.advise_huge_pages(unwritten)
     return unwritten
 

@@ -18,7 +18,7 @@ __all__ = [
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 _is_functorch_active = torch._C._are_functorch_transforms_active
-_is_jit_tracing = torch._C._is_tracing  # type: ignore[attr-defined]
+_is_jit_tracing = torch._C._is_tracing
 
 
 def is_transforming() -> bool:

@@ -35,7 +35,8 @@ class Backend(Protocol):
         """`beta` times the sum of the rows of `upstream`."""
 
 
-_ORDINARY_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
+# A subclass may keep its elements anywhere, or expect to see each operation.
+ORDINARY_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 by_device: dict[torch.device, Backend] = {
     torch.device("cpu"): cpu,
@@ -43,14 +44,18 @@ by_device: dict[torch.device, Backend] = {
 }
 
 
-def backend_for(first: Tensor, *others: Tensor | None) -> Backend:
-    # A subclass may keep its elements anywhere, or expect to see each operation.
-    if type(first) not in _ORDINARY_TYPES or not _ORDINARY_TYPES.issuperset(map(type, others)):
-        return reference
-    device = first.device
-    if device not in by_device:
-        by_device[device] = _fall_back(device)
-    return by_device[device]
+def backend_for(*tensors: Tensor | None) -> Backend:
+    """The back end for tensors that share a device. At least one is not None."""
+    for tensor in tensors:
+        if tensor is not None:
+            if type(tensor) not in ORDINARY_TYPES:
+                return reference
+            present = tensor
+    device = present.device
+    backend = by_device.get(device)
+    if backend is None:
+        backend = by_device[device] = _fall_back(device)
+    return backend
 
 
 def _fall_back(device: torch.device) -> Backend:

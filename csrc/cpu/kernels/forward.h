@@ -63,9 +63,6 @@ class ForwardTile {
   };
 
   static constexpr int64_t kBytes = Shape::kSize * kLanes<T> * sizeof(T);
-  // Entries between a prefetch and its use: enough to keep memory busy, few enough for the L1
-  // cache.
-  static constexpr int64_t kAhead = kBytes > 512 ? 6 : std::min<int64_t>(12288 / kBytes, 96);
 
   // Stops at the first entry whose column is not in [0, limit), and returns its position.
   SL_INLINE int64_t add_entries(Sums& sums, Range entries, int64_t limit) const {
@@ -74,13 +71,14 @@ class ForwardTile {
     const T* weight = plan_.weight.template row<T>(0) + first_output_;
     const int64_t width = plan_.weight.width;
     const Shape tile = tile_;
-    const int64_t prefetch_end = plan_.prefetch ? plan_.x.nnz() - kAhead : 0;
+    const int64_t ahead = plan_.prefetch_distance;
+    const int64_t prefetch_end = ahead > 0 ? plan_.x.nnz() - ahead : 0;
     int64_t k = entries.begin;
     for (; k < entries.end; ++k) {
       const int64_t column = read_once(indices[k]);
       if (!in_range(column, limit)) [[unlikely]]
         break;
-      if (k < prefetch_end) prefetch_row(weight, indices[k + kAhead], width, kBytes);
+      if (k < prefetch_end) prefetch_row(weight, indices[k + ahead], width, kBytes);
       const auto value = Shape::spread(widen(values[k]));
       SL_UNROLL
       for (int i = 0; i < Shape::kSize; ++i) {
@@ -100,16 +98,7 @@ bool forward_typed(const ForwardPlan& plan, Range rows) {
   constexpr int64_t kStep = kMaxTileVectors * kLanes<T>;
   const int64_t width = plan.out.width;
   if (width == 1) return forward_one_output<T, Index>(plan, rows);
-  int64_t first = 0;
-  if constexpr (kRegisters > 2 * kMaxTileVectors) {
-    // Weights that come from memory come faster in longer runs.
-    using Double = Tile<T, 2 * kMaxTileVectors>;
-    for (; plan.prefetch && first + 2 * kStep <= width; first += 2 * kStep) {
-      const ForwardTile<T, Index, Double> kernel(plan, first, Double(2 * kStep));
-      if (!kernel.whole_rows(rows)) return false;
-    }
-  }
-  for (; first < width; first += kStep) {
+  for (int64_t first = 0; first < width; first += kStep) {
     const auto run = [&]<class Shape>(Shape tile) {
       const ForwardTile<T, Index, Shape> kernel(plan, first, tile);
       return plan.block_columns > 0 ? kernel.by_column_blocks(rows) : kernel.whole_rows(rows);

@@ -19,7 +19,7 @@ struct ForwardPlan {
   double beta = 1;
   const int32_t* out_rows = nullptr;  // where each row's result goes, if not to the same row
   int64_t block_columns = 0;          // columns to take at a time; 0 for all
-  bool prefetch = false;
+  int64_t prefetch_distance = 0;      // entries between a prefetch and its use; 0 for none
 };
 
 // The scatter takes float32 or float64 rows of 1 to this many bytes.
