@@ -29,7 +29,7 @@ def try_forward(x: SparseBatch, weight: Tensor, bias: Tensor | None) -> Tensor |
         and (
             bias is None or (type(bias) in ORDINARY_TYPES and bias.ndim == 1 and not bias.is_neg())
         )
-        and by_device[_CPU] is cpu
+        and by_device.get(_CPU) is cpu
     ):
         return None
     try:

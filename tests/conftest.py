@@ -1,0 +1,55 @@
+"""The fixtures that run one suite over every back end and instruction set."""
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from sparse_linear import _backends
+from sparse_linear._native import cpu_module
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+CPU = torch.device("cpu")
+INSTRUCTION_SETS = cpu_module.instruction_sets()
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    threads, instruction_set = torch.get_num_threads(), cpu_module.instruction_set()
+    torch.manual_seed(0)
+    yield
+    torch.set_num_threads(threads)
+    cpu_module.use_instruction_set(instruction_set)
+
+
+def select(name, monkeypatch):
+    if name == "reference":
+        monkeypatch.setitem(_backends.by_device, CPU, _backends.reference)
+    elif name != "cpu":
+        cpu_module.use_instruction_set(name)
+    return CPU
+
+
+@pytest.fixture(params=["cpu", "reference"])
+def device(request, monkeypatch):
+    """Selects each back end in turn, and gives the device that its tensors live on."""
+    return select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[*INSTRUCTION_SETS, "reference"])
+def kernel_device(request, monkeypatch):
+    """As `device`, with the CPU once for each instruction set."""
+    return select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=INSTRUCTION_SETS)
+def instruction_set(request):
+    cpu_module.use_instruction_set(request.param)

@@ -1,0 +1,103 @@
+"""Importing, diagnostics, Python threads and forked workers."""
+
+import multiprocessing
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import batch_of, computed, expected, operands, run_python
+
+import sparse_linear as sl
+from sparse_linear._native import cpu_module
+
+
+def is_right(arguments, want, sparse_grad=False):
+    got = computed(*arguments, sparse_grad=sparse_grad)
+    return all(torch.equal(a.to_dense(), b.float()) for a, b in zip(got, want, strict=True))
+
+
+@pytest.fixture
+def problem():
+    """Large enough to use threads."""
+    torch.set_num_threads(2)
+    arguments = operands(batch_of([200] * 60, 3000), 40, "cpu")
+    return arguments, expected(*arguments)
+
+
+def test_diagnostics_show_a_forced_instruction_set():
+    report = run_python("-m", "sparse_linear", SPARSE_LINEAR_ISA="baseline", OMP_NUM_THREADS="1")
+    facts = {line[:17].strip(): line[17:] for line in report.stdout.splitlines()}
+    assert facts["sparse_linear"] == sl.__version__
+    assert facts["PyTorch"] == torch.__version__
+    assert facts["instruction set"].startswith("baseline")
+    assert facts["threads"] == "1"
+    assert facts["CUDA kernels"].startswith(("in use", "not in use: "))
+
+
+def test_an_unknown_instruction_set_is_refused():
+    result = run_python("-c", "import sparse_linear", check=False, SPARSE_LINEAR_ISA="mmx")
+    assert "SPARSE_LINEAR_ISA is 'mmx'" in result.stderr
+
+
+def test_a_missing_native_module_says_how_to_build_it():
+    code = "import sys; sys.modules['sparse_linear._cpu'] = None; import sparse_linear"
+    assert "`pip install .`" in run_python("-c", code, check=False).stderr
+
+
+def test_calls_from_several_threads(problem):
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(lambda i: is_right(*problem, sparse_grad=i % 2 == 0), range(24)))
+
+
+def test_indices_rewritten_during_a_call_touch_nothing_out_of_bounds(problem):
+    (x, weight, _, upstream), _ = problem
+    indices, stop = x.indices.numpy(), threading.Event()
+
+    def rewrite():
+        while not stop.wait(1e-4):
+            indices[::7] = 2**30
+            indices[::7] = 0
+
+    outcomes = set()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(rewrite)
+        try:
+            for _ in range(100):
+                try:
+                    outcomes.add(sl.addmm(None, x, weight).shape)
+                except (IndexError, cpu_module.MalformedBatch):
+                    outcomes.add("refused")
+        finally:
+            stop.set()
+    assert outcomes <= {upstream.shape, "refused"}
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+def test_a_forked_child_can_use_threads(problem):
+    assert is_right(*problem)  # starts the thread pool that a child would wait for
+    context = multiprocessing.get_context("fork")
+    result = context.Value("b", False)
+
+    def work():
+        result.value = is_right(*problem)
+
+    child = context.Process(target=work, daemon=True)
+    child.start()
+    child.join(60)
+    child.kill()
+    assert result.value
+    assert is_right(*problem)
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+def test_data_loader_workers(problem):
+    assert is_right(*problem)
+    loader = torch.utils.data.DataLoader(
+        range(2),
+        collate_fn=lambda _: is_right(*problem),
+        num_workers=1,
+        multiprocessing_context="fork",
+        timeout=60,
+    )
+    assert list(loader) == [True, True]

@@ -1,0 +1,37 @@
+"""Each of these fails if PyTorch changes a private name that the package relies on."""
+
+import torch
+from torch.autograd import forward_ad
+
+from sparse_linear import _torch_private as private
+
+
+def test_autocast_is_detected():
+    assert not private.is_any_autocast_enabled()
+    with torch.autocast("cpu"):
+        assert private.is_any_autocast_enabled()
+
+
+def test_transforms_are_detected():
+    seen = [private.is_transforming()]
+
+    def record(x):
+        seen.append(private.is_transforming())
+        return x.sum()
+
+    torch.func.grad(record)(torch.ones(1))
+    torch.func.vmap(record)(torch.ones(1))
+    with forward_ad.dual_level():
+        record(torch.ones(1))
+    assert seen == [False, True, True, True]
+
+
+def test_zero_tensors_are_detected():
+    assert private.is_zero_tensor(torch._efficientzerotensor(2))
+    assert not private.is_zero_tensor(torch.zeros(2))
+
+
+def test_coo_parts_are_read_as_stored():
+    x = torch.sparse_coo_tensor([[1, 0, 1]], [1.0, 2.0, 3.0], (2,), check_invariants=False)
+    assert private.coo_indices(x).tolist() == [[1, 0, 1]]
+    assert private.coo_values(x).tolist() == [1, 2, 3]
