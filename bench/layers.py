@@ -1,0 +1,101 @@
+"""SparseLinear, and the ways to do its work with stock PyTorch."""
+
+from typing import Any
+
+import scipy.sparse as sp
+import torch
+from torch import Tensor, nn
+
+import sparse_linear as sl
+
+MOST_DENSE_ELEMENTS = 2**27
+
+
+class Contender(nn.Module):
+    """Computes `x @ weight + bias`, from its own form of the input."""
+
+    needs_dense_input = False
+
+    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(weight.clone()), nn.Parameter(bias.clone())
+
+    def convert(self, x: sp.csr_array) -> Any:
+        raise NotImplementedError
+
+    def in_by_out(self, like_weight: Tensor) -> Tensor:
+        return like_weight
+
+    def parts(self, x: sp.csr_array) -> list[Tensor]:
+        return [torch.from_numpy(a).to(self.bias.device) for a in (x.indptr, x.indices, x.data)]
+
+
+class Ours(Contender):
+    sparse_grad = False
+
+    def convert(self, x: sp.csr_array) -> sl.SparseBatch:
+        return sl.as_batch(x).to(self.bias.device)
+
+    def forward(self, x: sl.SparseBatch) -> Tensor:
+        return sl.addmm(self.bias, x, self.weight, sparse_grad=self.sparse_grad)
+
+
+class AddmmCsr(Contender):
+    """MKL on the CPU, cuSPARSE on a GPU."""
+
+    def convert(self, x: sp.csr_array) -> Tensor:
+        return torch.sparse_csr_tensor(*self.parts(x), x.shape, check_invariants=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.addmm(self.bias, x, self.weight)
+
+
+class EmbeddingBag(Contender):
+    """FBGEMM on the CPU."""
+
+    sparse_grad = False
+
+    def convert(self, x: sp.csr_array) -> list[Tensor]:
+        return self.parts(x)
+
+    def forward(self, x: list[Tensor]) -> Tensor:
+        offsets, indices, values = x
+        options = {"mode": "sum", "include_last_offset": True, "sparse": self.sparse_grad}
+        bags = nn.functional.embedding_bag(
+            indices, self.weight, offsets, per_sample_weights=values, **options
+        )
+        return bags.add_(self.bias)
+
+
+class DenseGemm(AddmmCsr):
+    needs_dense_input = True
+
+    def convert(self, x: sp.csr_array) -> Tensor:
+        return super().convert(x).to_dense()
+
+
+class Linear(DenseGemm):
+    """What nn.Linear runs, on its layout of the weight."""
+
+    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+        super().__init__(weight.T.contiguous(), bias)
+
+    def in_by_out(self, like_weight: Tensor) -> Tensor:
+        return like_weight.T
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.linear(x, self.weight, self.bias)
+
+
+OURS = "SparseLinear"
+CONTENDERS: dict[str, type[Contender]] = {
+    OURS: Ours,
+    "addmm CSR": AddmmCsr,
+    "EmbeddingBag": EmbeddingBag,
+    "dense GEMM": DenseGemm,
+    "nn.Linear": Linear,
+}
+
+
+def fits(kind: type[Contender], rows: int, features: int) -> bool:
+    return not kind.needs_dense_input or rows * features <= MOST_DENSE_ELEMENTS

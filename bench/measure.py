@@ -1,0 +1,96 @@
+"""Checking answers, timing calls and weighing their memory."""
+
+import itertools
+import multiprocessing
+import re
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+ROUNDS = 5
+
+
+def require_close(what: str, got: Tensor, want: np.ndarray, tolerance: float = 1e-3) -> None:
+    """Compares each element, so that one wrong row or a NaN cannot hide in an average."""
+    error = np.abs(got.detach().cpu().numpy() - want)
+    allowed = tolerance * (np.abs(want) + np.abs(want).max(initial=0) / 100)
+    if got.shape != want.shape or not (error <= allowed).all():
+        sys.exit(f"{what} is wrong: off by up to {error.max():.3g}")
+
+
+@dataclass
+class Task:
+    run: Callable[[Any], object]
+    prepare: Callable[[Any], Any]  # makes the argument of `run` from a batch; not timed
+
+
+def seconds_of(call: Callable[[Any], object], argument: Any, device: torch.device) -> float:
+    if device.type == "cuda":
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda.synchronize(device)
+        start.record()
+        call(argument)
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3
+    began = time.perf_counter()
+    call(argument)
+    return time.perf_counter() - began
+
+
+def race(
+    tasks: dict[str, Task], batches: Sequence[Any], seconds: float, device: torch.device
+) -> dict[str, float]:
+    """Seconds a call: the best of several medians, taken in turns so that all share any noise."""
+    rotation = itertools.cycle(batches)
+    best = dict.fromkeys(tasks, float("inf"))
+    for turn in range(ROUNDS):
+        for name, task in tasks.items():
+            if turn > 0 and best[name] > 5 * min(best.values()):
+                continue  # out of the running, and slow to measure
+            times: list[float] = []
+            deadline = time.perf_counter() + seconds / ROUNDS
+            while len(times) < 3 or time.perf_counter() < deadline:
+                times.append(seconds_of(task.run, task.prepare(next(rotation)), device))
+            best[name] = min(best[name], statistics.median(times))
+    return best
+
+
+def peak_bytes(make_task: Callable[[], Task], batch: Any, device: torch.device) -> int | None:
+    """The most memory that preparing and running one batch adds, or None if it cannot be known."""
+    if device.type == "cuda":
+        task = make_task()
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        task.run(task.prepare(batch))
+        return torch.cuda.max_memory_allocated(device) - before
+    if sys.platform != "linux":
+        return None
+    # In this process, freed memory that an allocator kept would hide the growth.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["sparse_linear", "torch.fx.experimental.symbolic_shapes"])
+    with ProcessPoolExecutor(1, context) as fresh:
+        return fresh.submit(_peak_resident_growth, make_task, batch).result()
+
+
+def _peak_resident_growth(make_task: Callable[[], Task], batch: Any) -> int | None:
+    def status(field: str) -> int:
+        return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
+
+    task = make_task()
+    try:
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    except OSError:
+        return None
+    before, code_before = status("VmRSS"), status("RssFile")
+    task.run(task.prepare(batch))
+    return max(status("VmHWM") - before - (status("RssFile") - code_before), 0)

@@ -1,0 +1,112 @@
+"""The options, progress line, table and JSON file that every benchmark shares."""
+
+import argparse
+import json
+import platform
+import re
+import statistics
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from workloads import positive
+
+import sparse_linear as sl
+from sparse_linear._native import cpu_module
+
+Row = dict[str, Any]
+
+
+def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    add = parser.add_argument
+    add("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--threads", type=positive, default=torch.get_num_threads())
+    add("--seconds", type=float, default=1.0, help="time to spend on each measurement")
+    add("--json", type=Path, help="also write the results to this file")
+    options = parser.parse_args()
+    if options.device.type == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda needs a GPU and a CUDA build of PyTorch")
+    if options.json is not None and (options.json.is_dir() or not options.json.parent.is_dir()):
+        parser.error(f"--json must name a file in a folder that exists, but is {options.json}")
+    torch.set_num_threads(options.threads)
+    return options
+
+
+def ignore_notices() -> None:
+    warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
+
+
+def progress(message: str) -> None:
+    print(f"... {message}", file=sys.stderr, flush=True)
+
+
+def machine(device: torch.device) -> dict[str, Any]:
+    cpu_info = Path("/proc/cpuinfo")
+    models = re.findall(r"model name\s*: (.*)", cpu_info.read_text()) if cpu_info.exists() else []
+    return {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "processor": models[0] if models else platform.machine(),
+        "instruction set": cpu_module.instruction_set(),
+        "threads": torch.get_num_threads(),
+        "torch": torch.__version__,
+        "sparse_linear": sl.__version__,
+    }
+
+
+def print_table(lines: list[list[str]]) -> None:
+    """The first column is aligned to the left, and the rest to the right."""
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for name, *cells in lines:
+        print(name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ")
+
+
+def ranked(about: Row, seconds: dict[str, float], peaks: dict[str, int | None], ours: str) -> Row:
+    """One race. A ratio is a contender's time over ours, so above 1 is our win."""
+    contenders = {
+        name: {
+            "seconds": time,
+            "rows_per_second": about["rows"] / time,
+            "peak_bytes": peaks.get(name),
+            "ratio": time / seconds[ours],
+        }
+        for name, time in seconds.items()
+    }
+    peer = min(seconds.keys() - {ours}, key=seconds.__getitem__)
+    ratio = contenders[peer]["ratio"]
+    return about | {"contenders": contenders, "fastest_peer": peer, "ratio": ratio}
+
+
+def print_race(race: Row) -> None:
+    title = "{workload}, {mode}: {rows:,} x {features:,} with {nnz:,} entries, {width} outputs"
+    print("\n" + title.format(**race))
+    lines = [["", "ms", "rows/s", "peak MB", "time / ours"]]
+    for name, result in race["contenders"].items():
+        peak = "-" if result["peak_bytes"] is None else f"{result['peak_bytes'] / 1e6:.1f}"
+        speed = [f"{result['seconds'] * 1e3:.3f}", f"{result['rows_per_second']:,.0f}"]
+        lines.append([name, *speed, peak, f"{result['ratio']:.2f}"])
+    print_table(lines)
+    sys.stdout.flush()
+
+
+def finish(races: list[Row], options: argparse.Namespace) -> None:
+    modes = list(dict.fromkeys(race["mode"] for race in races))
+    ratios: dict[str, dict[str, float]] = {}
+    for race in races:
+        ratios.setdefault(race["workload"], {})[race["mode"]] = race["ratio"]
+    means = {
+        mode: statistics.geometric_mean(r["ratio"] for r in races if r["mode"] == mode)
+        for mode in modes
+    }
+    print("\nThe fastest peer's time over ours")
+    rows = (ratios | {"geometric mean": means}).items()
+    print_table([["", *modes], *([name, *(f"{r[m]:.2f}" for m in modes)] for name, r in rows)])
+    save({"races": races, "geometric_means": means}, options)
+
+
+def save(results: Row, options: argparse.Namespace) -> None:
+    hardware = machine(options.device)
+    print("; ".join(f"{name}: {fact}" for name, fact in hardware.items()))
+    if options.json is not None:
+        options.json.write_text(json.dumps({"machine": hardware, **results}, indent=1) + "\n")

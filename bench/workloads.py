@@ -1,0 +1,118 @@
+"""What the benchmarks run on: synthetic batches with Zipf-distributed columns, or a user's file."""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import scipy.sparse as sp
+
+sys.path.append(str(Path(__file__).parent.parent / "examples"))  # for data_files
+
+
+@dataclass(frozen=True)
+class Shape:
+    rows: int
+    features: int
+    per_row: int
+    width: int
+    skew: float  # the column of rank r is drawn in proportion to r ** -skew
+    ragged: bool = False  # documents vary in length; records with fixed fields do not
+
+
+SHAPES = {
+    "text10": Shape(256, 100_000, 100, 10, 1.0, ragged=True),
+    "text": Shape(1024, 100_000, 100, 128, 1.0, ragged=True),
+    "onehot": Shape(4096, 829, 1, 64, 0.5),
+    "logistic": Shape(4096, 1_000_000, 39, 1, 1.0),
+    "clicks": Shape(4096, 4_000_000, 39, 16, 1.0),
+    "cells": Shape(256, 20_000, 1500, 128, 0.7, ragged=True),
+    "chess": Shape(4096, 22_528, 30, 512, 0.6),
+    "tags": Shape(512, 500_000, 100, 256, 1.0, ragged=True),
+    "serve": Shape(1, 100_000, 100, 128, 1.0, ragged=True),
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    batches: list[sp.csr_array]  # used in rotation, so that no one batch stays in the cache
+    width: int
+
+    @property
+    def rows(self) -> int:
+        return self.batches[0].shape[0]
+
+    @property
+    def features(self) -> int:
+        return self.batches[0].shape[1]
+
+    def describe(self) -> dict[str, str | int]:
+        nnz = round(np.mean([x.nnz for x in self.batches]))
+        sizes = {"rows": self.rows, "features": self.features, "nnz": nnz, "width": self.width}
+        return {"workload": self.name, **sizes}
+
+
+def synthetic(name: str, shape: Shape, count: int) -> Workload:
+    random = np.random.default_rng(0)
+    popularity = random.permutation(np.arange(1.0, shape.features + 1) ** -shape.skew)
+    lengths = np.full(count * shape.rows, shape.per_row)
+    if shape.ragged:
+        lengths = np.ceil(random.gamma(2.5, shape.per_row / 2, len(lengths))).astype(int)
+    columns = random.choice(shape.features, lengths.sum(), p=popularity / popularity.sum())
+    values = random.uniform(0.1, 1.1, len(columns)).astype(np.float32)
+    offsets = np.append(0, lengths.cumsum())
+    x = sp.csr_array((values, columns, offsets), shape=(len(lengths), shape.features))
+    starts = range(0, len(lengths), shape.rows)
+    return Workload(name, [_canonical(x[i : i + shape.rows]) for i in starts], shape.width)
+
+
+def from_file(path: Path, rows: int, width: int, count: int) -> Workload:
+    from data_files import DataError, read_matrix  # needs scikit-learn
+
+    try:
+        x, _ = read_matrix(path)
+    except DataError as error:
+        sys.exit(f"error: {error}")
+    random = np.random.default_rng(0)
+    samples = (random.permutation(x.shape[0])[:rows] for _ in range(count))
+    return Workload(path.name, [_canonical(x[sample]) for sample in samples], width)
+
+
+def _canonical(x: sp.csr_array) -> sp.csr_array:
+    """Sorted, without repeats and with int32 indices: the form that suits PyTorch's own kernels."""
+    x.sum_duplicates()
+    x.indices, x.indptr = x.indices.astype(np.int32), x.indptr.astype(np.int32)
+    return x
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def _known(name: str) -> str:
+    if name not in SHAPES:
+        raise argparse.ArgumentTypeError(f"choose from {', '.join(SHAPES)}")
+    return name
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("workloads", nargs="*", type=_known, help=f"default: all of {', '.join(SHAPES)}")
+    add("--data", type=Path, help="draw batches from this SciPy .npz or LIBSVM file")
+    add("--rows", type=positive, help="rows in a batch (default: the workload's; 256 for --data)")
+    add("--width", type=positive, help="outputs (default: the workload's; 128 for --data)")
+    add("--batches", type=positive, default=16, help="how many distinct batches to rotate through")
+
+
+def chosen(options: argparse.Namespace) -> Iterator[Workload]:
+    if options.data is not None:
+        yield from_file(options.data, options.rows or 256, options.width or 128, options.batches)
+    for name in options.workloads or ([] if options.data else SHAPES):
+        shape = SHAPES[name]
+        shape = replace(shape, rows=options.rows or shape.rows, width=options.width or shape.width)
+        yield synthetic(name, shape, options.batches)
