@@ -53,12 +53,18 @@ def test_every_width(kernel_device, dtype):
         (24, torch.float16, torch.int32, 2),
         (64, torch.float32, torch.int32, 1),
         (133, torch.float32, torch.int32, 2),
+        (290, torch.float32, torch.int64, 2),
     ],
     ids=str,
 )
 def test_shapes_of_batch(kernel_device, shape, width, dtype, index_type, threads):
     torch.set_num_threads(threads)
     check_every_operation(SHAPES[shape](dtype=dtype, index_type=index_type), width, kernel_device)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_wide_weight_that_overflows_the_cache(kernel_device, dtype):
+    check_every_operation(batch_of([0, 1, 12, 13, 50], 1500, dtype=dtype), 1300, kernel_device)
 
 
 def test_sorted_dense_rows(kernel_device):

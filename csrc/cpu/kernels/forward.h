@@ -11,6 +11,8 @@
 
 namespace sl::cpu::SL_ISA {
 
+inline constexpr int64_t kMostTilesInTurns = 8;
+
 // Computes the outputs from `first_output` on that fit one tile.
 template <class T, class Index, class Shape>
 class ForwardTile {
@@ -24,6 +26,29 @@ class ForwardTile {
       const Range entries{plan_.x.offsets[row], plan_.x.offsets[row + 1]};
       if (add_entries(sums, entries, plan_.x.features) != entries.end) return false;
       write_result<T>(plan_, row, first_output_, tile_, sums.v);
+    }
+    return true;
+  }
+
+  // Weights come from memory faster in long runs, so several tiles take turns, a few entries at a
+  // time, and wait in the L1 cache in between.
+  bool whole_rows_in_turns(Range rows, int64_t tiles) const {
+    constexpr int64_t kTurn = 12;
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      Sums waiting[kMostTilesInTurns];
+      const Range entries{plan_.x.offsets[row], plan_.x.offsets[row + 1]};
+      for (int64_t k = entries.begin; k == entries.begin || k < entries.end; k += kTurn) {
+        const Range turn{k, std::min(k + kTurn, entries.end)};
+        for (int64_t i = 0; i < tiles; ++i) {
+          Sums sums = k == entries.begin ? Sums{} : waiting[i];
+          if (add_entries(sums, turn, plan_.x.features, i) != turn.end) return false;
+          if (turn.end == entries.end) {
+            write_result<T>(plan_, row, first_output_ + i * kElements, tile_, sums.v);
+          } else {
+            waiting[i] = sums;
+          }
+        }
+      }
     }
     return true;
   }
@@ -62,13 +87,13 @@ class ForwardTile {
     typename Shape::Value v[Shape::kSize];
   };
 
-  static constexpr int64_t kBytes = Shape::kSize * kLanes<T> * sizeof(T);
+  static constexpr int64_t kElements = Shape::kSize * kLanes<T>;
 
   // Stops at the first entry whose column is not in [0, limit), and returns its position.
-  SL_INLINE int64_t add_entries(Sums& sums, Range entries, int64_t limit) const {
+  SL_INLINE int64_t add_entries(Sums& sums, Range entries, int64_t limit, int64_t tile_number = 0) const {
     const auto* indices = plan_.x.indices.template as<Index>();
     const auto* values = plan_.x.values.template as<T>();
-    const T* weight = plan_.weight.template row<T>(0) + first_output_;
+    const T* weight = plan_.weight.template row<T>(0) + first_output_ + tile_number * kElements;
     const int64_t width = plan_.weight.width;
     const Shape tile = tile_;
     const int64_t ahead = plan_.prefetch_distance;
@@ -78,7 +103,7 @@ class ForwardTile {
       const int64_t column = read_once(indices[k]);
       if (!in_range(column, limit)) [[unlikely]]
         break;
-      if (k < prefetch_end) prefetch_row(weight, indices[k + ahead], width, kBytes);
+      if (k < prefetch_end) prefetch_row(weight, indices[k + ahead], width, kElements * sizeof(T));
       const auto value = Shape::spread(widen(values[k]));
       SL_UNROLL
       for (int i = 0; i < Shape::kSize; ++i) {
@@ -98,7 +123,15 @@ bool forward_typed(const ForwardPlan& plan, Range rows) {
   constexpr int64_t kStep = kMaxTileVectors * kLanes<T>;
   const int64_t width = plan.out.width;
   if (width == 1) return forward_one_output<T, Index>(plan, rows);
-  for (int64_t first = 0; first < width; first += kStep) {
+  int64_t first = 0;
+  while (plan.long_runs && width - first >= 2 * kStep) {
+    using Full = Tile<T, kMaxTileVectors>;
+    const int64_t tiles = std::min((width - first) / kStep, kMostTilesInTurns);
+    const ForwardTile<T, Index, Full> kernel(plan, first, Full(kStep));
+    if (!kernel.whole_rows_in_turns(rows, tiles)) return false;
+    first += tiles * kStep;
+  }
+  for (; first < width; first += kStep) {
     const auto run = [&]<class Shape>(Shape tile) {
       const ForwardTile<T, Index, Shape> kernel(plan, first, tile);
       return plan.block_columns > 0 ? kernel.by_column_blocks(rows) : kernel.whole_rows(rows);

@@ -20,6 +20,7 @@ struct ForwardPlan {
   const int32_t* out_rows = nullptr;  // where each row's result goes, if not to the same row
   int64_t block_columns = 0;          // columns to take at a time; 0 for all
   int64_t prefetch_distance = 0;      // entries between a prefetch and its use; 0 for none
+  bool long_runs = false;  // read several tiles of a weight row in one pass over the batch
 };
 
 // The scatter takes float32 or float64 rows of 1 to this many bytes.
