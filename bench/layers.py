@@ -15,6 +15,7 @@ class Contender(nn.Module):
     """Computes `x @ weight + bias`, from its own form of the input."""
 
     needs_dense_input = False
+    cpu_only = False
 
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
         super().__init__()
@@ -48,6 +49,44 @@ class AddmmCsr(Contender):
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.addmm(self.bias, x, self.weight)
+
+
+class SparseMm(AddmmCsr):
+    """PyTorch's own CPU kernel, whose backward is faster than addmm's."""
+
+    cpu_only = True
+
+    def parts(self, x: sp.csr_array) -> list[Tensor]:
+        offsets, indices, values = super().parts(x)
+        if x.shape[0] * x.shape[1] < 2**31:
+            return [offsets, indices, values]
+        return [offsets.long(), indices.long(), values]  # with int32 its gradient is then wrong
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.sparse.mm(x, self.weight, "sum").add_(self.bias)
+
+
+class ScipyBackward(AddmmCsr):
+    """A custom Function: MKL's product, and SciPy's for the weight gradient."""
+
+    cpu_only = True
+
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, bias: Tensor, weight: Tensor, csr: Tensor, x: sp.csr_array) -> Tensor:
+            ctx.transposed = x.T
+            return torch.addmm(bias, csr, weight)
+
+        @staticmethod
+        def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+            of_weight = torch.from_numpy(ctx.transposed @ upstream.numpy())
+            return upstream.sum(0), of_weight, None, None
+
+    def convert(self, x: sp.csr_array) -> Any:
+        return super().convert(x), x
+
+    def forward(self, x: Any) -> Tensor:
+        return self.Product.apply(self.bias, self.weight, *x)
 
 
 class EmbeddingBag(Contender):
@@ -91,11 +130,16 @@ OURS = "SparseLinear"
 CONTENDERS: dict[str, type[Contender]] = {
     OURS: Ours,
     "addmm CSR": AddmmCsr,
+    "sparse.mm": SparseMm,
+    "addmm + SciPy": ScipyBackward,
     "EmbeddingBag": EmbeddingBag,
     "dense GEMM": DenseGemm,
     "nn.Linear": Linear,
 }
 
 
-def fits(kind: type[Contender], rows: int, features: int) -> bool:
-    return not kind.needs_dense_input or rows * features <= MOST_DENSE_ELEMENTS
+def can_run(kind: type[Contender], rows: int, features: int, device: torch.device) -> bool:
+    if kind.cpu_only and device.type != "cpu":
+        return False
+    most = MOST_DENSE_ELEMENTS * (16 if device.type == "cuda" else 1)
+    return not kind.needs_dense_input or rows * features <= most

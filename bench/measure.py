@@ -1,5 +1,6 @@
 """Checking answers, timing calls and weighing their memory."""
 
+import ctypes
 import itertools
 import multiprocessing
 import re
@@ -87,6 +88,8 @@ def _peak_resident_growth(make_task: Callable[[], Task], batch: Any) -> int | No
         return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
 
     task = make_task()
+    if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
     try:
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     except OSError:

@@ -6,7 +6,6 @@ import platform
 import re
 import statistics
 import sys
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -32,10 +31,6 @@ def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
         parser.error(f"--json must name a file in a folder that exists, but is {options.json}")
     torch.set_num_threads(options.threads)
     return options
-
-
-def ignore_notices() -> None:
-    warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
 
 
 def progress(message: str) -> None:

@@ -1,9 +1,12 @@
 """Times forward and forward+backward beside stock PyTorch, after checking every answer.
 
-Each contender gets its input already converted. Dense ones sit out when a batch would pass 512 MB.
-Run it on an idle machine.
+Each contender gets its input already converted. Dense ones sit out when a batch would pass 512 MB
+(8 GB on a GPU). Run it on an idle machine.
 """
 
+import fair_start  # noqa: F401
+
+# isort: split
 import argparse
 from functools import partial
 from typing import Any
@@ -13,14 +16,12 @@ import numpy as np
 import report
 import torch
 import workloads
-from layers import CONTENDERS, OURS, Contender, fits
+from layers import CONTENDERS, OURS, Contender, can_run
 from measure import Task, require_close
 from torch import Tensor
 from workloads import Workload
 
 MODES = ("forward", "forward+backward")
-
-report.ignore_notices()
 
 
 def task_of(layer: Contender, mode: str, upstream: Tensor) -> Task:
@@ -44,7 +45,7 @@ def checked_layers(load: Workload, upstream: Tensor) -> dict[str, Contender]:
     product, of_weight = x @ weight.numpy() + bias.numpy(), x.T @ gradient
     layers = {}
     for name, kind in CONTENDERS.items():
-        if not fits(kind, load.rows, load.features):
+        if not can_run(kind, load.rows, load.features, upstream.device):
             continue
         layer = layers[name] = kind(weight, bias).to(upstream.device)
         out = layer(layer.convert(x))

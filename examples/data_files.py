@@ -38,7 +38,7 @@ def read_matrix(path: Path) -> tuple[sp.csr_array, np.ndarray | None]:
         x, labels = _read_npz(path) if is_npz else _read_libsvm(path)
         x = sl.as_batch(x).to_scipy().astype(np.float32)  # SciPy itself crashes on a bad index
     if x.ndim != 2 or x.nnz == 0:
-        raise DataError(f"{path} must hold a matrix with entries; it has {x.shape=}, {x.nnz=}")
+        raise DataError(f"{path} must hold a matrix with entries, but has {x.nnz} in {x.shape}")
     if not np.isfinite(x.data).all():
         raise DataError(f"{path} has values that are NaN, infinite or too large for float32")
     return x, labels

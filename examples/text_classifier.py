@@ -49,7 +49,11 @@ def train(
 
 def run(corpus: text_data.Corpus, options: argparse.Namespace) -> None:
     torch.manual_seed(0)
-    x = TfidfTransformer().fit(corpus.counts[corpus.train]).transform(corpus.counts)
+    x = (
+        TfidfTransformer(sublinear_tf=True)
+        .fit(corpus.counts[corpus.train])
+        .transform(corpus.counts)
+    )
     x = sp.csr_array(x, dtype=np.float32)
     labels = torch.as_tensor(corpus.labels, dtype=torch.int64, device=options.device)
     features, classes = x.shape[1], int(labels.max()) + 1

@@ -23,9 +23,13 @@ int64_t core_cache_bytes() {
 
 #ifdef __linux__
 
-static int64_t bytes_to_huge_page(const void* address) {
+namespace {
+
+int64_t bytes_to_huge_page(const void* address) {
   return static_cast<int64_t>(-reinterpret_cast<uintptr_t>(address) % kHugePage);
 }
+
+}  // namespace
 
 void advise_huge_pages(void* data, int64_t bytes) {
   const int64_t skipped = bytes_to_huge_page(data);

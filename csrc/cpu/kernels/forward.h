@@ -90,7 +90,8 @@ class ForwardTile {
   static constexpr int64_t kElements = Shape::kSize * kLanes<T>;
 
   // Stops at the first entry whose column is not in [0, limit), and returns its position.
-  SL_INLINE int64_t add_entries(Sums& sums, Range entries, int64_t limit, int64_t tile_number = 0) const {
+  SL_INLINE int64_t add_entries(Sums& sums, Range entries, int64_t limit,
+                                int64_t tile_number = 0) const {
     const auto* indices = plan_.x.indices.template as<Index>();
     const auto* values = plan_.x.values.template as<T>();
     const T* weight = plan_.weight.template row<T>(0) + first_output_ + tile_number * kElements;

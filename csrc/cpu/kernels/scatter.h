@@ -45,8 +45,10 @@ class Scatter {
     SL_UNROLL
     for (int j = 0; j < kCount; ++j) {
       const int64_t column = read_once(x_.indices.as<Index>()[first + j]);
-      if (!in_range(column, x_.features)) [[unlikely]] return false;
-      targets[j] = select(columns_.contains(column), out_.row<T>(column), reinterpret_cast<T*>(spares + j));
+      if (!in_range(column, x_.features)) [[unlikely]]
+        return false;
+      targets[j] =
+          select(columns_.contains(column), out_.row<T>(column), reinterpret_cast<T*>(spares + j));
     }
     SL_UNROLL
     for (int j = 0; j < kCount; ++j) {
@@ -76,8 +78,9 @@ template <class T>
 bool scatter_typed(const ScatterPlan& plan, Range columns) {
   constexpr int kMostVectors = kScatterRowBytes / sizeof(Vector<T>);
   return with_index_type(plan.x.indices.type, [&]<class Index>(Index) {
-    return with_tile<T, kMostVectors>(
-        plan.out.width, [&]<class Shape>(Shape tile) { return Scatter<T, Index, Shape>(plan, columns, tile).run(); });
+    return with_tile<T, kMostVectors>(plan.out.width, [&]<class Shape>(Shape tile) {
+      return Scatter<T, Index, Shape>(plan, columns, tile).run();
+    });
   });
 }
 

@@ -8,6 +8,7 @@
 //   sum_lanes             the sum of a vector's elements
 #pragma once
 
+#include <algorithm>
 #include <type_traits>
 
 #include SL_SIMD
@@ -82,6 +83,10 @@ SL_INLINE void prefetch_row(const T* start, int64_t row, int64_t width, int64_t 
   const uintptr_t address =
       reinterpret_cast<uintptr_t>(start) + static_cast<uintptr_t>(row) * width * sizeof(T);
   for (int64_t byte = 0; byte < bytes; byte += kCacheLine) prefetch(address + byte);
+  if (width * sizeof(T) % kCacheLine != 0 && bytes <= 2 * kCacheLine) {
+    prefetch(address + std::min<int64_t>(bytes, width * sizeof(T)) -
+             1);  // it may straddle one more line
+  }
 }
 
 }  // namespace sl::cpu::SL_ISA

@@ -1,0 +1,107 @@
+"""The examples, the benchmarks and the docs' code, run small."""
+
+import codecs
+import gzip
+import json
+import math
+import re
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+import torch
+from support import ROOT, run_python
+
+LIBSVM = b"1 1:0.5 3:2\n-1 2:1\n1 3:4\n"
+MATRIX = [[0.5, 0, 2], [0, 1, 0], [0, 0, 4]]
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """Imports a module of examples/ or bench/."""
+    for folder in ("examples", "bench"):
+        monkeypatch.syspath_prepend(ROOT / folder)
+    return __import__
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda p: p.name
+)
+def test_the_docs_run_and_their_links_resolve(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, names = page.read_text(), {"__name__": "docs"}
+    for code in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        exec(compile(code, page.name, "exec"), names)
+    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / target).exists()
+
+
+def test_text_classifier_learns():
+    printed = run_python("examples/text_classifier.py", "--hidden=32", "--epochs=5").stdout
+    assert float(re.search(r"accuracy: (\S+)", printed)[1]) > 0.8
+    assert re.search(r"rows/s\n.*SparseLinear: .* ms\n.*nn.Linear: .* ms", printed)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("plain.txt", LIBSVM),
+        ("windows.txt", codecs.BOM_UTF8 + LIBSVM.replace(b"\n", b"\r\n\r\n")),
+        ("wide.txt", LIBSVM.decode().encode("utf-16")),
+        ("packed.gz", gzip.compress(LIBSVM, mtime=0)),
+    ],
+)
+def test_libsvm_files(script, tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    corpus = script("text_data").from_files(tmp_path / name, None, None)
+    assert corpus.counts.toarray().tolist() == MATRIX
+    assert corpus.labels.tolist() == [1, 0, 1]
+    assert sorted([*corpus.train, *corpus.test]) == [0, 1, 2]
+
+
+def test_a_folder_of_npz_files(script, tmp_path):
+    sp.save_npz(tmp_path / "x.npz", sp.csc_matrix(MATRIX))
+    np.save(tmp_path / "y.npy", ["spam", "ham", "spam"])
+    np.savez(tmp_path / "split.npz", train=[0, 1], test=[2])
+    corpus = script("text_data").from_files(tmp_path, None, None)
+    assert corpus.counts.toarray().tolist() == MATRIX
+    assert (corpus.labels.tolist(), corpus.test.tolist()) == ([1, 0, 1], [2])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", b"", "must hold a matrix"),
+        ("a.txt", b"a,b\n1,2\n", "as LIBSVM text"),
+        ("a.txt", b"1 1:nan\n", "NaN"),
+        ("a.txt", b"0.5 1:1\n1 1:1\n", "labels must name classes"),
+        ("a.txt", b"1 1:1\n1 2:1\n", "same label"),
+        ("a.npz", LIBSVM, "as a SciPy sparse matrix"),
+    ],
+)
+def test_bad_files_name_the_cause(script, tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(script("data_files").DataError, match=message):
+        script("text_data").from_files(tmp_path / name, None, None)
+
+
+def test_throughput_reports_every_contender(script, tmp_path):
+    data, results = tmp_path / "x.txt", tmp_path / "results.json"
+    data.write_bytes(LIBSVM)
+    options = ("--rows=8", "--seconds=0.01", "--device=cpu", f"--json={results}")
+    printed = run_python("bench/throughput.py", "onehot", f"--data={data}", *options).stdout
+    races = json.loads(results.read_text())["races"]
+    assert [race["workload"] for race in races] == ["x.txt", "x.txt", "onehot", "onehot"]
+    for race in races:
+        seconds = {name: result["seconds"] for name, result in race["contenders"].items()}
+        assert seconds.keys() == script("layers").CONTENDERS.keys()
+        assert race["ratio"] == seconds[race["fastest_peer"]] / seconds["SparseLinear"]
+    assert "geometric mean" in printed
+
+
+@pytest.mark.parametrize("wrong", [math.nan, 1.01])
+def test_benchmarks_stop_at_one_wrong_element(script, wrong):
+    got = torch.ones(1000, 10)
+    got[500, 5] = wrong
+    with pytest.raises(SystemExit, match="is wrong"):
+        script("measure").require_close("it", got, np.ones((1000, 10)))
