@@ -48,8 +48,15 @@ def checked_layers(load: Workload, upstream: Tensor) -> dict[str, Contender]:
         if not can_run(kind, load.rows, load.features, upstream.device):
             continue
         layer = layers[name] = kind(weight, bias).to(upstream.device)
-        out = layer(layer.convert(x))
-        got = torch.autograd.grad(out, (layer.weight, layer.bias), upstream)
+        try:
+            out = layer(layer.convert(x))
+            got = torch.autograd.grad(out, (layer.weight, layer.bias), upstream)
+        except RuntimeError as error:  # out of memory, or not implemented for this device
+            if name == OURS:
+                raise
+            print(f"{name} cannot run {load.name}: {error}")
+            del layers[name]
+            continue
         require_close(f"{name}'s product", out, product)
         require_close(f"{name}'s weight gradient", layer.in_by_out(got[0]), of_weight)
         require_close(f"{name}'s bias gradient", got[1], gradient.sum(0, dtype=np.float64))

@@ -1,34 +1,8 @@
 cmake_minimum_required(VERSION 3.24)
 project(sparse_linear LANGUAGES CXX)
 
-option(SPARSE_LINEAR_WERROR "Treat compiler warnings as errors" OFF)
-option(SPARSE_LINEAR_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+include(settings.cmake)
 
-if(NOT CMAKE_BUILD_TYPE)
-  set(CMAKE_BUILD_TYPE Release)
-endif()
-set(CMAKE_CXX_STANDARD 20)
-set(CMAKE_CXX_STANDARD_REQUIRED ON)
-set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
-set(CMAKE_CXX_VISIBILITY_PRESET hidden)
-set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF) # it would mix code of different instruction sets
-set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(pybind11 CONFIG REQUIRED)
-find_package(OpenMP REQUIRED COMPONENTS CXX)
-
-# Contraction is off so that only the fused multiply-adds written in the source are fused.
-set(host_flags -Wall -Wextra -Wshadow -ffp-contract=off)
-if(SPARSE_LINEAR_WERROR)
-  list(APPEND host_flags -Werror)
-endif()
-if(SPARSE_LINEAR_SANITIZE)
-  list(APPEND host_flags -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
-  add_link_options(-fsanitize=address,undefined)
-endif()
-add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${host_flags}>")
-include_directories(${PROJECT_SOURCE_DIR})
-
-add_subdirectory(cpu)
+# One build makes one module, so that a failure of nvcc cannot take the CPU's with it.
+set(SPARSE_LINEAR_MODULE cpu CACHE STRING "cpu or cuda")
+add_subdirectory(${SPARSE_LINEAR_MODULE})

@@ -9,6 +9,7 @@ __all__ = [
     "GetAttrKey",
     "coo_indices",
     "coo_values",
+    "current_stream_handle",
     "is_any_autocast_enabled",
     "is_transforming",
     "is_zero_tensor",
@@ -24,6 +25,11 @@ _is_jit_tracing = torch._C._is_tracing
 def is_transforming() -> bool:
     """Whether torch.func, forward AD or torch.jit.trace needs to see every operation."""
     return _is_functorch_active() or forward_ad._current_level >= 0 or _is_jit_tracing()
+
+
+def current_stream_handle(index: int) -> int:
+    """`torch.cuda.current_stream(index).cuda_stream`, without building the Stream."""
+    return torch._C._cuda_getCurrentRawStream(index)
 
 
 def is_zero_tensor(x: Tensor) -> bool:

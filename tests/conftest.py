@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from emulation import EmulatedBackend
 from hypothesis import HealthCheck, settings
 
 from sparse_linear import _backends
+from sparse_linear._backends.cuda import CudaBackend
 from sparse_linear._native import cpu_module
 
 settings.register_profile(
@@ -19,6 +21,9 @@ settings.load_profile("seeded")
 
 CPU = torch.device("cpu")
 INSTRUCTION_SETS = cpu_module.instruction_sets()
+CUDA_KERNELS = ["emulator", "cuda"] if torch.cuda.is_available() else ["emulator"]
+
+collect_ignore = [] if torch.cuda.is_available() else ["test_cuda_streams.py"]
 
 
 @pytest.fixture(autouse=True)
@@ -33,20 +38,32 @@ def _fresh_state():
 def select(name, monkeypatch):
     if name == "reference":
         monkeypatch.setitem(_backends.by_device, CPU, _backends.reference)
+    elif name == "emulator":
+        monkeypatch.setitem(_backends.by_device, CPU, EmulatedBackend())
+    elif name == "cuda":
+        gpu = torch.device("cuda", torch.cuda.current_device())
+        assert isinstance(_backends.backend_for(torch.empty(0, device=gpu)), CudaBackend)
+        return gpu
     elif name != "cpu":
         cpu_module.use_instruction_set(name)
     return CPU
 
 
-@pytest.fixture(params=["cpu", "reference"])
+@pytest.fixture(params=["cpu", "reference", *CUDA_KERNELS])
 def device(request, monkeypatch):
     """Selects each back end in turn, and gives the device that its tensors live on."""
     return select(request.param, monkeypatch)
 
 
-@pytest.fixture(params=[*INSTRUCTION_SETS, "reference"])
+@pytest.fixture(params=[*INSTRUCTION_SETS, "reference", *CUDA_KERNELS])
 def kernel_device(request, monkeypatch):
     """As `device`, with the CPU once for each instruction set."""
+    return select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=CUDA_KERNELS)
+def cuda_device(request, monkeypatch):
+    """As `device`, for the CUDA kernels alone."""
     return select(request.param, monkeypatch)
 
 

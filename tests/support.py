@@ -72,6 +72,11 @@ def operands(x, width, device, make=integers):
     return x.to(device), *(make(*shape).to(device, x.dtype) for shape in shapes)
 
 
+def shifted(tensor):
+    """A copy that starts one element past an aligned address."""
+    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+
 def assert_equal(got, want, note=""):
     """`got` is exactly `want` rounded once to its type, with NaNs in the same places."""
     got = got.detach().cpu()

@@ -13,6 +13,7 @@ from support import (
     expected,
     integers,
     operands,
+    shifted,
 )
 
 import sparse_linear as sl
@@ -137,9 +138,6 @@ def test_only_stored_entries_are_multiplied(kernel_device, width):
 @pytest.mark.parametrize("width", [1, 4, 8, 32])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_tensors_need_no_alignment(kernel_device, dtype, width):
-    def shifted(tensor):
-        return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
-
     x, *dense = operands(batch_of([5, 40, 2], 9, dtype=dtype), width, kernel_device)
     x = sl.SparseBatch(shifted(x.offsets), shifted(x.indices), shifted(x.values), x.shape)
     for got, want in zip(computed(x, *map(shifted, dense)), expected(x, *dense), strict=True):

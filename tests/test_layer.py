@@ -140,7 +140,7 @@ def test_pruning_and_parametrization(wrap):
 def test_a_device_without_kernels_warns_once(monkeypatch):
     monkeypatch.delitem(_backends.by_device, torch.device("cpu"))
     layer, x = sl.SparseLinear(6, 3), batch_of([4, 2], 6)
-    with pytest.warns(UserWarning, match="no kernels for cpu") as caught:  # noqa: PT031
+    with pytest.warns(UserWarning, match="on cpu: it has no kernels") as caught:  # noqa: PT031
         with torch.no_grad():
             layer(x)
         out = layer(x)

@@ -2,16 +2,20 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 
 #ifdef __CUDACC__
+#include <cuda_fp16.h>
 #define SL_INLINE __host__ __device__ __forceinline__
 #else
 #define SL_INLINE inline __attribute__((always_inline))
 #endif
 
 // Arrays of vectors stay in registers only if every loop over them is unrolled.
-#if defined(__CUDACC__) || defined(__clang__)
+#if defined(__CUDA_ARCH__) || defined(__clang__)
 #define SL_UNROLL _Pragma("unroll")
+#elif defined(__CUDACC__)
+#define SL_UNROLL
 #else
 #define SL_UNROLL _Pragma("GCC unroll 16")
 #endif
@@ -38,7 +42,10 @@ SL_INLINE T read_once(const T& source) {
 
 template <class To, class From>
 SL_INLINE To bit_cast(From from) {
-  return __builtin_bit_cast(To, from);
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(static_cast<void*>(&to), static_cast<const void*>(&from), sizeof(To));
+  return to;
 }
 
 }  // namespace sl

@@ -18,7 +18,7 @@ struct BFloat16 {
 
 enum class Type : uint8_t { kFloat16, kBFloat16, kFloat32, kFloat64, kInt32, kInt64 };
 
-constexpr int64_t size_of(Type type) {
+SL_INLINE constexpr int64_t size_of(Type type) {
   if (type == Type::kFloat16 || type == Type::kBFloat16) return 2;
   return type == Type::kFloat32 || type == Type::kInt32 ? 4 : 8;
 }
@@ -50,11 +50,15 @@ SL_INLINE double widen(double x) { return x; }
 SL_INLINE float widen(BFloat16 x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
 
 SL_INLINE float widen(Float16 x) {
+#ifdef __CUDA_ARCH__
+  return __half2float(__ushort_as_half(x.bits));
+#else
   const uint32_t sign = (x.bits & 0x8000U) << 16;
   const uint32_t magnitude = x.bits & 0x7FFFU;
   if (magnitude >= 0x7C00) return bit_cast<float>(sign | 0x7F800000 | magnitude << 13);
   if (magnitude >= 0x0400) return bit_cast<float>(sign | ((magnitude << 13) + (112U << 23)));
   return bit_cast<float>(sign | bit_cast<uint32_t>(static_cast<float>(magnitude) * 0x1p-24F));
+#endif
 }
 
 // Drops the low `count` bits, rounding to nearest and ties to even.

@@ -1,3 +1,5 @@
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
 pybind11_add_module(_cpu
   ../bindings/cpu_module.cpp
   bias_gradient.cpp

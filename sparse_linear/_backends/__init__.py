@@ -1,4 +1,4 @@
-"""Chooses who does the arithmetic. Each back end is a module with the functions of `Backend`."""
+"""Chooses who does the arithmetic. Each back end has the functions of `Backend`."""
 
 import warnings
 from typing import Protocol
@@ -6,7 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from sparse_linear._backends import cpu, reference
+from sparse_linear._backends import cpu, cuda_check, reference
+from sparse_linear._backends.cuda import CudaBackend
 from sparse_linear._batch import SparseBatch
 
 
@@ -52,15 +53,24 @@ def backend_for(*tensors: Tensor | None) -> Backend:
                 return reference
             present = tensor
     device = present.device
-    backend = by_device.get(device)
-    if backend is None:
-        backend = by_device[device] = _fall_back(device)
+    return by_device.get(device) or _first_use(device)
+
+
+def _first_use(device: torch.device) -> Backend:
+    if device.type != "cuda":
+        return _fall_back(device, "it has no kernels for that kind of device")
+    try:
+        backend = CudaBackend(cuda_check.native_module(), device)
+        # The check waits for the device, which a capture forbids. A later call will make it.
+        if not cuda_check.is_capturing(device):
+            cuda_check.self_check(backend)
+            by_device[device] = backend
+    except cuda_check.UnusableError as error:
+        return _fall_back(device, str(error))
     return backend
 
 
-def _fall_back(device: torch.device) -> Backend:
-    warnings.warn(
-        f"sparse_linear has no kernels for {device}, and will use slower plain PyTorch there",
-        stacklevel=2,
-    )
+def _fall_back(device: torch.device, cause: str) -> Backend:
+    by_device[device] = reference
+    warnings.warn(f"sparse_linear will use slower plain PyTorch on {device}: {cause}", stacklevel=2)
     return reference

@@ -48,7 +48,8 @@ def values_gradient(x: SparseBatch, upstream: Tensor, weight: Tensor, alpha: flo
 
 def bias_gradient(upstream: Tensor, beta: float) -> Tensor:
     wide = torch.promote_types(upstream.dtype, torch.float32)
-    return (_as_matrix(upstream).sum(0, dtype=wide) * beta).to(upstream.dtype)
+    sums = _as_matrix(upstream).sum(0, dtype=wide)
+    return (sums if beta == 1 else sums * beta).to(upstream.dtype)
 
 
 def _entries(x: SparseBatch) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,0 +1,29 @@
+# Compiler settings for every native module, the emulator in the tests included.
+option(SPARSE_LINEAR_WERROR "Treat compiler warnings as errors" OFF)
+option(SPARSE_LINEAR_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF) # it would mix code of different instruction sets
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+# Contraction is off so that only the fused multiply-adds written in the source are fused.
+set(host_flags -Wall -Wextra -Wshadow -ffp-contract=off)
+if(SPARSE_LINEAR_WERROR)
+  list(APPEND host_flags -Werror)
+endif()
+if(SPARSE_LINEAR_SANITIZE)
+  list(APPEND host_flags -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${host_flags}>")
+include_directories(${CMAKE_CURRENT_LIST_DIR})

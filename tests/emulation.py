@@ -1,0 +1,58 @@
+"""Builds the emulator, and runs the shipped CUDA back end on it with CPU tensors."""
+
+import functools
+import importlib.util
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pybind11
+import torch
+from support import ROOT
+
+from sparse_linear._backends.cuda import CudaBackend
+
+TOOLS_PATH = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+
+
+@functools.cache
+def build_folder():
+    sanitized = "asan" in os.environ.get("LD_PRELOAD", "")
+    # A CMake cache is good for one environment only.
+    name = f"emulator{'-sanitized' * sanitized}-{'-'.join(Path(sys.prefix).parts[1:])}"
+    folder = ROOT / "build" / name
+    environment = os.environ | {"LD_PRELOAD": "", "PATH": TOOLS_PATH}
+    configure = [
+        *("-S", ROOT / "tests/emulator", "-B", folder, "-G", "Ninja"),
+        f"-DSPARSE_LINEAR_SANITIZE={sanitized}",
+        f"-DPython_EXECUTABLE={sys.executable}",
+        f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
+    ]
+    for arguments in (configure, ["--build", folder]):
+        subprocess.run(["cmake", *arguments], env=environment, check=True)
+    return folder
+
+
+@functools.cache
+def module(name):
+    path = build_folder() / (name + sysconfig.get_config_var("EXT_SUFFIX"))
+    spec = importlib.util.spec_from_file_location(name, path)
+    loaded = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(loaded)
+    return loaded
+
+
+class EmulatedBackend(CudaBackend):
+    def __init__(self):
+        super().__init__(module("_cuda"), torch.device("cpu"))
+
+    def empty(self, shape, dtype):
+        """Poisoned, so that an element which no kernel writes reads as NaN or -1."""
+        tensor = super().empty(shape, dtype)
+        tensor.untyped_storage().fill_(0xFF)
+        return tensor
+
+    def queue(self, kernel, *arguments):
+        return kernel(*arguments, (0, 0, self.workspace))
