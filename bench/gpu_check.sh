@@ -18,28 +18,32 @@ export PYTHONPATH=$site PYTHONSAFEPATH=1 PATH=$PATH:${CUDA_HOME:-/usr/local/cuda
 stage() {
   local name=$1 limit=$2 start=$SECONDS verdict=passed
   shift 2
-  timeout --kill-after=3 "$limit" "$@" >"$results/$name.log" 2>&1 || verdict="FAILED ($?)"
+  timeout --signal=INT --kill-after=4 "$limit" "$@" >"$results/$name.log" 2>&1 || verdict="FAILED ($?)"
   echo "$name: $verdict in $((SECONDS - start)) s" | tee -a "$results/summary.txt"
   tail -n 15 "$results/$name.log"
 }
 
-SPARSE_LINEAR_CUDA=1 stage build 110 \
-  "$python" setup.py build --build-base "$site/build" --build-lib "$site" egg_info --egg-base "$site"
-stage device 25 bash -c "'$python' -m sparse_linear | tee /dev/stderr | grep -q '^CUDA kernels *in use'"
+SPARSE_LINEAR_CUDA=1 stage build 100 "$python" setup.py \
+  build --build-base "$site/build" --build-lib "$site" egg_info --egg-base "$site"
+"$python" -m sparse_linear 2>&1 | tee -a "$results/summary.txt"
 
-tests=("$python" -m pytest -q --tb=short -p no:cacheprovider)
-on_gpu=(-k "cuda and not emulator")
-stage tests 130 "${tests[@]}" "${on_gpu[@]}" tests/test_{kernels,properties,inputs,addmm,gradients}.py \
-  tests/test_cuda_{kernels,streams}.py &
+# Every test and benchmark fails if the kernels fell back.
+tests=(env OMP_NUM_THREADS=4 "$python" -m pytest -q --tb=short -p no:cacheprovider)
+stage tests 150 "${tests[@]}" -k "cuda and not emulator and not every_width" \
+  tests/test_cuda_{streams,kernels}.py \
+  tests/test_{kernels,properties,inputs,addmm,gradients,optimizers,deferred}.py &
+stage widths 150 "${tests[@]}" -k "cuda and every_width" tests/test_kernels.py &
+wait
 
 # Without PyTorch's cache every tensor is its own allocation, whose bounds memcheck can see.
 sanitizer=(env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode=1)
-small_cases=("${tests[@]}" tests/test_cuda_kernels.py -k "not emulator and (forward or bad)")
-stage memcheck 130 "${sanitizer[@]}" --tool=memcheck --report-api-errors=no "${small_cases[@]}" &
-stage racecheck 130 "${sanitizer[@]}" --tool=racecheck --kernel-name kns=sl4cuda "${small_cases[@]}" &
+small_cases=("${tests[@]:2}" tests/test_cuda_kernels.py -k "not emulator and (forward or bad)")
+stage memcheck 70 "${sanitizer[@]}" --tool=memcheck --report-api-errors=no "${small_cases[@]}" &
+stage racecheck 70 "${sanitizer[@]}" --tool=racecheck --kernel-name kns=sl4cuda "${small_cases[@]}" &
 wait
 
-PYTHONSAFEPATH='' stage throughput 190 "$python" bench/throughput.py --device=cuda --rows=16384 \
+PYTHONSAFEPATH='' stage throughput 135 "$python" bench/throughput.py --device=cuda --rows=16384 \
+  text10 text onehot logistic clicks cells chess tags \
   --batches=2 --seconds=0.3 --json="$results/throughput.json"
 
 cat "$results/summary.txt"

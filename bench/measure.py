@@ -20,12 +20,16 @@ from torch import Tensor
 ROUNDS = 5
 
 
+class WrongAnswerError(RuntimeError):
+    pass
+
+
 def require_close(what: str, got: Tensor, want: np.ndarray, tolerance: float = 1e-3) -> None:
     """Compares each element, so that one wrong row or a NaN cannot hide in an average."""
     error = np.abs(got.detach().cpu().numpy() - want)
     allowed = tolerance * (np.abs(want) + np.abs(want).max(initial=0) / 100)
     if got.shape != want.shape or not (error <= allowed).all():
-        sys.exit(f"{what} is wrong: off by up to {error.max():.3g}")
+        raise WrongAnswerError(f"{what} is wrong: off by up to {error.max():.3g}")
 
 
 @dataclass

@@ -6,6 +6,8 @@ import platform
 import re
 import statistics
 import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ import torch
 from workloads import positive
 
 import sparse_linear as sl
+from sparse_linear._backends import backend_for, reference
 from sparse_linear._native import cpu_module
 
 Row = dict[str, Any]
@@ -29,12 +32,25 @@ def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
         parser.error("--device cuda needs a GPU and a CUDA build of PyTorch")
     if options.json is not None and (options.json.is_dir() or not options.json.parent.is_dir()):
         parser.error(f"--json must name a file in a folder that exists, but is {options.json}")
+    if backend_for(torch.empty(0, device=options.device)) is reference:
+        parser.error(f"no native kernels run on {options.device}; see `python -m sparse_linear`")
     torch.set_num_threads(options.threads)
     return options
 
 
 def progress(message: str) -> None:
     print(f"... {message}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def leaving_out_on_failure(name: str, ours: str) -> Iterator[None]:
+    """A peer may be wrong, out of memory or not implemented. We may not."""
+    try:
+        yield
+    except RuntimeError as error:
+        if name == ours:
+            raise
+        print(f"{name} is left out: {error}")
 
 
 def machine(device: torch.device) -> dict[str, Any]:
@@ -85,7 +101,11 @@ def print_race(race: Row) -> None:
     sys.stdout.flush()
 
 
-def finish(races: list[Row], options: argparse.Namespace) -> None:
+def run_races(of_each_workload: Iterable[list[Row]], options: argparse.Namespace) -> None:
+    races: list[Row] = []
+    for more in of_each_workload:
+        races += more
+        save({"races": races}, options)  # in case a later one is interrupted
     modes = list(dict.fromkeys(race["mode"] for race in races))
     ratios: dict[str, dict[str, float]] = {}
     for race in races:
@@ -98,10 +118,14 @@ def finish(races: list[Row], options: argparse.Namespace) -> None:
     rows = (ratios | {"geometric mean": means}).items()
     print_table([["", *modes], *([name, *(f"{r[m]:.2f}" for m in modes)] for name, r in rows)])
     save({"races": races, "geometric_means": means}, options)
+    print_machine(options.device)
+
+
+def print_machine(device: torch.device) -> None:
+    print("; ".join(f"{name}: {fact}" for name, fact in machine(device).items()))
 
 
 def save(results: Row, options: argparse.Namespace) -> None:
-    hardware = machine(options.device)
-    print("; ".join(f"{name}: {fact}" for name, fact in hardware.items()))
     if options.json is not None:
-        options.json.write_text(json.dumps({"machine": hardware, **results}, indent=1) + "\n")
+        results = {"machine": machine(options.device), **results}
+        options.json.write_text(json.dumps(results, indent=1) + "\n")

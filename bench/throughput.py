@@ -43,25 +43,22 @@ def checked_layers(load: Workload, upstream: Tensor) -> dict[str, Contender]:
     weight, bias = torch.randn(load.features, load.width), torch.randn(load.width)
     x, gradient = load.batches[0], upstream.cpu().numpy()
     product, of_weight = x @ weight.numpy() + bias.numpy(), x.T @ gradient
+
+    def check(layer: Contender) -> Contender:
+        out = layer(layer.convert(x))
+        got = torch.autograd.grad(out, (layer.weight, layer.bias), upstream)
+        require_close("its product", out, product)
+        require_close("its weight gradient", layer.in_by_out(got[0]), of_weight)
+        require_close("its bias gradient", got[1], gradient.sum(0, dtype=np.float64))
+        with torch.no_grad():
+            require_close("its product without gradients", layer(layer.convert(x)), product)
+        return layer
+
     layers = {}
     for name, kind in CONTENDERS.items():
-        if not can_run(kind, load.rows, load.features, upstream.device):
-            continue
-        layer = layers[name] = kind(weight, bias).to(upstream.device)
-        try:
-            out = layer(layer.convert(x))
-            got = torch.autograd.grad(out, (layer.weight, layer.bias), upstream)
-        except RuntimeError as error:  # out of memory, or not implemented for this device
-            if name == OURS:
-                raise
-            print(f"{name} cannot run {load.name}: {error}")
-            del layers[name]
-            continue
-        require_close(f"{name}'s product", out, product)
-        require_close(f"{name}'s weight gradient", layer.in_by_out(got[0]), of_weight)
-        require_close(f"{name}'s bias gradient", got[1], gradient.sum(0, dtype=np.float64))
-        with torch.no_grad():
-            require_close(f"{name}'s product without gradients", layer(layer.convert(x)), product)
+        if can_run(kind, load.rows, load.features, upstream.device):
+            with report.leaving_out_on_failure(name, OURS):
+                layers[name] = check(kind(weight, bias).to(upstream.device))
     return layers
 
 
@@ -88,8 +85,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     workloads.add_arguments(parser)
     options = report.parse(parser)
-    races = [race for load in workloads.chosen(options) for race in benchmark(load, options)]
-    report.finish(races, options)
+    report.run_races((benchmark(load, options) for load in workloads.chosen(options)), options)
 
 
 if __name__ == "__main__":

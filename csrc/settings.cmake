@@ -17,7 +17,7 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
 # Contraction is off so that only the fused multiply-adds written in the source are fused.
-set(host_flags -Wall -Wextra -Wshadow -ffp-contract=off)
+set(host_flags -Wall -Wextra -Wshadow -ffp-contract=off -fno-math-errno)
 if(SPARSE_LINEAR_WERROR)
   list(APPEND host_flags -Werror)
 endif()

@@ -42,7 +42,9 @@ def _weight_gradient(x: SparseBatch, upstream: Tensor, options: Options) -> Tens
 
     if needs_graph:
         # The rows are the dense gradient of the batch without its untouched columns.
-        columns, slots = x.indices.long().unique(return_inverse=True)
+        valid = (x.indices >= 0) & (x.indices < x.shape[-1])
+        columns = x.indices[valid].long().unique()
+        slots = torch.where(valid, torch.searchsorted(columns, x.indices.long()), -1)
         shape = torch.Size((*x.shape[:-1], len(columns)))
         compact = trusted_batch(x.offsets, slots, x.values, shape)
         rows = _weight_gradient(compact, upstream, Options(options.alpha, sparse_grad=False))

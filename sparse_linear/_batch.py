@@ -156,7 +156,7 @@ class SparseBatch:
         floating = self.values.is_floating_point()
         wide = torch.float64 if self.dtype == torch.float64 else torch.float32
         values = self.values.to(wide if floating else torch.int64)
-        sums = values.new_zeros(size).index_add_(0, slots, values)
+        sums = _coordinates.add_up(values, slots, size)
         return sums.to(self.dtype) if floating else sums
 
 

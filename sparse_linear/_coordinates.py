@@ -29,3 +29,12 @@ def unflatten(positions: Tensor, sizes: tuple[int, ...]) -> list[Tensor]:
         coordinates.append(positions % max(size, 1))
         positions = positions // max(size, 1)
     return coordinates[::-1]
+
+
+def add_up(terms: Tensor, slots: Tensor, count: int) -> Tensor:
+    """Sums the terms of each slot, with the same bits on every run."""
+    sums = terms.new_zeros((count, *terms.shape[1:]))
+    # Each of these adds in a fixed order on the one device, and with atomics on the other.
+    if terms.is_cuda:
+        return sums.index_put((slots,), terms, accumulate=True)
+    return sums.index_add(0, slots, terms)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Self
 
+from sparse_linear import _deferred
 from sparse_linear._convert import Input
 from sparse_linear._functional import WEIGHT_TYPES, addmm
 from sparse_linear._memory import on_huge_pages
@@ -68,6 +71,7 @@ class SparseLinear(nn.Module):
 
     def reset_parameters(self) -> None:
         """Draws from `nn.Linear`'s distribution: uniform within `1 / sqrt(in_features)`."""
+        self._flush()
         bound = 1 / math.sqrt(self.in_features) if self.in_features else 0
         nn.init.uniform_(self.weight, -bound, bound)
         if self.bias is not None:
@@ -102,9 +106,34 @@ class SparseLinear(nn.Module):
 
     def to_linear(self) -> nn.Linear:
         """An `nn.Linear` that computes what this layer does, from a copy of its parameters."""
+        self._flush()
         linear = nn.Linear(self.in_features, self.out_features, self.bias is not None, "meta")
         _copy_transposed(self, linear)
         return linear
+
+    def _flush(self) -> None:
+        """Brings deferred rows up to date. The methods below read or replace the whole weight."""
+        for parameter in self.parameters():
+            _deferred.flush(parameter)
+
+    def train(self, mode: bool = True) -> Self:
+        if not mode:
+            self._flush()
+        return super().train(mode)
+
+    def __getstate__(self) -> Any:
+        self._flush()
+        return super().__getstate__()  # type: ignore[no-untyped-call]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self._flush()
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        self._flush()
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
         self,
@@ -116,6 +145,7 @@ class SparseLinear(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        self._flush()
         key = prefix + "weight"
         weight = state_dict.get(key)
         if isinstance(weight, Tensor) and weight.shape == (self.out_features, self.in_features):

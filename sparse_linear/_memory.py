@@ -60,6 +60,7 @@ def from_numpy(array: NDArray[Any]) -> Tensor:
 def is_borrowed(tensor: Tensor) -> bool:
     """Whether the memory belongs to another library, which may rearrange it unseen."""
     try:
-        return tensor.is_cpu and not tensor.untyped_storage().resizable()
+        is_fixed = tensor.is_cpu and not tensor.untyped_storage().resizable()
     except NotImplementedError:  # the wrappers of torch.func have no storage
         return False
+    return is_fixed and not (torch.cuda.is_initialized() and tensor.is_pinned())

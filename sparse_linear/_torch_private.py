@@ -13,10 +13,13 @@ __all__ = [
     "is_any_autocast_enabled",
     "is_transforming",
     "is_zero_tensor",
+    "outside_transforms",
     "register_pytree_node",
 ]
 
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+outside_transforms = torch._C._DisableFuncTorch
 
 _is_functorch_active = torch._C._are_functorch_transforms_active
 _is_jit_tracing = torch._C._is_tracing

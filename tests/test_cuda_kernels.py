@@ -65,6 +65,16 @@ def test_every_column_bad(cuda_device, sparse_grad):
     assert_equal(got.of_weight, torch.zeros(5, 4))
 
 
+def test_a_bad_column_stays_out_of_a_differentiable_sparse_gradient(cuda_device):
+    x = sl.SparseBatch([0, 2], [1, 2], [1.0, 1.0], (1, 5)).to(cuda_device)
+    x.indices[1] = 50_000_000
+    weight = torch.ones(5, 3, device=cuda_device, requires_grad=True)
+    out = sl.addmm(None, x, weight, sparse_grad=True)
+    upstream = torch.ones_like(out, requires_grad=True)
+    (gradient,) = torch.autograd.grad(out, weight, upstream, create_graph=True)
+    assert gradient._indices().tolist() == [[1]]
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_bad_offsets_stay_in_bounds(cuda_device, seed):
     """The sanitizers watch the bounds. The first row keeps its offsets, and so its result."""

@@ -76,6 +76,7 @@ def test_every_device_while_the_first_is_current():
 def test_pinned_batches(arguments):
     x, weight, bias, _ = arguments
     pinned = x.to("cpu").pin_memory()
+    assert pinned.with_values(pinned.values).indices.is_pinned()
     want = expected(*arguments).out
     assert_equal(sl.addmm(bias, pinned.to("cuda", non_blocking=True), weight), want)
     assert_equal(sl.addmm(bias.cpu(), pinned, weight.cpu()), want)

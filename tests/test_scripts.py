@@ -103,5 +103,5 @@ def test_throughput_reports_every_contender(script, tmp_path):
 def test_benchmarks_stop_at_one_wrong_element(script, wrong):
     got = torch.ones(1000, 10)
     got[500, 5] = wrong
-    with pytest.raises(SystemExit, match="is wrong"):
+    with pytest.raises(RuntimeError, match="is wrong"):
         script("measure").require_close("it", got, np.ones((1000, 10)))

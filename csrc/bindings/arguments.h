@@ -110,13 +110,13 @@ class Arguments {
             matrix(rows, "rows", type, count, width)};
   }
 
- private:
   Array index_array(handle object, const char* name) const {
     const Matrix view = matrix(object, name);
     require(is_index(view.type) && view.rows == 1, name, "be a vector of int32 or int64");
     return {view.data, view.type, view.width};
   }
 
+ private:
   bool is_on_device(dlpack::Device device) const {
     if (device_.kind == dlpack::kCpu) {
       return device.kind == dlpack::kCpu || device.kind == dlpack::kPinnedHost;

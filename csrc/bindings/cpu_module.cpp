@@ -2,7 +2,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "bindings/arguments.h"
+#include "bindings/optimizer_arguments.h"
+#include "core/history.h"
 #include "cpu/instruction_set.h"
 #include "cpu/memory.h"
 #include "cpu/operations.h"
@@ -75,6 +76,24 @@ void bias_gradient(handle upstream, handle out, double beta, int threads) {
   cpu::bias_gradient(view, sums, beta, Call(threads).threads);
 }
 
+bool is_ascending(handle columns, int64_t rows) {
+  const Arguments read;
+  const int64_t count = read.matrix(columns, "columns").width;
+  return cpu::is_ascending(read.array(columns, "columns", Type::kInt64, count), rows);
+}
+
+void update(const py::tuple& trained, handle columns, handle rows, const py::tuple& rule,
+            bool every_row, int threads) {
+  const Update op = read_update(Arguments(), trained, columns, rows, rule, every_row);
+  cpu::update(op, Call(threads).threads);
+}
+
+void catch_up(const py::tuple& trained, handle indices, handle stamps, handle drifts, int32_t steps,
+              int32_t mark, int threads) {
+  const CatchUp op = read_catch_up(Arguments(), trained, indices, stamps, drifts, steps, mark);
+  cpu::catch_up(op, Call(threads).threads);
+}
+
 cpu::Block new_block(int64_t bytes, bool zeroed, int threads) {
   require(bytes >= 0, "bytes", "not be negative");
   const Call call(threads);
@@ -102,6 +121,21 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("sparse_weight_gradient", bindings::sparse_weight_gradient);
   module.def("values_gradient", bindings::values_gradient);
   module.def("bias_gradient", bindings::bias_gradient);
+  module.def("is_ascending", bindings::is_ascending);
+  module.def("update", bindings::update);
+  module.def("catch_up", bindings::catch_up);
+
+  py::class_<History>(module, "History", py::buffer_protocol())
+      .def(py::init<bool>())
+      .def("record",
+           [](History& history, const py::tuple& rule) {
+             return history.record(bindings::read_rule(rule));
+           })
+      .def_property_readonly("steps", &History::steps)
+      .def_buffer([](History& history) {
+        return py::buffer_info(reinterpret_cast<double*>(history.drifts()),
+                               History::kMostSteps * bindings::kDriftNumbers);
+      });
 
   py::class_<cpu::Block>(module, "Block", py::buffer_protocol())
       .def(py::init(&bindings::new_block))

@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 
 #include "bindings/cuda_call.h"
+#include "bindings/optimizer_arguments.h"
 #include "cuda/operations.h"
 
 namespace py = pybind11;
@@ -51,6 +52,20 @@ void values_gradient(handle offsets, handle indices, handle upstream, handle wei
   call.run([&](const cuda::Context& context) { cuda::values_gradient(op, context); });
 }
 
+void update(const py::tuple& trained, handle columns, handle rows, const py::tuple& rule,
+            bool every_row, const py::tuple& place) {
+  CudaCall call(place);
+  const Update op = read_update(call.read, trained, columns, rows, rule, every_row);
+  call.run([&](const cuda::Context& context) { cuda::update(op, context); });
+}
+
+void catch_up(const py::tuple& trained, handle indices, handle stamps, handle drifts, int32_t steps,
+              int32_t mark, const py::tuple& place) {
+  CudaCall call(place);
+  const CatchUp op = read_catch_up(call.read, trained, indices, stamps, drifts, steps, mark);
+  call.run([&](const cuda::Context& context) { cuda::catch_up(op, context); });
+}
+
 }  // namespace
 }  // namespace sl::bindings
 
@@ -61,5 +76,7 @@ PYBIND11_MODULE(_cuda, module) {
   module.def("weight_gradient", bindings::weight_gradient);
   module.def("sparse_weight_gradient", bindings::sparse_weight_gradient);
   module.def("values_gradient", bindings::values_gradient);
+  module.def("update", bindings::update);
+  module.def("catch_up", bindings::catch_up);
   module.def("build_description", cuda::build_description);
 }

@@ -20,6 +20,16 @@
 #define SL_UNROLL _Pragma("GCC unroll 16")
 #endif
 
+// For a device loop that mostly runs once, where unrolling only costs registers.
+#ifdef __CUDA_ARCH__
+#define SL_ROLLED _Pragma("unroll 1")
+#else
+#define SL_ROLLED
+#endif
+
+// Inlines everything that a function calls, lambdas included.
+#define SL_FLATTEN __attribute__((flatten))
+
 // Makes a type a vector with element-wise arithmetic operators and subscripts.
 #define SL_VECTOR(bytes) __attribute__((vector_size(bytes)))
 

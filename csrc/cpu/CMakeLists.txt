@@ -2,10 +2,12 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 pybind11_add_module(_cpu
   ../bindings/cpu_module.cpp
+  ../core/history.cpp
   bias_gradient.cpp
   forward.cpp
   instruction_set.cpp
   memory.cpp
+  optimizer.cpp
   system.cpp
   touched_columns.cpp
   transpose.cpp

@@ -4,7 +4,7 @@
 
 #include <functional>
 
-#include "core/operations.h"
+#include "core/update.h"
 #include "cpu/rows.h"
 
 namespace sl::cpu {
@@ -24,5 +24,13 @@ void values_gradient(const ValuesGradient& op, int threads);
 
 // out = beta * the sum of the rows of `upstream`
 void bias_gradient(const Matrix& upstream, const Array& out, double beta, int threads);
+
+// Whether int64 columns are distinct, in order, and all in [0, rows).
+bool is_ascending(const Array& columns, int64_t rows);
+
+// Python has checked the columns, with is_ascending. One gone bad since is passed over.
+void update(const Update& op, int threads);
+
+void catch_up(const CatchUp& op, int threads);
 
 }  // namespace sl::cpu

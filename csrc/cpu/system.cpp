@@ -4,12 +4,25 @@
 
 #include <new>
 
+#ifdef SL_X86
+#include <xmmintrin.h>
+#endif
 #ifdef __linux__
 #include <sys/mman.h>
 #include <unistd.h>
 #endif
 
 namespace sl::cpu {
+
+#ifdef SL_X86
+FlushDenormals::FlushDenormals(bool wanted) : saved_(_mm_getcsr()) {
+  if (wanted) _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON);
+}
+FlushDenormals::~FlushDenormals() { _mm_setcsr(saved_); }
+#else
+FlushDenormals::FlushDenormals(bool /*wanted*/) {}
+FlushDenormals::~FlushDenormals() = default;
+#endif
 
 void release_threads() { omp_pause_resource_all(omp_pause_soft); }
 

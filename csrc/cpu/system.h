@@ -27,6 +27,19 @@ inline constexpr bool kMapsPages = false;
 std::byte* map_pages(int64_t bytes);
 void unmap_pages(std::byte* data, int64_t bytes);
 
+// While it lives, this thread's results underflow to zero. Moments that decay would otherwise turn
+// denormal and stay so, and x86 processors are slow on those.
+class FlushDenormals {
+ public:
+  explicit FlushDenormals(bool wanted);
+  ~FlushDenormals();
+  FlushDenormals(const FlushDenormals&) = delete;
+  FlushDenormals& operator=(const FlushDenormals&) = delete;
+
+ private:
+  [[maybe_unused]] unsigned saved_ = 0;
+};
+
 // Ends the calling thread's OpenMP workers; the next parallel region starts new ones. A child
 // forked while they live would wait for them for ever.
 void release_threads();

@@ -79,24 +79,39 @@ class Lane {
     return pack_at<kPack>(matrix.row<T>(row) + pack_ * kPack);
   }
 
-  // Three loops, so that all the loads of each are in flight together.
+  // A branch around each load would make the next wait for it. So positions past the end load the
+  // last entry again, and a bad column becomes the number of features.
+  template <class Index>
+  __device__ void load_columns(uint32_t* columns, uint32_t first, uint32_t step,
+                               uint32_t end) const {
+    SL_UNROLL
+    for (int j = 0; j < kLoadsInFlight; ++j) {
+      using Unsigned = std::make_unsigned_t<Index>;
+      const Unsigned column = op_.x.indices.as<Unsigned>()[least(first + j * step, end - 1)];
+      columns[j] = static_cast<uint32_t>(least(column, static_cast<Unsigned>(op_.x.features)));
+    }
+  }
+
+  // Separate loops, so that all the loads of each are in flight together.
   __device__ void add_entries(Sums& sums, uint32_t first, uint32_t step, uint32_t end) const {
-    int64_t columns[kLoadsInFlight];
+    uint32_t columns[kLoadsInFlight];
     Sum<T> values[kLoadsInFlight];
     Elements weights[kLoadsInFlight] = {};
     SL_UNROLL
     for (int j = 0; j < kLoadsInFlight; ++j) {
-      const uint32_t k = first + j * step;
-      columns[j] = k < end ? number_at(op_.x.indices, k) : -1;
-      values[j] = k < end ? widen(op_.x.values.as<T>()[k]) : 0;
+      values[j] = widen(op_.x.values.as<T>()[least(first + j * step, end - 1)]);
+    }
+    if (op_.x.indices.type == Type::kInt32) {
+      load_columns<int32_t>(columns, first, step, end);
+    } else {
+      load_columns<int64_t>(columns, first, step, end);
     }
     SL_UNROLL
     for (int j = 0; j < kLoadsInFlight; ++j) {
-      if (in_range(columns[j], op_.x.features)) {
-        weights[j] = in_row(op_.weight, columns[j]);
-      } else if (first + j * step < end) {
-        values[j] = NAN;
-      }
+      const bool exists = first + j * step < end;
+      const bool is_valid = columns[j] < static_cast<uint32_t>(op_.x.features);
+      if (exists && is_valid) weights[j] = in_row(op_.weight, columns[j]);
+      values[j] = !exists ? 0 : is_valid ? values[j] : NAN;
     }
     SL_UNROLL
     for (int j = 0; j < kLoadsInFlight; ++j) {

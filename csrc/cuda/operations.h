@@ -5,7 +5,7 @@
 
 #include <functional>
 
-#include "core/operations.h"
+#include "core/update.h"
 #include "cuda/context.h"
 
 namespace sl::cuda {
@@ -21,5 +21,9 @@ void sparse_weight_gradient(const WeightGradient& op, int32_t* count,
                             const std::function<RowSparse()>& allocate, const Context& context);
 
 void values_gradient(const ValuesGradient& op, const Context& context);
+
+void update(const Update& op, const Context& context);
+
+void catch_up(const CatchUp& op, const Context& context);
 
 }  // namespace sl::cuda

@@ -25,6 +25,8 @@ uint32_t checked_blocks(int64_t blocks) {
   return static_cast<uint32_t>(blocks);
 }
 
+Team team_across(int64_t packs) { return {shift_for(packs, kWarpShift), 0}; }
+
 Packing plan_packing(Type type, int64_t width, std::initializer_list<const void*> addresses) {
   const auto lowest_bit = [&](uint64_t bits) {
     return static_cast<int>((int64_t{1} << std::countr_zero(bits)) / size_of(type));
@@ -41,7 +43,7 @@ ForwardPlan plan_forward(int64_t rows, int64_t nnz, int64_t width, Packing packi
 
   // Lanes that the width leaves over share the row's entries, if an average row has enough to keep
   // their loads in flight. Otherwise they take other rows.
-  Team team{shift_for(width / packing.widest, kWarpShift), 0};
+  Team team = team_across(width / packing.widest);
   const int64_t mean_length = nnz / std::max<int64_t>(rows, 1);
   team.entry_shift = shift_for(mean_length / kLoadsInFlight, kWarpShift - team.width_shift);
 
@@ -62,7 +64,7 @@ ForwardPlan plan_forward(int64_t rows, int64_t nnz, int64_t width, Packing packi
 
 ValuesGradientPlan plan_values_gradient(int64_t nnz, int64_t width, Packing packing) {
   constexpr int64_t kMostRounds = 8;
-  const Team team{shift_for(width / packing.widest, kWarpShift), 0};
+  const Team team = team_across(width / packing.widest);
   // A team searches for its first row, and more entries share that cost, until the GPU idles.
   const int64_t busy_teams = kBusyWarps * (kWarp >> team.shift());
   const int64_t rounds = std::clamp<int64_t>(nnz / kLoadsInFlight / busy_teams, 1, kMostRounds);

@@ -32,6 +32,9 @@ struct Team {
   SL_INLINE Team whole_warp() const { return {width_shift, kWarpShift - width_shift}; }
 };
 
+// A lane for each pack of a row, up to a warp.
+Team team_across(int64_t packs);
+
 // How the lanes cover a row of a matrix.
 struct Packing {
   int widest;  // elements in the largest load that divides the row

@@ -2,6 +2,7 @@
 set(cuda_sources
   ../bindings/cuda_module.cpp
   forward.cu
+  optimizer.cu
   plan.cpp
   transpose.cu
   values_gradient.cu

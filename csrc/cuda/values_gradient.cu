@@ -53,7 +53,11 @@ __global__ void __launch_bounds__(kBlock, kLeastResidentBlocks)
     for (int j = 0; j < kLoadsInFlight; ++j) {
       const uint32_t k = first + j;
       if (k >= op.x.nnz()) continue;
-      if (k >= number_at(op.x.offsets, row + 1)) row = row_of(op.x, k, row, rows);
+      const auto has_ended = [&] {
+        return row + 1 < rows && k >= number_at(op.x.offsets, row + 1);
+      };
+      if (has_ended()) ++row;
+      if (has_ended()) row = row_of(op.x, k, row, rows);
       const int64_t column = number_at(op.x.indices, k);
       if (in_range(column, op.x.features)) {
         factors[j] = {op.upstream.row<T>(row), op.weight.row<T>(column)};
@@ -63,7 +67,9 @@ __global__ void __launch_bounds__(kBlock, kLeastResidentBlocks)
     }
 
     // A lane's share is the same outputs even where alignment forces smaller packs.
+    SL_ROLLED
     for (int64_t i = lane * widest; i < op.weight.width; i += widest << plan.team.width_shift) {
+      SL_ROLLED
       for (int j = 0; j < widest; j += kPack) add_products<T, kPack>(sums, factors, i + j);
     }
     sum_across_lanes(sums, 0, plan.team.width_shift);

@@ -9,6 +9,7 @@ from torch import Tensor
 from sparse_linear._backends import cpu, cuda_check, reference
 from sparse_linear._backends.cuda import CudaBackend
 from sparse_linear._batch import SparseBatch
+from sparse_linear._update import Missed, RowSparse, Rule, Trained
 
 
 class Backend(Protocol):
@@ -34,6 +35,12 @@ class Backend(Protocol):
 
     def bias_gradient(self, upstream: Tensor, beta: float) -> Tensor:
         """`beta` times the sum of the rows of `upstream`."""
+
+    def update(self, trained: Trained, gradient: RowSparse, rule: Rule, every_row: bool) -> None:
+        """Steps the gradient's rows or, with zeros for the others, every row."""
+
+    def catch_up(self, trained: Trained, indices: Tensor | None, missed: Missed, mark: int) -> None:
+        """Applies their drift, once, to the indexed rows or to all, and stamps them `mark`."""
 
 
 # A subclass may keep its elements anywhere, or expect to see each operation.

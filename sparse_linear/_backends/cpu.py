@@ -10,6 +10,7 @@ from typing_extensions import TypeVarTuple, Unpack  # PyTorch depends on it
 from sparse_linear._batch import SparseBatch
 from sparse_linear._memory import new_gradient, on_huge_pages, plain
 from sparse_linear._native import cpu_module
+from sparse_linear._update import Missed, RowSparse, Rule, Trained
 from sparse_linear._validation import check_structure
 
 _Arguments = TypeVarTuple("_Arguments")
@@ -51,6 +52,14 @@ def bias_gradient(upstream: Tensor, beta: float) -> Tensor:
     out = upstream.new_empty(upstream.shape[-1])
     cpu_module.bias_gradient(plain(upstream), out, beta, torch.get_num_threads())
     return out
+
+
+def update(trained: Trained, gradient: RowSparse, rule: Rule, every_row: bool) -> None:
+    cpu_module.update(trained, *gradient, rule, every_row, torch.get_num_threads())
+
+
+def catch_up(trained: Trained, indices: Tensor | None, missed: Missed, mark: int) -> None:
+    cpu_module.catch_up(trained, indices, *missed, mark, torch.get_num_threads())
 
 
 def _run(

@@ -10,6 +10,7 @@ from sparse_linear._backends import reference
 from sparse_linear._batch import SparseBatch
 from sparse_linear._memory import plain
 from sparse_linear._torch_private import current_stream_handle
+from sparse_linear._update import Missed, RowSparse, Rule, Trained
 
 _Result = TypeVar("_Result")
 
@@ -45,9 +46,8 @@ class CudaBackend:
             return allocate(0)
         count = self.workspace(1)
         arguments = (x.shape[-1], plain(upstream), count, lambda: allocate(int(count)), alpha)
-        gradient: tuple[Tensor, Tensor]
-        gradient = self.queue(self.module.sparse_weight_gradient, *_parts(x), *arguments)
-        return gradient
+        columns, rows = self.queue(self.module.sparse_weight_gradient, *_parts(x), *arguments)
+        return columns, rows
 
     def values_gradient(
         self, x: SparseBatch, upstream: Tensor, weight: Tensor, alpha: float
@@ -59,6 +59,12 @@ class CudaBackend:
 
     def bias_gradient(self, upstream: Tensor, beta: float) -> Tensor:
         return reference.bias_gradient(upstream, beta)  # one reproducible torch.sum
+
+    def update(self, trained: Trained, gradient: RowSparse, rule: Rule, every_row: bool) -> None:
+        self.queue(self.module.update, trained, *gradient, rule, every_row)
+
+    def catch_up(self, trained: Trained, indices: Tensor | None, missed: Missed, mark: int) -> None:
+        self.queue(self.module.catch_up, trained, indices, *missed, mark)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from sparse_linear._batch import SparseBatch
-from sparse_linear._coordinates import row_of_each_entry
+from sparse_linear._coordinates import add_up, row_of_each_entry
+from sparse_linear._update import Missed, RowSparse, Rule, Trained
 
 
 def forward(
@@ -19,7 +20,7 @@ def forward(
     rows, columns, valid = _entries(x)
     values = torch.where(valid, _widen(x.values), math.nan)
     terms = values[:, None] * _widen(weight.index_select(0, columns))
-    out = _add_up(terms, rows, x.offsets.shape[0] - 1).view(*x.shape[:-1], weight.shape[1]) * alpha
+    out = add_up(terms, rows, x.offsets.shape[0] - 1).view(*x.shape[:-1], weight.shape[1]) * alpha
     if bias is not None:
         out = out + _widen(bias) * beta
     return out.to(weight.dtype)
@@ -28,14 +29,14 @@ def forward(
 def weight_gradient(x: SparseBatch, upstream: Tensor, alpha: float) -> Tensor:
     rows, columns, valid = _entries(x)
     terms = torch.where(valid[:, None], _gradient_terms(x.values, upstream, rows), 0)
-    return (_add_up(terms, columns, x.shape[-1]) * alpha).to(upstream.dtype)
+    return (add_up(terms, columns, x.shape[-1]) * alpha).to(upstream.dtype)
 
 
 def sparse_weight_gradient(x: SparseBatch, upstream: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
     rows, columns, valid = _entries(x)
     touched, slots = columns[valid].unique(return_inverse=True)
     terms = _gradient_terms(x.values[valid], upstream, rows[valid])
-    return touched, (_add_up(terms, slots, touched.shape[0]) * alpha).to(upstream.dtype)
+    return touched, (add_up(terms, slots, touched.shape[0]) * alpha).to(upstream.dtype)
 
 
 def values_gradient(x: SparseBatch, upstream: Tensor, weight: Tensor, alpha: float) -> Tensor:
@@ -52,6 +53,64 @@ def bias_gradient(upstream: Tensor, beta: float) -> Tensor:
     return (sums if beta == 1 else sums * beta).to(upstream.dtype)
 
 
+def update(trained: Trained, gradient: RowSparse, rule: Rule, every_row: bool) -> None:
+    chosen = slice(None) if every_row else gradient.columns
+    weight, first, second, largest = _rows_of(trained, chosen)
+    slope = rule.sign * _widen(gradient.rows)
+    if every_row:
+        slope = torch.zeros_like(weight).index_copy_(0, gradient.columns, slope)
+    if rule.decay != 0:
+        slope = slope + rule.decay * weight
+    direction = slope
+    if first is not None:
+        first = rule.first_keep * first + rule.first_gain * slope
+        direction = slope + rule.first_keep * first if rule.nesterov else first
+    if second is not None:
+        scale = second = rule.second_keep * second + rule.second_gain * slope * slope
+        if largest is not None:
+            scale = largest = torch.maximum(largest, second)
+        direction = direction / (scale.sqrt() + rule.eps)
+    weight = rule.shrink * weight - rule.rate * direction
+    _put_rows(trained, chosen, Trained(weight, first, second, largest))
+
+
+def catch_up(trained: Trained, indices: Tensor | None, missed: Missed, mark: int) -> None:
+    count = len(missed.stamps)
+    rows = torch.arange(count, device=missed.stamps.device) if indices is None else indices.unique()
+    rows = rows[(rows >= 0) & (rows < count)]
+    due = rows[missed.stamps[rows] < missed.steps]
+    weight, first, second, _ = _rows_of(trained, due)
+    drifts = missed.drifts[missed.stamps[due]].to(weight.dtype).T[:, :, None]
+    keep, from_first, from_weight, first_keep, second_keep = drifts[:5]
+    if first is None:
+        weight = keep * weight
+    elif second is None:
+        weight, first = (
+            keep * weight + from_first * first,
+            from_weight * weight + first_keep * first,
+        )
+    else:
+        pull = (drifts[5:7] / (second.sqrt() + drifts[7:9])).sum(0)
+        weight, first, second = (
+            keep * weight - pull * first,
+            first_keep * first,
+            second_keep * second,
+        )
+    _put_rows(trained, due, Trained(weight, first, second))
+    missed.stamps.data[rows] = mark
+
+
+def _rows_of(trained: Trained, rows: Tensor | slice) -> Trained:
+    moments = (None if moment is None else moment[rows] for moment in trained[1:])
+    return Trained(_widen(trained.weight.data[rows]), *moments)
+
+
+def _put_rows(trained: Trained, rows: Tensor | slice, results: Trained) -> None:
+    for whole, result in zip(trained, results, strict=True):
+        if whole is not None and result is not None:
+            whole.data[rows] = result.to(whole.dtype)  # as in native code, the version stays
+
+
 def _entries(x: SparseBatch) -> tuple[Tensor, Tensor, Tensor]:
     """The row and column of each entry, both safe to index with, and whether it was valid."""
     rows = row_of_each_entry(x.offsets, x.nnz).clamp(max=x.offsets.shape[0] - 2)
@@ -61,14 +120,6 @@ def _entries(x: SparseBatch) -> tuple[Tensor, Tensor, Tensor]:
 
 def _gradient_terms(values: Tensor, upstream: Tensor, rows: Tensor) -> Tensor:
     return _widen(values)[:, None] * _widen(_as_matrix(upstream).index_select(0, rows))
-
-
-def _add_up(terms: Tensor, slots: Tensor, count: int) -> Tensor:
-    sums = terms.new_zeros((count, terms.shape[1]))
-    # Each of these adds in a fixed order on the one device, and with atomics on the other.
-    if terms.is_cuda:
-        return sums.index_put((slots,), terms, accumulate=True)
-    return sums.index_add(0, slots, terms)
 
 
 def _as_matrix(tensor: Tensor) -> Tensor:

@@ -1,5 +1,5 @@
 # The shipped CUDA sources, compiled as C++ against the emulator.
-cmake_minimum_required(VERSION 3.24)
+cmake_minimum_required(VERSION 3.25.2)
 project(emulator LANGUAGES CXX)
 
 set(csrc ${PROJECT_SOURCE_DIR}/../../csrc)

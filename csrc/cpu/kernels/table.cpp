@@ -2,6 +2,7 @@
 #include "cpu/kernels/table.h"
 
 #include "cpu/kernels/forward.h"
+#include "cpu/kernels/optimizer.h"
 #include "cpu/kernels/rank.h"
 #include "cpu/kernels/scatter.h"
 #include "cpu/kernels/sum_rows.h"
@@ -21,6 +22,8 @@ extern constinit const Kernels table{
     .count_members = count_members,
     .list_members = list_members,
     .rank = rank,
+    .update = update,
+    .catch_up = catch_up,
 };
 
 }  // namespace sl::cpu::SL_ISA

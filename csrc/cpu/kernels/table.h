@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "core/views.h"
+#include "core/update.h"
 #include "cpu/rows.h"
 
 namespace sl::cpu {
@@ -57,6 +57,8 @@ struct Kernels {
   int64_t (*count_members)(const uint64_t* words, int64_t size, int32_t* members_before);
   void (*list_members)(RankedBits set, Range words, int32_t* members);
   void (*rank)(RankedBits set, int32_t* keys, Range entries);
+  void (*update)(const Update& op, Range part);
+  void (*catch_up)(const CatchUp& op, Range entries);
 };
 
 // The kernels of the instruction set in use.

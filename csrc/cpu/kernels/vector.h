@@ -5,6 +5,7 @@
 //   load, store           between memory of any element type and vectors of its Sum type
 //   first_lanes<T>(n)     a last argument that confines load or store to n >= 1 elements
 //   multiply_add          a * b + c, on vectors and scalars alike
+//   square_root           of each element
 //   sum_lanes             the sum of a vector's elements
 #pragma once
 
@@ -77,11 +78,15 @@ SL_INLINE bool with_tile(int64_t elements, const Body& body) {
   return body(Tile<T, kVectors>(elements));
 }
 
-// Starts to load `bytes` from `row` rows after `start`. The row may be any number.
+// The address `row` rows after `start`, as an integer because the row may be any number.
+template <class T>
+SL_INLINE uintptr_t row_address(const T* start, int64_t row, int64_t width) {
+  return reinterpret_cast<uintptr_t>(start) + static_cast<uintptr_t>(row) * width * sizeof(T);
+}
+
 template <class T>
 SL_INLINE void prefetch_row(const T* start, int64_t row, int64_t width, int64_t bytes) {
-  const uintptr_t address =
-      reinterpret_cast<uintptr_t>(start) + static_cast<uintptr_t>(row) * width * sizeof(T);
+  const uintptr_t address = row_address(start, row, width);
   for (int64_t byte = 0; byte < bytes; byte += kCacheLine) prefetch(address + byte);
   if (width * sizeof(T) % kCacheLine != 0 && bytes <= 2 * kCacheLine) {
     prefetch(address + std::min<int64_t>(bytes, width * sizeof(T)) -

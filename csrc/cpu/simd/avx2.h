@@ -30,6 +30,9 @@ SL_INLINE FirstLanes first_lanes(int count) {
 SL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 SL_INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return _mm256_fmadd_pd(a, b, c); }
 
+SL_INLINE Floats square_root(Floats v) { return _mm256_sqrt_ps(v); }
+SL_INLINE Doubles square_root(Doubles v) { return _mm256_sqrt_pd(v); }
+
 SL_INLINE Floats unpack(Float16 /*type*/, __m128i bits) { return _mm256_cvtph_ps(bits); }
 SL_INLINE Floats unpack(BFloat16 /*type*/, __m128i bits) {
   return bit_cast<Floats>(bit_cast<Words>(_mm256_cvtepu16_epi32(bits)) << 16);

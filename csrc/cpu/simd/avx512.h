@@ -26,6 +26,9 @@ SL_INLINE FirstLanes first_lanes(int count) {
 SL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 SL_INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return _mm512_fmadd_pd(a, b, c); }
 
+SL_INLINE Floats square_root(Floats v) { return _mm512_maskz_sqrt_ps(kAll, v); }
+SL_INLINE Doubles square_root(Doubles v) { return _mm512_maskz_sqrt_pd(0xFF, v); }
+
 SL_INLINE float sum_lanes(Floats v) {
   return sum_lanes(_mm512_maskz_extractf32x8_ps(0xFF, v, 0) +
                    _mm512_maskz_extractf32x8_ps(0xFF, v, 1));

@@ -2,6 +2,7 @@
 // Every header in this folder defines the same names; kernels/vector.h describes them.
 #pragma once
 
+#include <cmath>
 #include <cstring>
 
 #include "core/element.h"
@@ -26,6 +27,11 @@ SL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; 
 SL_INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return a * b + c; }
 SL_INLINE float multiply_add(float a, float b, float c) { return a * b + c; }
 SL_INLINE double multiply_add(double a, double b, double c) { return a * b + c; }
+
+SL_INLINE Floats square_root(Floats v) {
+  return Floats{std::sqrt(v[0]), std::sqrt(v[1]), std::sqrt(v[2]), std::sqrt(v[3])};
+}
+SL_INLINE Doubles square_root(Doubles v) { return Doubles{std::sqrt(v[0]), std::sqrt(v[1])}; }
 
 SL_INLINE float sum_lanes(Floats v) { return (v[0] + v[2]) + (v[1] + v[3]); }
 SL_INLINE double sum_lanes(Doubles v) { return v[0] + v[1]; }

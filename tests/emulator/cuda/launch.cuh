@@ -3,6 +3,7 @@
 
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #include "cuda/plan.h"
 #include "cuda/platform.h"
@@ -19,6 +20,9 @@ inline const emulator::Index& blockIdx = emulator::block_index;
 inline void __syncthreads() { emulator::barrier(); }
 
 inline uint32_t __ballot_sync(uint32_t mask, bool vote) { return emulator::ballot(mask, vote); }
+
+// No other fiber can run in between.
+inline int32_t atomicExch(int32_t* place, int32_t value) { return std::exchange(*place, value); }
 
 template <class T>
 T __shfl_xor_sync(uint32_t mask, T value, int lane_bits) {

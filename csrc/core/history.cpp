@@ -1,0 +1,115 @@
+#include "core/history.h"
+
+#include <algorithm>
+#include <cmath>
+#include <span>
+
+namespace sl {
+namespace {
+
+constexpr double kMostRelativeError = 1e-4;
+constexpr double kDeadMomentum = 1e-9;
+constexpr double kLeastSecondScale = 1e-20;  // keeps e_j and its pull within float32
+
+// Denormal numbers are slow.
+double unless_tiny(double x) { return std::abs(x) < 1e-150 ? 0 : x; }
+
+void decay(Drift<double>& drift, const Rule<double>& rule) {
+  drift.weight_from_weight = unless_tiny(drift.weight_from_weight * rule.shrink);
+  drift.first_from_first = unless_tiny(drift.first_from_first * rule.first_keep);
+  drift.second_from_second = unless_tiny(drift.second_from_second * rule.second_keep);
+  for (double& pull : drift.pull) pull = unless_tiny(pull * rule.shrink);
+}
+
+bool is_moving(const Drift<double>& drift) {
+  return drift.first_from_first > kDeadMomentum * std::sqrt(drift.second_from_second);
+}
+
+}  // namespace
+
+bool History::record(const Rule<double>& rule) {
+  if (steps_ == kMostSteps) return false;
+  if (!is_adam_) {
+    record_sgd(rule);
+  } else if (!record_adam(rule)) {
+    return false;
+  }
+  ++steps_;
+  return true;
+}
+
+void History::record_sgd(const Rule<double>& rule) {
+  // The step is linear, so it can be applied to each column of the drift's matrix.
+  const auto advance = [&](double& weight, double& first) {
+    const double gradient = rule.decay * weight;
+    first = unless_tiny(rule.first_keep * first + rule.first_gain * gradient);
+    const double direction = rule.nesterov ? gradient + rule.first_keep * first : first;
+    weight = unless_tiny(weight - rule.rate * direction);
+  };
+  for (Drift<double>& drift : std::span(drifts_).first(steps_ + 1)) {
+    advance(drift.weight_from_weight, drift.first_from_weight);
+    advance(drift.weight_from_first, drift.first_from_first);
+  }
+}
+
+bool History::record_adam(const Rule<double>& rule) {
+  // Work on copies, in case the step is refused.
+  const auto oldest_moving = drifts_.begin() + (steps_ - std::ssize(moving_));
+  std::vector<Drift<double>> drifts(oldest_moving, drifts_.begin() + steps_ + 1);
+  std::vector<Terms> terms = moving_;
+  terms.push_back({.origin = std::log(rule.eps)});
+  for (size_t i = 0; i < drifts.size(); ++i) {
+    decay(drifts[i], rule);
+    add_term(terms[i], drifts[i], rule);
+    const double error = fit(terms[i], drifts[i]);
+    const bool is_sound =
+        error <= kMostRelativeError && drifts[i].second_from_second > kLeastSecondScale;
+    if (steps_ > 0 && !is_sound) return false;
+  }
+
+  std::for_each(drifts_.begin(), oldest_moving, [&](Drift<double>& drift) { decay(drift, rule); });
+  std::ranges::copy(drifts, oldest_moving);
+  const auto settled = std::ranges::find_if(drifts, is_moving) - drifts.begin();
+  moving_.assign(terms.begin() + settled, terms.end());
+  return true;
+}
+
+// `drift` has already decayed by this step.
+void History::add_term(Terms& terms, const Drift<double>& drift, const Rule<double>& rule) {
+  const double root = std::sqrt(drift.second_from_second);
+  const double eps = rule.eps / root;
+  const double position = std::log(eps) - terms.origin;
+  double term = rule.rate * drift.first_from_first / (root * std::sqrt(eps));
+  for (double& moment : terms.moments) {
+    moment = moment * rule.shrink + term;
+    term *= position;
+  }
+}
+
+// Sets the drift's two terms, and returns about their largest relative error.
+double History::fit(const Terms& terms, Drift<double>& drift) {
+  const auto& [total, first, second, third, fourth] = terms.moments;
+  if (total == 0) return 0;
+  const double mean = first / total;
+  const double square = mean * mean;
+  // A variance this small is rounding, and changes nothing.
+  const double variance = std::max(second / total - square, 1e-10);
+  const double central3 = third / total - 3 * mean * second / total + 2 * mean * square;
+  const double central4 =
+      (fourth - 4 * mean * third + 6 * square * second) / total - 3 * square * square;
+
+  const double middle = central3 / (2 * variance);
+  const double spread = std::sqrt(variance + middle * middle);
+  for (const int point : {0, 1}) {
+    const double side = point == 0 ? -1 : 1;
+    drift.eps[point] = std::exp(terms.origin + mean + middle + side * spread);
+    drift.pull[point] = total * (1 - side * middle / spread) / 2 * std::sqrt(drift.eps[point]);
+  }
+
+  // sqrt(e) / (x + e) is a sech(u / 2) in u = log(e), whose fourth derivative is at most 5/16 of
+  // it.
+  const double residual = central4 - central3 * central3 / variance - variance * variance;
+  return residual * (5.0 / 16) / 24;
+}
+
+}  // namespace sl

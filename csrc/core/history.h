@@ -1,0 +1,49 @@
+// For each recent step, the drift of a row that has had no gradient since. Host code.
+//
+// Under SGD a missed step is linear in the weight and its momentum, so the drift is exact.
+//
+// Under Adam missed step j moves a weight by a_j * m / (sqrt(v) + e_j), where a_j and e_j are the
+// same for all rows last seen together. Two terms of that form replace the sum: the Gauss rule in
+// log(e), for the weights a_j / sqrt(e_j). In that variable the terms are smooth whatever v is, and
+// the moments that give the rule also estimate its error.
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "core/update.h"
+
+namespace sl {
+
+class History {
+ public:
+  static constexpr int kMostSteps = 2048;
+
+  explicit History(bool is_adam) : is_adam_(is_adam), drifts_(kMostSteps) {}
+
+  // Adds a step. Returns false, and changes nothing, if the history is full or would become
+  // inaccurate: bring every row up to date and start another. A first step is never refused.
+  bool record(const Rule<double>& rule);
+
+  int steps() const { return steps_; }
+  Drift<double>* drifts() { return drifts_.data(); }  // its address never changes
+
+ private:
+  // Sums of weight * (log(e) - origin)^k over the missed steps.
+  struct Terms {
+    double origin = 0;
+    std::array<double, 5> moments{};
+  };
+
+  void record_sgd(const Rule<double>& rule);
+  bool record_adam(const Rule<double>& rule);
+  static void add_term(Terms& terms, const Drift<double>& drift, const Rule<double>& rule);
+  static double fit(const Terms& terms, Drift<double>& drift);
+
+  bool is_adam_;
+  int steps_ = 0;
+  std::vector<Drift<double>> drifts_;
+  std::vector<Terms> moving_;  // for the last drifts; before those, momentum has died away
+};
+
+}  // namespace sl

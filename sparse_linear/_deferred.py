@@ -1,0 +1,128 @@
+"""The steps that untouched rows have missed, kept where every reader of the weight can find them.
+
+A backlog belongs to the weight's memory and not to the optimizer, so it outlives the optimizer and
+covers detached copies and views.
+"""
+
+import functools
+import threading
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from sparse_linear._backends import ORDINARY_TYPES, backend_for
+from sparse_linear._native import cpu_module
+from sparse_linear._torch_private import is_transforming, outside_transforms
+from sparse_linear._update import Missed, RowSparse, Rule, Trained
+
+_DRIFT_NUMBERS = 9
+
+# By the address of the weight's storage, which the backlog keeps alive.
+backlogs: dict[int, "Backlog"] = {}
+
+
+class Backlog:
+    """The missed steps of one weight, from when every row was up to date until `flush`."""
+
+    def __init__(self, trained: Trained, optimizer: torch.optim.Optimizer) -> None:
+        parameter = trained.weight
+        self.trained = trained._replace(weight=parameter.detach())
+        self.optimizer = weakref.ref(optimizer)
+        self._history = cpu_module.History(trained.second is not None)
+        self._drifts = torch.frombuffer(self._history, dtype=torch.float64).view(-1, _DRIFT_NUMBERS)
+        stamps = parameter.new_zeros(len(parameter), dtype=torch.int32)
+        self._missed = Missed(stamps, self._drifts.to(parameter.device), 0)
+        self._lock = threading.Lock()
+        self._stream = torch.cuda.current_stream(parameter.device) if parameter.is_cuda else None
+        address = parameter.data_ptr()
+        self._close = weakref.finalize(parameter, backlogs.pop, address, None)
+        backlogs[address] = self
+        _watch_other_optimizers()
+
+    @property
+    def is_open(self) -> bool:
+        return self._close.alive
+
+    def follows(self, trained: Trained) -> bool:
+        """Whether this is open, and on the same memory."""
+        ours = self.trained
+        same_moments = ours.first is trained.first and ours.second is trained.second
+        return self.is_open and same_moments and ours.weight.data_ptr() == trained.weight.data_ptr()
+
+    def step(self, gradient: RowSparse, rule: Rule) -> bool:
+        """Updates the gradient's rows and defers the rest, unless the history refuses the step."""
+        with self._lock:
+            stamps, drifts, steps = self._missed
+            self._catch_up(gradient.columns, mark=steps + 1)
+            if not self._history.record(rule):
+                return False
+            if not drifts.is_cpu:
+                drifts[: steps + 1].copy_(self._drifts[: steps + 1])
+            self._missed = Missed(stamps, drifts, steps + 1)
+            backend_for(self.trained.weight).update(self.trained, gradient, rule, False)
+        return True
+
+    def catch_up(self, indices: Tensor) -> None:
+        with self._lock:
+            if self.is_open:
+                self._catch_up(indices, self._missed.steps)
+
+    def flush(self) -> None:
+        with self._lock:
+            if self.is_open:
+                self._catch_up(None, self._missed.steps)
+                self._close()
+
+    def _catch_up(self, indices: Tensor | None, mark: int) -> None:
+        if self._stream is not None:
+            # A row that another stream has claimed may not have been written yet.
+            stream = torch.cuda.current_stream(self._stream.device)
+            if stream != self._stream:
+                stream.wait_stream(self._stream)
+                self._stream = stream
+        backend_for(self.trained.weight, indices).catch_up(
+            self.trained, indices, self._missed, mark
+        )
+
+
+def catch_up(weight: Tensor, indices: Tensor) -> None:
+    """Brings the indexed rows up to date."""
+    backlog = _backlog_of(weight)
+    if backlog is None:
+        return
+    if weight.shape == backlog.trained.weight.shape and weight.is_contiguous():
+        backlog.catch_up(indices)
+    else:
+        backlog.flush()  # a slice or a transpose numbers the rows in its own way
+
+
+def flush(weight: Tensor) -> None:
+    """Brings every row up to date."""
+    if backlogs and (backlog := _backlog_of(weight)):
+        backlog.flush()
+
+
+def _backlog_of(weight: Tensor) -> Backlog | None:
+    if is_transforming() or type(weight) not in ORDINARY_TYPES:
+        # There is no telling what a wrapped tensor holds.
+        with outside_transforms():
+            for backlog in list(backlogs.values()):
+                backlog.flush()
+        return None
+    return backlogs.get(weight.untyped_storage().data_ptr())
+
+
+@functools.cache
+def _watch_other_optimizers() -> None:
+    def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        foreign = {key for key, log in backlogs.copy().items() if log.optimizer() is not optimizer}
+        for group in optimizer.param_groups if foreign else ():
+            for parameter in group["params"]:
+                is_plain = type(parameter) in ORDINARY_TYPES and parameter.layout == torch.strided
+                if is_plain and parameter.data_ptr() in foreign:
+                    flush(parameter)
+
+    register_optimizer_step_pre_hook(before_step)

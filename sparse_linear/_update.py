@@ -1,0 +1,44 @@
+"""The arguments of the optimizer kernels. csrc/core/update.h reads the fields in this order."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Rule(NamedTuple):
+    """One step of SGD, Adagrad or Adam, which differ only in these and in the moments kept."""
+
+    rate: float
+    sign: float  # -1 to maximize
+    decay: float = 0.0  # this much of the weight joins the gradient
+    shrink: float = 1.0  # the weight is multiplied by this
+    first_keep: float = 0.0
+    first_gain: float = 1.0
+    second_keep: float = 1.0
+    second_gain: float = 1.0
+    eps: float = 0.0
+    nesterov: bool = False
+
+
+class Trained(NamedTuple):
+    """A contiguous matrix and its moments, which are float32 if it is a 16-bit type."""
+
+    weight: Tensor
+    first: Tensor | None = None
+    second: Tensor | None = None
+    largest: Tensor | None = None
+
+
+class RowSparse(NamedTuple):
+    """The rows of a gradient that may not be zero."""
+
+    columns: Tensor  # of the input, and so rows of the weight: int64, distinct and ascending
+    rows: Tensor
+
+
+class Missed(NamedTuple):
+    """A row with stamp `s < steps` has missed the steps since, which amount to `drifts[s]`."""
+
+    stamps: Tensor
+    drifts: Tensor
+    steps: int
