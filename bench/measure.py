@@ -36,6 +36,7 @@ def require_close(what: str, got: Tensor, want: np.ndarray, tolerance: float = 1
 class Task:
     run: Callable[[Any], object]
     prepare: Callable[[Any], Any]  # makes the argument of `run` from a batch; not timed
+    finish: Callable[[], object] | None = None  # does the work that `run` put off
 
 
 def seconds_of(call: Callable[[Any], object], argument: Any, device: torch.device) -> float:
@@ -62,12 +63,21 @@ def race(
         for name, task in tasks.items():
             if turn > 0 and best[name] > 5 * min(best.values()):
                 continue  # out of the running, and slow to measure
+            if task.finish is not None:
+                best[name] = min(best[name], _mean_of_a_whole_run(task, batches, device))
+                continue
             times: list[float] = []
             deadline = time.perf_counter() + seconds / ROUNDS
             while len(times) < 3 or time.perf_counter() < deadline:
                 times.append(seconds_of(task.run, task.prepare(next(rotation)), device))
             best[name] = min(best[name], statistics.median(times))
     return best
+
+
+def _mean_of_a_whole_run(task: Task, batches: Sequence[Any], device: torch.device) -> float:
+    """A median would hide the work that is put off."""
+    total = sum(seconds_of(task.run, task.prepare(batch), device) for batch in batches)
+    return (total + seconds_of(lambda _: task.finish(), None, device)) / len(batches)
 
 
 def peak_bytes(make_task: Callable[[], Task], batch: Any, device: torch.device) -> int | None:

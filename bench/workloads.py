@@ -100,13 +100,18 @@ def _known(name: str) -> str:
     return name
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, batches: int = 16) -> None:
     add = parser.add_argument
     add("workloads", nargs="*", type=_known, help=f"default: all of {', '.join(SHAPES)}")
     add("--data", type=Path, help="draw batches from this SciPy .npz or LIBSVM file")
     add("--rows", type=positive, help="rows in a batch (default: the workload's; 256 for --data)")
     add("--width", type=positive, help="outputs (default: the workload's; 128 for --data)")
-    add("--batches", type=positive, default=16, help="how many distinct batches to rotate through")
+    add(
+        "--batches",
+        type=positive,
+        default=batches,
+        help="how many distinct batches to rotate through",
+    )
 
 
 def chosen(options: argparse.Namespace) -> Iterator[Workload]:

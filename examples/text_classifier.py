@@ -8,6 +8,7 @@ import copy
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -25,16 +26,22 @@ DENSE_STEPS = 8
 MOST_DENSE_ELEMENTS = 2**28
 
 
+@dataclass
+class Run:
+    name: str
+    seconds: list[float]  # of each step
+    losses: list[float]
+
+
 def train(
-    model: nn.Module,
+    model: nn.Sequential,
     optimizer: torch.optim.Optimizer,
     batches: list[np.ndarray],
     fetch: Callable[[np.ndarray], tuple[sp.csr_array | Tensor, Tensor]],
-    name: str,
-) -> list[float]:
-    """Returns the seconds that each step took."""
-    seconds = []
-    progress = tqdm(batches, desc=name, unit="step")
+) -> Run:
+    torch.manual_seed(1)  # so that both models drop the same units
+    run = Run(type(model[0]).__name__, [], [])
+    progress = tqdm(batches, desc=run.name, unit="step")
     for rows in progress:
         start = time.perf_counter()
         x, labels = fetch(rows)
@@ -42,12 +49,33 @@ def train(
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
-        seconds.append(time.perf_counter() - start)
-    return seconds
+        if len(run.losses) == len(batches) - 1:
+            model.eval()  # this also brings deferred rows up to date, so it is timed
+        run.losses.append(loss.item())
+        run.seconds.append(time.perf_counter() - start)
+        progress.set_postfix(loss=f"{run.losses[-1]:.3f}", refresh=False)
+    return run
 
 
-def run(corpus: text_data.Corpus, options: argparse.Namespace) -> None:
+@torch.no_grad()
+def accuracy(model: nn.Module, fetch: Callable, rows: np.ndarray) -> float:
+    batches = map(fetch, np.array_split(rows, len(rows) // 256 + 1))
+    return sum(int((model(x).argmax(1) == labels).sum()) for x, labels in batches) / len(rows)
+
+
+def plot(runs: list[Run], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for run in runs:
+        axes.plot(np.cumsum(run.seconds), run.losses, label=run.name)
+    axes.set(xlabel="seconds of training", ylabel="loss", xscale="log")
+    axes.legend()
+    figure.savefig(path)
+
+
+def compare(corpus: text_data.Corpus, options: argparse.Namespace) -> None:
     torch.manual_seed(0)
     x = (
         TfidfTransformer(sublinear_tf=True)
@@ -59,8 +87,14 @@ def run(corpus: text_data.Corpus, options: argparse.Namespace) -> None:
     features, classes = x.shape[1], int(labels.max()) + 1
     print(f"{x.shape[0]:,} rows, {features:,} features, {classes} labels, on {options.device}")
 
+    def fetch(rows: np.ndarray) -> tuple[sp.csr_array, Tensor]:
+        return x[rows], labels[rows]
+
+    def fetch_dense(rows: np.ndarray) -> tuple[Tensor, Tensor]:
+        return torch.as_tensor(x[rows].toarray(), device=options.device), labels[rows]
+
     model = nn.Sequential(
-        sl.SparseLinear(features, options.hidden),  # was nn.Linear
+        sl.SparseLinear(features, options.hidden, sparse_grad=True),  # was nn.Linear
         nn.ReLU(),
         nn.Dropout(options.dropout),
         nn.Linear(options.hidden, classes),
@@ -71,24 +105,30 @@ def run(corpus: text_data.Corpus, options: argparse.Namespace) -> None:
     cuts = range(options.batch_size, len(corpus.train), options.batch_size)
     batches = [b for _ in range(options.epochs) for b in np.split(shuffle(corpus.train), cuts)]
 
-    optimizer = torch.optim.AdamW(model.parameters(), options.lr, fused=True)
-    seconds = train(model, optimizer, batches, lambda r: (x[r], labels[r]), "SparseLinear")
-    with torch.no_grad():
-        predicted = model.eval()(x[corpus.test]).argmax(1)
-    print(f"held-out accuracy: {(predicted == labels[corpus.test]).float().mean():.3f}")
-    print(f"training speed: {options.epochs * len(corpus.train) / sum(seconds):,.0f} rows/s")
-    print(f"a step with SparseLinear: {statistics.median(seconds) * 1e3:.1f} ms")
-
+    optimizer = sl.optim.AdamW(model.parameters(), options.lr, updates="deferred")  # was torch's
+    ours = train(model, optimizer, batches, fetch)
+    print(f"held-out accuracy: {accuracy(model, fetch, corpus.test):.3f}")
+    print(f"training speed: {options.epochs * len(corpus.train) / sum(ours.seconds):,.0f} rows/s")
+    print(f"a step with SparseLinear: {statistics.mean(ours.seconds) * 1e3:.1f} ms")
     if len(batches[0]) * features > MOST_DENSE_ELEMENTS:
         print("a step with nn.Linear: not run, as one dense batch would take over 1 GB")
+        if options.plot:
+            plot([ours], options.plot)
         return
 
-    def fetch_dense(rows: np.ndarray) -> tuple[Tensor, Tensor]:
-        return torch.as_tensor(x[rows].toarray(), device=options.device), labels[rows]
-
-    optimizer = torch.optim.AdamW(dense_model.parameters(), options.lr, fused=True)
-    seconds = train(dense_model, optimizer, batches[:DENSE_STEPS], fetch_dense, "nn.Linear")
-    print(f"a step with nn.Linear: {statistics.median(seconds) * 1e3:.1f} ms")
+    optimizer = torch.optim.AdamW(dense_model.parameters(), options.lr)
+    batches = batches if options.plot else batches[:DENSE_STEPS]
+    dense = train(dense_model, optimizer, batches, fetch_dense)
+    print(f"a step with nn.Linear: {statistics.median(dense.seconds) * 1e3:.1f} ms")
+    if options.plot:
+        print(
+            f"nn.Linear's held-out accuracy: {accuracy(dense_model, fetch_dense, corpus.test):.3f}"
+        )
+        print(f"largest gap in loss: {np.abs(np.subtract(ours.losses, dense.losses)).max():.1e}")
+        print(
+            f"whole run: {sum(ours.seconds):.2f} s, and {sum(dense.seconds):.2f} s with nn.Linear"
+        )
+        plot([ours, dense], options.plot)
 
 
 def main() -> None:
@@ -97,6 +137,7 @@ def main() -> None:
     add("--data", type=Path, help="a LIBSVM file, a SciPy .npz, or a folder with x.npz and y.npy")
     add("--labels", type=Path, help="an .npy with one label for each row of an .npz")
     add("--split", type=Path, help="an .npz of `train` and `test` rows (default: hold out a fifth)")
+    add("--plot", type=Path, help="train nn.Linear in full too, and save both loss curves as a PNG")
     add("--hidden", type=int, default=128)
     add("--dropout", type=float, default=0.2)
     add("--lr", type=float, default=3e-3)
@@ -106,6 +147,8 @@ def main() -> None:
     options = parser.parse_args()
     if any(n is not None and n < 1 for n in (options.hidden, options.batch_size, options.epochs)):
         parser.error("--hidden, --batch-size and --epochs must be at least 1")
+    if options.plot and (options.plot.suffix != ".png" or not options.plot.parent.is_dir()):
+        parser.error("--plot must name a .png file in a folder that exists")
     if options.data is None and (options.labels or options.split):
         parser.error("--labels and --split need --data")
 
@@ -118,7 +161,7 @@ def main() -> None:
         parser.exit(1, f"error: {error}\n")
     if options.epochs is None:
         options.epochs = max(2, 150 // -(-len(corpus.train) // options.batch_size))
-    run(corpus, options)
+    compare(corpus, options)
 
 
 if __name__ == "__main__":

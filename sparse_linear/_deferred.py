@@ -115,14 +115,16 @@ def _backlog_of(weight: Tensor) -> Backlog | None:
     return backlogs.get(weight.untyped_storage().data_ptr())
 
 
+def flush_those_of_others(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """Before an optimizer's step, applies the drift that another one left on its parameters."""
+    foreign = {key for key, log in backlogs.copy().items() if log.optimizer() is not optimizer}
+    for group in optimizer.param_groups if foreign else ():
+        for parameter in group["params"]:
+            is_plain = type(parameter) in ORDINARY_TYPES and parameter.layout == torch.strided
+            if is_plain and parameter.data_ptr() in foreign:
+                flush(parameter)
+
+
 @functools.cache
 def _watch_other_optimizers() -> None:
-    def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        foreign = {key for key, log in backlogs.copy().items() if log.optimizer() is not optimizer}
-        for group in optimizer.param_groups if foreign else ():
-            for parameter in group["params"]:
-                is_plain = type(parameter) in ORDINARY_TYPES and parameter.layout == torch.strided
-                if is_plain and parameter.data_ptr() in foreign:
-                    flush(parameter)
-
-    register_optimizer_step_pre_hook(before_step)
+    register_optimizer_step_pre_hook(flush_those_of_others)

@@ -1,8 +1,13 @@
 """Every use of a PyTorch name that starts with an underscore and has no public equivalent."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._pytree import GetAttrKey, register_pytree_node
 
 __all__ = [
@@ -10,14 +15,25 @@ __all__ = [
     "coo_indices",
     "coo_values",
     "current_stream_handle",
+    "fused_adagrad",
+    "fused_adam",
+    "fused_adamw",
     "is_any_autocast_enabled",
     "is_transforming",
     "is_zero_tensor",
     "outside_transforms",
+    "quiet_unless_observed",
     "register_pytree_node",
 ]
 
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+# What torch.optim's functions call, after Python that takes longer than a small update.
+fused_adagrad, fused_adam, fused_adamw = (
+    torch._fused_adagrad_,
+    torch._fused_adam_,
+    torch._fused_adamw_,
+)
 
 outside_transforms = torch._C._DisableFuncTorch
 
@@ -28,6 +44,28 @@ _is_jit_tracing = torch._C._is_tracing
 def is_transforming() -> bool:
     """Whether torch.func, forward AD or torch.jit.trace needs to see every operation."""
     return _is_functorch_active() or forward_ad._current_level >= 0 or _is_jit_tracing()
+
+
+def quiet_unless_observed(step: Callable[..., Any], own_hook: object) -> Callable[..., Any]:
+    """Spares an optimizer's `step` PyTorch's wrapper when no hook or profiler would see it.
+
+    `own_hook` is a global hook that does not count, because `step` calls it itself.
+    """
+    observed = torch.optim.Optimizer.profile_hook_step(step)
+
+    @functools.wraps(step)
+    def choose(optimizer: torch.optim.Optimizer, *arguments: Any, **options: Any) -> Any:
+        is_observed = (
+            optimizer._optimizer_step_pre_hooks
+            or optimizer._optimizer_step_post_hooks
+            or _global_optimizer_post_hooks
+            or any(hook is not own_hook for hook in _global_optimizer_pre_hooks.values())
+            or torch._C._autograd._profiler_enabled()
+        )
+        return (observed if is_observed else step)(optimizer, *arguments, **options)
+
+    choose.hooked = True  # type: ignore[attr-defined]  # tells PyTorch not to wrap it
+    return choose
 
 
 def current_stream_handle(index: int) -> int:

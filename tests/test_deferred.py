@@ -267,7 +267,7 @@ def test_other_weights_leave_nothing_pending(make):
 
 def test_the_full_pass_is_taken_when_most_rows_are_touched(monkeypatch):
     monkeypatch.setattr(_deferral, "pays", PAYS)
-    twins = Twins("AdamW", (5000, 64), updates="deferred")
+    twins = Twins("AdamW", (20_000, 64), updates="deferred")
     assert is_behind(twins.train(2, fraction=0.05).weight)
     assert not is_behind(twins.train(1, fraction=0.9).weight)
     twins.assert_same()

@@ -42,6 +42,24 @@ def test_text_classifier_learns():
     assert re.search(r"rows/s\n.*SparseLinear: .* ms\n.*nn.Linear: .* ms", printed)
 
 
+def test_text_classifier_follows_the_dense_loss_curve(tmp_path):
+    sp.save_npz(tmp_path / "x.npz", sp.random_array((64, 20_000), density=0.002, rng=0))
+    np.save(tmp_path / "y.npy", np.arange(64) % 3)
+    options = (f"--data={tmp_path}", "--batch-size=8", "--epochs=3", "--hidden=32")
+    printed = run_python(
+        "examples/text_classifier.py", *options, f"--plot={tmp_path}/loss.png"
+    ).stdout
+    assert float(re.search(r"gap in loss: (\S+)", printed)[1]) < 1e-4
+    assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_step_benchmark_runs_each_optimizer(tmp_path):
+    options = ("--rows=8", "--seconds=0.01", "--device=cpu", f"--json={tmp_path}/results.json")
+    assert "left out" not in run_python("bench/step.py", "onehot", *options).stdout
+    means = json.loads((tmp_path / "results.json").read_text())["geometric_means"]
+    assert list(means) == ["lazy Adam", "Adagrad", "AdamW"]
+
+
 @pytest.mark.parametrize(
     ("name", "content"),
     [

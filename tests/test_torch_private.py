@@ -1,8 +1,12 @@
 """Each of these fails if PyTorch changes a private name that the package relies on."""
 
+import importlib
+
+import pytest
 import torch
 from torch.autograd import forward_ad
 
+import sparse_linear as sl
 from sparse_linear import _torch_private as private
 
 
@@ -35,3 +39,26 @@ def test_coo_parts_are_read_as_stored():
     x = torch.sparse_coo_tensor([[1, 0, 1]], [1.0, 2.0, 3.0], (2,), check_invariants=False)
     assert private.coo_indices(x).tolist() == [[1, 0, 1]]
     assert private.coo_values(x).tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("moment", ["pre", "post"])
+@pytest.mark.parametrize("is_global", [False, True])
+def test_step_hooks_run_once(is_global, moment):
+    optimizer, calls = sl.optim.SGD([torch.ones(1)]), []
+    if is_global:
+        register = getattr(
+            importlib.import_module("torch.optim.optimizer"),
+            f"register_optimizer_step_{moment}_hook",
+        )
+    else:
+        register = getattr(optimizer, f"register_step_{moment}_hook")
+    with register(lambda *_: calls.append(moment)):
+        optimizer.step()
+    assert calls == [moment]
+
+
+def test_the_profiler_sees_a_step():
+    optimizer = sl.optim.SGD([torch.ones(1)])
+    with torch.autograd.profiler.profile() as profile:
+        optimizer.step()
+    assert "Optimizer.step#SGD.step" in [event.name for event in profile.function_events]

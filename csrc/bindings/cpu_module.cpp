@@ -94,6 +94,15 @@ void catch_up(const py::tuple& trained, handle indices, handle stamps, handle dr
   cpu::catch_up(op, Call(threads).threads);
 }
 
+// In a small step, this is much quicker than a PyTorch operation.
+float increment(handle counter) {
+  const dlpack::Tensor tensor = dlpack::borrow(counter);
+  require(tensor.device.kind == dlpack::kCpu && tensor.dimensions == 0 && tensor.data != nullptr &&
+              tensor.type_code == dlpack::kFloat && tensor.type_bits == 32,
+          "a step counter", "be a float32 scalar on the CPU");
+  return ++*reinterpret_cast<float*>(static_cast<char*>(tensor.data) + tensor.byte_offset);
+}
+
 cpu::Block new_block(int64_t bytes, bool zeroed, int threads) {
   require(bytes >= 0, "bytes", "not be negative");
   const Call call(threads);
@@ -122,6 +131,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("values_gradient", bindings::values_gradient);
   module.def("bias_gradient", bindings::bias_gradient);
   module.def("is_ascending", bindings::is_ascending);
+  module.def("increment", bindings::increment);
   module.def("update", bindings::update);
   module.def("catch_up", bindings::catch_up);
 

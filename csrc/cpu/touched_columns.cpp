@@ -74,8 +74,15 @@ TouchedColumns rank_keys(Scratch<int32_t> keys, int64_t nnz, int64_t size, int t
 
 TouchedColumns touched_columns(const Rows& x, int threads) {
   Scratch<int32_t> columns(x.nnz());
-  if (!kernels().copy_indices(x.indices, x.features, columns.data())) throw MalformedBatch();
-  return rank_keys(std::move(columns), x.nnz(), x.features, threads_for(x.nnz(), threads));
+  threads = threads_for(x.nnz(), threads);
+  const auto copy = [&](int64_t part) {
+    const Range entries = even_part(x.nnz(), part, threads);
+    std::byte* first = x.indices.as<std::byte>() + entries.begin * size_of(x.indices.type);
+    return kernels().copy_indices({first, x.indices.type, entries.size()}, x.features,
+                                  columns.data() + entries.begin);
+  };
+  if (!parallel_all(threads, threads, copy)) throw MalformedBatch();
+  return rank_keys(std::move(columns), x.nnz(), x.features, threads);
 }
 
 }  // namespace sl::cpu

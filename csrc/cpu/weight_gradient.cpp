@@ -24,11 +24,28 @@ bool prefers_scatter(const WeightGradient& op) {
 void scatter(const Rows& x, const Matrix& upstream, const Matrix& out, int threads) {
   // Every thread reads every entry, so more threads help only with cache misses and page faults.
   threads = out.bytes() > core_cache_bytes() ? threads_for(x.nnz(), threads) : 1;
-  const ScatterPlan plan{x, upstream, out};
+  const ScatterPlan plan{x, {0, x.count}, upstream, out};
   const auto run = [&](int64_t part) {
     return kernels().scatter(plan, even_part(x.features, part, threads));
   };
   if (!parallel_all(threads, threads, run)) throw MalformedBatch();
+}
+
+// For a batch with no untouched columns, whose gradient is small beside its entries. Each half of
+// the rows is summed apart, on any number of threads, and the halves are then added.
+void scatter_in_halves(const Rows& x, const Matrix& upstream, const Matrix& out, int threads) {
+  const Block second(out.bytes());
+  parallel_for(2, threads_for(x.nnz(), threads), [&](int64_t half) {
+    Matrix sums = out;
+    if (half == 1) sums.data = second.data();
+    std::memset(sums.data, 0, sums.bytes());
+    kernels().scatter({x, rows_of_part(x, half, 2), upstream, sums}, {0, x.features});
+  });
+  const auto add = [&]<class T>(T* sums) {
+    std::transform(sums, sums + out.rows * out.width, static_cast<T*>(second.data()), sums,
+                   std::plus());
+  };
+  return out.type == Type::kFloat32 ? add(out.row<float>(0)) : add(out.row<double>(0));
 }
 
 void multiply_transposed(const WeightGradient& op, const Rows& compact, const Matrix& out,
@@ -63,8 +80,7 @@ void sparse_weight_gradient(const WeightGradient& op,
   if (touched.count == 0) return;
   std::copy_n(touched.columns.data(), touched.count, out.columns.as<int64_t>());
   if (prefers_scatter(op)) {
-    std::memset(out.rows.data, 0, out.rows.bytes());
-    scatter(touched.compact(x.rows()), op.upstream, out.rows, threads);
+    scatter_in_halves(touched.compact(x.rows()), op.upstream, out.rows, threads);
   } else {
     multiply_transposed(op, touched.compact(x.rows()), out.rows, nullptr, threads);
   }

@@ -10,6 +10,9 @@ from torch.optim.adam import adam
 from torch.optim.optimizer import ParamsT
 from torch.optim.sgd import sgd
 
+from sparse_linear._backends import ORDINARY_TYPES
+from sparse_linear._native import cpu_module
+from sparse_linear._torch_private import fused_adagrad, fused_adam, fused_adamw
 from sparse_linear._update import Rule
 from sparse_linear.optim._optimizer import Group, Optimizer
 
@@ -69,7 +72,14 @@ class SGD(Optimizer):
         if fused and len({buffer is None for buffer in buffers}) > 1:
             fused = False  # the fused kernel starts every buffer or none
         options = _pick(group, "lr", "momentum", "dampening", "weight_decay", "nesterov")
-        sgd(parameters, _gradients(parameters), buffers, fused=fused, **options)
+        sgd(
+            parameters,
+            _gradients(parameters),
+            buffers,
+            fused=fused,
+            foreach=group["foreach"],
+            **options,
+        )
         if group["momentum"] != 0:
             for parameter, buffer in zip(parameters, buffers, strict=True):
                 self.state[parameter]["momentum_buffer"] = buffer
@@ -109,9 +119,12 @@ class Adagrad(Optimizer):
 
     def _step_dense(self, group: Group, parameters: list[Tensor], fused: bool | None) -> None:
         sums, steps = (_each(self, parameters, name) for name in ("sum", "step"))
+        tensors = (parameters, _gradients(parameters), sums, steps)
         options = _pick(group, "lr", "lr_decay", "weight_decay", "eps")
-        options |= {"fused": fused, "has_complex": not fused and _has_complex(parameters)}
-        adagrad(parameters, _gradients(parameters), sums, steps, **options)
+        if fused and _count_step_on_cpu(parameters, steps):
+            return fused_adagrad(*tensors, **options)
+        options |= _choice(group, parameters, fused)
+        return adagrad(*tensors, **options)
 
 
 class _Adam(Optimizer):
@@ -141,10 +154,14 @@ class _Adam(Optimizer):
             _each(self, parameters, n) for n in ("exp_avg", "exp_avg_sq", "step")
         )
         largest = _each(self, parameters, "max_exp_avg_sq") if group["amsgrad"] else []
-        options = _pick(group, "lr", "weight_decay", "eps", "amsgrad", "decoupled_weight_decay")
-        options["beta1"], options["beta2"] = group["betas"]
-        options |= {"fused": fused, "has_complex": not fused and _has_complex(parameters)}
-        adam(parameters, _gradients(parameters), first, second, largest, step, **options)
+        tensors = (parameters, _gradients(parameters), first, second, largest, step)
+        options = _pick(group, "lr", "weight_decay", "eps", "amsgrad")
+        options["beta1"], options["beta2"] = map(float, group["betas"])
+        decoupled = group["decoupled_weight_decay"]
+        if fused and _count_step_on_cpu(parameters, step):
+            return (fused_adamw if decoupled else fused_adam)(*tensors, **options)
+        options |= _choice(group, parameters, fused)
+        return adam(*tensors, **options, decoupled_weight_decay=decoupled)
 
 
 class Adam(_Adam):
@@ -206,7 +223,7 @@ def _sign(group: Group) -> float:
 
 
 def _pick(group: Group, *names: str) -> dict[str, Any]:
-    return {name: group[name] for name in (*names, "maximize", "foreach")}
+    return {name: group[name] for name in (*names, "maximize")}
 
 
 def _gradients(parameters: list[Tensor]) -> list[Any]:
@@ -217,5 +234,19 @@ def _each(optimizer: Optimizer, parameters: list[Tensor], name: str) -> list[Any
     return [optimizer.state.get(parameter, {}).get(name) for parameter in parameters]
 
 
-def _has_complex(parameters: list[Tensor]) -> bool:
-    return any(map(torch.is_complex, parameters))
+def _choice(group: Group, parameters: list[Tensor], fused: bool | None) -> dict[str, Any]:
+    has_complex = any(map(torch.is_complex, parameters))
+    return {"fused": fused, "foreach": group["foreach"], "has_complex": has_complex}
+
+
+def _count_step_on_cpu(parameters: list[Tensor], counters: list[Tensor]) -> bool:
+    """Advances the counters if the parameters can go to one fused CPU call as they are."""
+    dtype = parameters[0].dtype
+    for parameter in parameters:
+        if not (
+            parameter.is_cpu and parameter.dtype == dtype and type(parameter) in ORDINARY_TYPES
+        ):
+            return False
+    for counter in counters:
+        cpu_module.increment(counter)
+    return True

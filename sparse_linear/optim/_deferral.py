@@ -9,8 +9,8 @@ from sparse_linear._layer import SparseLinear
 from sparse_linear._update import Rule, Trained
 
 # Costs in bytes of a full pass, measured on a CPU. A deferred row is visited twice, out of order.
-_COST_OF_A_STEP = 64 << 10
-_COST_OF_A_ROW = 128
+_COST_OF_A_STEP = 512 << 10
+_COST_OF_A_ROW = 384
 _COST_OF_A_BYTE = 2.5
 _LEAST_EPS = 1e-20
 

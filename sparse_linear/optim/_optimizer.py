@@ -1,5 +1,6 @@
 """What the optimizers share: routing each parameter, its state, and checkpoints."""
 
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeAlias
 
@@ -8,8 +9,10 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from sparse_linear._backends import ORDINARY_TYPES, backend_for
-from sparse_linear._deferred import Backlog
+from sparse_linear._deferred import Backlog, backlogs, flush_those_of_others
 from sparse_linear._memory import on_huge_pages
+from sparse_linear._native import cpu_module
+from sparse_linear._torch_private import quiet_unless_observed
 from sparse_linear._update import RowSparse, Rule, Trained
 from sparse_linear.optim import _deferral
 from sparse_linear.optim._gradient import as_matrix, rows_of
@@ -74,6 +77,8 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        if backlogs:
+            flush_those_of_others(self)
         with torch.no_grad():
             for group, sparse, dense in [self._checked_work(group) for group in self.param_groups]:
                 for parameter, gradient in sparse:
@@ -84,6 +89,8 @@ class Optimizer(torch.optim.Optimizer):
                     self._step_dense(group, parameters, fused)
                     torch.autograd.graph.increment_version(parameters)  # fused kernels do not
         return loss
+
+    step = quiet_unless_observed(step, flush_those_of_others)
 
     def _checked_work(
         self, group: Group
@@ -141,7 +148,7 @@ class Optimizer(torch.optim.Optimizer):
     def _step_rows(self, group: Group, parameter: Tensor, gradient: RowSparse) -> None:
         state, names = self.state[parameter], self._moment_names(group)
         if self._COUNTS_STEPS:
-            step = int(_step_counter(state, _CPU).add_(1))
+            step = int(cpu_module.increment(_step_counter(state, _CPU)))
         else:
             step = 1 if state.get(names[0]) is None else 2
         rule = self._rule(group, step)
@@ -238,7 +245,11 @@ class Optimizer(torch.optim.Optimizer):
 def _step_counter(state: State, device: torch.device) -> Tensor:
     """A tensor as in torch.optim, on the device where it can be read without waiting."""
     counter = state.get("step", 0)
-    if not isinstance(counter, Tensor) or counter.device != device:
+    if (
+        not isinstance(counter, Tensor)
+        or counter.device != device
+        or counter.dtype != torch.float32
+    ):
         counter = state["step"] = torch.as_tensor(counter, dtype=torch.float32, device=device)
     return counter
 
@@ -256,7 +267,7 @@ def _check_mode(group: Group) -> None:
 def _check_numbers(group: Group) -> None:
     """A scheduler or the user may have changed any of them."""
     for name in ("lr", "eps", "weight_decay", "momentum", "lr_decay"):
-        if not 0 <= group.get(name, 0) < float("inf"):
+        if name in group and not 0 <= group[name] < math.inf:
             raise ValueError(f"{name} must be finite and not negative, but is {group[name]}")
     if "betas" in group:
         first, second = group["betas"]

@@ -4,94 +4,18 @@
 #include <algorithm>
 #include <atomic>
 
-#include "cpu/kernels/table.h"
-#include "cpu/kernels/vector.h"
+#include "cpu/kernels/elements.h"
+#include "cpu/range.h"
 
 namespace sl::cpu::SL_ISA {
 
-struct SquareRoot {
-  template <class Value>
-  SL_INLINE Value operator()(Value x) const {
-    if constexpr (std::is_floating_point_v<Value>) {
-      return std::sqrt(x);
-    } else {
-      return square_root(x);
-    }
-  }
-};
-
-template <class T>
-class Elements {
- public:
-  SL_INLINE explicit Elements(const Trained& trained) : trained_(trained) {}
-
-  // Calls change(element, read) on each vector of a stretch. read(p) loads the vector that is as
-  // far past p as this one is past `first`.
-  template <class Change>
-  SL_INLINE void change(int64_t first, int64_t count, const Change& change) const {
-    int64_t i = 0;
-    for (; i + kLanes<T> <= count; i += kLanes<T>) {
-      visit(
-          first, i, change, [](auto* p) { return load(p); }, [](auto* p, auto v) { store(p, v); });
-    }
-    if (count - i == 1) {
-      visit(
-          first, i, change, [](auto* p) { return widen(*p); },
-          []<class Stored>(Stored* p, auto v) { *p = narrow<Stored>(v); });
-    } else if (i < count) {
-      const auto rest = static_cast<int>(count - i);
-      visit(
-          first, i, change,
-          [&]<class Stored>(const Stored* p) { return load(p, first_lanes<Stored>(rest)); },
-          [&]<class Stored>(Stored* p, auto v) { store(p, v, first_lanes<Stored>(rest)); });
-    }
-  }
-
-  SL_INLINE void prefetch(int64_t row) const {
-    const int64_t width = trained_.weight.width;
-    const auto fetch = [&]<class Stored>(const Stored* start) {
-      if (start == nullptr) return;
-      prefetch_row(start, row, width, std::min<int64_t>(width * sizeof(Stored), 16 * kCacheLine));
-    };
-    fetch(trained_.weight.template row<T>(0));
-    fetch(moment(trained_.first));
-    fetch(moment(trained_.second));
-  }
-
-  // Rows between a prefetch and its use.
-  SL_INLINE int64_t prefetch_distance() const {
-    return std::clamp<int64_t>(2048 / trained_.weight.row_bytes(), 2, 16);
-  }
-
- private:
-  SL_INLINE static Sum<T>* moment(void* data) { return static_cast<Sum<T>*>(data); }
-
-  template <class Change, class Read, class Write>
-  SL_INLINE void visit(int64_t first, int64_t i, const Change& change, Read read,
-                       Write write) const {
-    const int64_t at = first + i;
-    T* weight = trained_.weight.template row<T>(0) + at;
-    Element<decltype(read(weight))> x{read(weight), {}, {}, {}};
-    if (trained_.first != nullptr) x.first = read(moment(trained_.first) + at);
-    if (trained_.second != nullptr) x.second = read(moment(trained_.second) + at);
-    if (trained_.largest != nullptr) x.largest = read(moment(trained_.largest) + at);
-    change(x, [&](const T* start) { return read(start + i); });
-    write(weight, x.weight);
-    if (trained_.first != nullptr) write(moment(trained_.first) + at, x.first);
-    if (trained_.second != nullptr) write(moment(trained_.second) + at, x.second);
-    if (trained_.largest != nullptr) write(moment(trained_.largest) + at, x.largest);
-  }
-
-  Trained trained_;
-};
-
 // Updates the rows at some positions of the gradient.
-template <class T>
+template <class T, bool kOneWide>
 SL_FLATTEN void update_touched(const Update op, Range positions) {
-  const Elements<T> elements(op.trained);
+  const Elements<T, kOneWide> elements(op.trained);
   const auto rule = op.rule.as<Sum<T>>();
   const auto* columns = op.gradient.columns.as<int64_t>();
-  const int64_t width = op.trained.weight.width;
+  const int64_t width = elements.width();
   const int64_t ahead = elements.prefetch_distance();
   for (int64_t k = positions.begin; k < positions.end; ++k) {
     if (k + ahead < positions.end) elements.prefetch(columns[k + ahead]);
@@ -139,18 +63,20 @@ SL_FLATTEN void update_every(const Update op, Range rows) {
 // `part` is of the weight's rows if the update is of every row, and otherwise of the gradient's.
 inline void update(const Update& op, Range part) {
   with_real_type(op.trained.weight.type, [&]<class T>(T) {
-    return op.every_row ? update_every<T>(op, part) : update_touched<T>(op, part);
+    if (op.every_row) return update_every<T>(op, part);
+    return op.trained.weight.width == 1 ? update_touched<T, true>(op, part)
+                                        : update_touched<T, false>(op, part);
   });
 }
 
 // Rows are claimed a chunk at a time, by swapping their stamps, so that each drifts on one thread
 // only and can be prefetched.
-template <class T>
+template <class T, bool kOneWide>
 SL_FLATTEN void catch_up_typed(const CatchUp op, Range entries) {
   constexpr int64_t kChunk = 1024;
   constexpr int64_t kStampsAhead = 32;
-  const Elements<T> elements(op.trained);
-  const int64_t width = op.trained.weight.width;
+  const Elements<T, kOneWide> elements(op.trained);
+  const int64_t width = elements.width();
   const int64_t ahead = elements.prefetch_distance();
   const auto row_at = [&](int64_t k) -> int64_t {
     if (op.indices.data == nullptr) return k;
@@ -183,8 +109,11 @@ SL_FLATTEN void catch_up_typed(const CatchUp op, Range entries) {
 }
 
 inline void catch_up(const CatchUp& op, Range entries) {
-  return op.trained.weight.type == Type::kFloat32 ? catch_up_typed<float>(op, entries)
-                                                  : catch_up_typed<double>(op, entries);
+  const auto run = [&]<class T>(T) {
+    return op.trained.weight.width == 1 ? catch_up_typed<T, true>(op, entries)
+                                        : catch_up_typed<T, false>(op, entries);
+  };
+  return op.trained.weight.type == Type::kFloat32 ? run(float{}) : run(double{});
 }
 
 }  // namespace sl::cpu::SL_ISA

@@ -13,10 +13,10 @@ class Scatter {
   Scatter(const ScatterPlan& plan, Range columns, Shape tile)
       : x_(plan.x), upstream_(plan.upstream), out_(plan.out), columns_(columns), tile_(tile) {}
 
-  SL_INLINE bool run() const {
+  SL_INLINE bool run(Range rows) const {
     constexpr int kGroup = 8;
     Row spares[kGroup] = {};
-    for (int64_t row = 0; row < x_.count; ++row) {
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
       Row source;
       SL_UNROLL
       for (int i = 0; i < Shape::kSize; ++i) source.v[i] = tile_.read(upstream_.row<T>(row), i);
@@ -79,7 +79,7 @@ bool scatter_typed(const ScatterPlan& plan, Range columns) {
   constexpr int kMostVectors = kScatterRowBytes / sizeof(Vector<T>);
   return with_index_type(plan.x.indices.type, [&]<class Index>(Index) {
     return with_tile<T, kMostVectors>(plan.out.width, [&]<class Shape>(Shape tile) {
-      return Scatter<T, Index, Shape>(plan, columns, tile).run();
+      return Scatter<T, Index, Shape>(plan, columns, tile).run(plan.rows);
     });
   });
 }

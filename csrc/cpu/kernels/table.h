@@ -28,6 +28,7 @@ inline constexpr int64_t kScatterRowBytes = 64;
 
 struct ScatterPlan {
   Rows x;
+  Range rows;
   Matrix upstream;
   Matrix out;
 };
