@@ -66,6 +66,10 @@ def machine(device: torch.device) -> dict[str, Any]:
     }
 
 
+def megabytes(count: int | None) -> str:
+    return "-" if count is None else f"{count / 1e6:.1f}"
+
+
 def print_table(lines: list[list[str]]) -> None:
     """The first column is aligned to the left, and the rest to the right."""
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
@@ -94,7 +98,7 @@ def print_race(race: Row) -> None:
     print("\n" + title.format(**race))
     lines = [["", "ms", "rows/s", "peak MB", "time / ours"]]
     for name, result in race["contenders"].items():
-        peak = "-" if result["peak_bytes"] is None else f"{result['peak_bytes'] / 1e6:.1f}"
+        peak = megabytes(result["peak_bytes"])
         speed = [f"{result['seconds'] * 1e3:.3f}", f"{result['rows_per_second']:,.0f}"]
         lines.append([name, *speed, peak, f"{result['ratio']:.2f}"])
     print_table(lines)

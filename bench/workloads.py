@@ -69,13 +69,17 @@ def synthetic(name: str, shape: Shape, count: int) -> Workload:
     return Workload(name, [_canonical(x[i : i + shape.rows]) for i in starts], shape.width)
 
 
-def from_file(path: Path, rows: int, width: int, count: int) -> Workload:
+def read(path: Path) -> sp.csr_array:
     from data_files import DataError, read_matrix  # needs scikit-learn
 
     try:
-        x, _ = read_matrix(path)
+        return _canonical(read_matrix(path)[0])
     except DataError as error:
         sys.exit(f"error: {error}")
+
+
+def from_file(path: Path, rows: int, width: int, count: int) -> Workload:
+    x = read(path)
     random = np.random.default_rng(0)
     samples = (random.permutation(x.shape[0])[:rows] for _ in range(count))
     return Workload(path.name, [_canonical(x[sample]) for sample in samples], width)

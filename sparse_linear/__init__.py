@@ -5,11 +5,26 @@ import pkgutil
 # Inside a checkout this folder shadows the installed package, which holds the native modules.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from sparse_linear import optim
+from sparse_linear import data, optim
 from sparse_linear._batch import SparseBatch
 from sparse_linear._convert import as_batch
+from sparse_linear._encode import multi_hot, one_hot
 from sparse_linear._functional import addmm
 from sparse_linear._layer import SparseLinear
+from sparse_linear._operations import cat, dropout, normalize
 from sparse_linear._version import __version__
 
-__all__ = ["SparseBatch", "SparseLinear", "__version__", "addmm", "as_batch", "optim"]
+__all__ = [
+    "SparseBatch",
+    "SparseLinear",
+    "__version__",
+    "addmm",
+    "as_batch",
+    "cat",
+    "data",
+    "dropout",
+    "multi_hot",
+    "normalize",
+    "one_hot",
+    "optim",
+]

@@ -10,7 +10,7 @@ import scipy.sparse as sp
 import torch
 from torch import Tensor
 
-from sparse_linear import _coordinates, _parts, _validation
+from sparse_linear import _coordinates, _gather, _parts, _validation
 from sparse_linear._torch_private import GetAttrKey, register_pytree_node
 
 _PARTS = ("offsets", "indices", "values")
@@ -63,6 +63,17 @@ class SparseBatch:
 
     def __len__(self) -> int:
         return self.shape[0]
+
+    def __getitem__(self, key: Any) -> SparseBatch:
+        """A copy of the rows that an int, a slice, an index array or a mask selects."""
+        if len(self.shape) == 1:
+            raise IndexError("this is a single row, and features cannot be selected")
+        chosen = _gather.row_numbers(key, len(self))
+        rows, within = chosen.flatten(), math.prod(self.shape[1:-1])
+        if within != 1:
+            rows = (rows[:, None] * within + torch.arange(within, device=rows.device)).flatten()
+        parts = _gather.gather_rows(self.offsets, self.indices, self.values, rows)
+        return trusted_batch(*parts, chosen.shape + self.shape[1:])
 
     def __repr__(self) -> str:
         return (

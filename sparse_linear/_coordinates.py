@@ -15,6 +15,10 @@ def offsets_of_rows(sorted_rows: Tensor, count: int) -> Tensor:
     return torch.searchsorted(sorted_rows, torch.arange(count + 1, device=sorted_rows.device))
 
 
+def offsets_of_lengths(lengths: Tensor) -> Tensor:
+    return torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+
+
 def flatten(coordinates: list[Tensor], sizes: tuple[int, ...], like: Tensor) -> Tensor:
     """Row-major positions of coordinates. With none, as many zeros as `like` has elements."""
     positions = torch.zeros_like(like, dtype=torch.int64)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -94,14 +95,45 @@ class SparseLinear(nn.Module):
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"expected an nn.Linear, but got {type(linear).__name__}")
         weight = linear.weight
-        out_features, in_features = weight.shape
-        has_bias = linear.bias is not None
-        layer = cls(
-            in_features, out_features, has_bias, "meta", weight.dtype, sparse_grad=sparse_grad
-        )
-        if in_features == out_features:
-            layer.register_buffer(_MARKER, weight.new_ones(1))
+        layer = cls._without_weights(*weight.T.shape, has_bias=linear.bias is not None, like=weight)
+        layer.sparse_grad = sparse_grad
         _copy_transposed(linear, layer)
+        return layer
+
+    @classmethod
+    def from_embedding(
+        cls, table: Tensor | nn.Embedding | nn.EmbeddingBag, *, sparse_grad: bool = False
+    ) -> SparseLinear:
+        """A layer with no bias and a copy of the table, for `sl.one_hot` or `sl.multi_hot` input.
+
+        It sums each bag, whatever the table's mode. Give the table's `padding_idx` to those
+        functions as `ignore_index`.
+        """
+        is_module = isinstance(table, nn.Embedding | nn.EmbeddingBag)
+        weight = getattr(table, "weight", None) if is_module else table
+        if not isinstance(weight, Tensor):
+            raise TypeError(f"expected a tensor or an embedding, but got {type(table).__name__}")
+        if weight.dim() != 2:
+            raise ValueError(f"a table must be (ids, width), but has shape {tuple(weight.shape)}")
+        if getattr(table, "max_norm", None) is not None:
+            raise ValueError("max_norm is not supported. Rescale the rows, and set it to None.")
+        padding = getattr(table, "padding_idx", None)
+        if padding is not None and not weight.is_meta and weight[padding].any():
+            warnings.warn(
+                f"the table's padding row, {padding}, is not zero, but an ignored id gives zeros",
+                stacklevel=2,
+            )
+        layer = cls._without_weights(*weight.shape, has_bias=False, like=weight)
+        layer.sparse_grad = sparse_grad
+        layer.weight = _copy_of(weight, weight.requires_grad or not is_module)
+        return layer
+
+    @classmethod
+    def _without_weights(cls, *sizes: int, has_bias: bool, like: Tensor) -> SparseLinear:
+        in_features, out_features = sizes
+        layer = cls(in_features, out_features, has_bias, "meta", like.dtype)
+        if in_features == out_features:
+            layer.register_buffer(_MARKER, like.new_ones(1))
         return layer
 
     def to_linear(self) -> nn.Linear:
@@ -173,9 +205,12 @@ def _as_size(name: str, size: int) -> int:
     return size
 
 
+def _copy_of(tensor: Tensor, requires_grad: bool) -> nn.Parameter:
+    return nn.Parameter(tensor.detach().clone(memory_format=torch.contiguous_format), requires_grad)
+
+
 def _copy_transposed(source: nn.Linear | SparseLinear, target: nn.Linear | SparseLinear) -> None:
-    weight = source.weight.detach().T.clone(memory_format=torch.contiguous_format)
-    target.weight = nn.Parameter(weight, source.weight.requires_grad)
+    target.weight = _copy_of(source.weight.T, source.weight.requires_grad)
     if source.bias is not None:
-        target.bias = nn.Parameter(source.bias.detach().clone(), source.bias.requires_grad)
+        target.bias = _copy_of(source.bias, source.bias.requires_grad)
     target.train(source.training)

@@ -52,7 +52,7 @@ def from_numpy(array: NDArray[Any]) -> Tensor:
         # PyTorch warns that it cannot protect a read-only array. Nothing here writes to one.
         interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
         array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
-    if array.size == 1:
+    if array.size == 1 and array.ndim > 0:
         array = array.reshape(())[(np.newaxis,) * array.ndim]  # it may have a negative stride
     return torch.from_numpy(array)
 

@@ -63,14 +63,18 @@ def values_for(indices: Tensor, array: Array) -> tuple[Tensor, bool]:
     """One real value for each index, and whether they had to be copied."""
     values, copied = _vector("values", array)
     _validation.check_real(values)
+    check_one_value_each(indices, values)
+    if values.device != indices.device:
+        raise _device_error("values", values, indices)
+    return values, copied
+
+
+def check_one_value_each(indices: Tensor, values: Tensor) -> None:
     if indices.shape != values.shape:
         raise ValueError(
             f"got {len(indices):,} indices and {len(values):,} values; "
             "each stored entry needs one of each"
         )
-    if values.device != indices.device:
-        raise _device_error("values", values, indices)
-    return values, copied
 
 
 def _vector(name: str, array: Any) -> tuple[Tensor, bool]:

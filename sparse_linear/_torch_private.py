@@ -9,12 +9,14 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._pytree import GetAttrKey, register_pytree_node
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 __all__ = [
     "GetAttrKey",
     "coo_indices",
     "coo_values",
     "current_stream_handle",
+    "default_collate_fn_map",
     "fused_adagrad",
     "fused_adam",
     "fused_adamw",

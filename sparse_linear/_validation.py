@@ -72,11 +72,11 @@ def check_structure(offsets: Tensor, indices: Tensor, size: int, axis: str = "co
         except cpu_module.MalformedBatch:
             pass  # the slower checks below can tell what is wrong
     if not offsets.is_meta:
-        _check_offsets(offsets, indices.numel())
+        check_offsets(offsets, indices.numel())
     return check_indices(indices, size, axis)
 
 
-def _check_offsets(offsets: Tensor, nnz: int) -> None:
+def check_offsets(offsets: Tensor, nnz: int) -> None:
     descents = offsets[1:] < offsets[:-1]
     first, last, descends = torch.stack([offsets[0], offsets[-1], descents.any()]).tolist()
     if first != 0:

@@ -1,9 +1,12 @@
 """The fixtures that run one suite over every back end and instruction set."""
 
+import importlib
+
 import pytest
 import torch
 from emulation import EmulatedBackend
 from hypothesis import HealthCheck, settings
+from support import ROOT
 
 from sparse_linear import _backends
 from sparse_linear._backends.cuda import CudaBackend
@@ -70,3 +73,11 @@ def cuda_device(request, monkeypatch):
 @pytest.fixture(params=INSTRUCTION_SETS)
 def instruction_set(request):
     cpu_module.use_instruction_set(request.param)
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """Imports a module of examples/ or bench/."""
+    for folder in ("examples", "bench"):
+        monkeypatch.syspath_prepend(ROOT / folder)
+    return importlib.import_module

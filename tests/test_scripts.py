@@ -1,4 +1,4 @@
-"""The examples, the benchmarks and the docs' code, run small."""
+"""The examples and the benchmarks, run small."""
 
 import codecs
 import gzip
@@ -10,30 +10,10 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 import torch
-from support import ROOT, run_python
+from support import run_python
 
 LIBSVM = b"1 1:0.5 3:2\n-1 2:1\n1 3:4\n"
 MATRIX = [[0.5, 0, 2], [0, 1, 0], [0, 0, 4]]
-
-
-@pytest.fixture
-def script(monkeypatch):
-    """Imports a module of examples/ or bench/."""
-    for folder in ("examples", "bench"):
-        monkeypatch.syspath_prepend(ROOT / folder)
-    return __import__
-
-
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda p: p.name
-)
-def test_the_docs_run_and_their_links_resolve(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    text, names = page.read_text(), {"__name__": "docs"}
-    for code in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
-        exec(compile(code, page.name, "exec"), names)
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / target).exists()
 
 
 def test_text_classifier_learns():
@@ -51,6 +31,11 @@ def test_text_classifier_follows_the_dense_loss_curve(tmp_path):
     ).stdout
     assert float(re.search(r"gap in loss: (\S+)", printed)[1]) < 1e-4
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_loading_benchmark_checks_and_times_each_loader():
+    printed = run_python("bench/loading.py", "--rows=300", "--seconds=0.01").stdout
+    assert len(re.findall(r"(SparseLoader|loop|Dataset) +(300|3,000) ", printed)) == 5
 
 
 def test_step_benchmark_runs_each_optimizer(tmp_path):

@@ -116,7 +116,6 @@ class Arguments {
     return {view.data, view.type, view.width};
   }
 
- private:
   bool is_on_device(dlpack::Device device) const {
     if (device_.kind == dlpack::kCpu) {
       return device.kind == dlpack::kCpu || device.kind == dlpack::kPinnedHost;
@@ -133,6 +132,7 @@ class Arguments {
     return true;
   }
 
+ private:
   static Type type_of(const dlpack::Tensor& tensor, const char* name) {
     const auto is = [&](uint8_t code, uint8_t bits) {
       return tensor.type_code == code && tensor.type_bits == bits && tensor.type_lanes == 1;

@@ -4,6 +4,7 @@
 
 #include "bindings/optimizer_arguments.h"
 #include "core/history.h"
+#include "cpu/gather_rows.h"
 #include "cpu/instruction_set.h"
 #include "cpu/memory.h"
 #include "cpu/operations.h"
@@ -76,6 +77,46 @@ void bias_gradient(handle upstream, handle out, double beta, int threads) {
   cpu::bias_gradient(view, sums, beta, Call(threads).threads);
 }
 
+cpu::Bytes bytes_of(handle vector, const char* name) {
+  const dlpack::Tensor tensor = dlpack::borrow(vector);
+  require(Arguments().is_on_device(tensor.device) && tensor.dimensions == 1, name,
+          "be a CPU vector");
+  const int64_t size = tensor.shape[0];
+  require(size == 0 || (Arguments::is_contiguous(tensor) && tensor.data != nullptr), name,
+          "be contiguous");
+  require(tensor.type_bits % 8 == 0, name, "have elements of whole bytes");
+  return {static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
+          tensor.type_bits / 8 * tensor.type_lanes, size};
+}
+
+// Returns the indices and values that allocate(count of entries) gave, filled in.
+py::tuple gather_rows(handle offsets, handle indices, handle values, handle rows,
+                      handle out_offsets, const py::function& allocate) {
+  const Arguments read;
+  const cpu::Entries source{bytes_of(indices, "indices"), bytes_of(values, "values")};
+  require(source.indices.size == source.values.size, "values", "be as many as the indices");
+  const Array all_offsets = read.index_array(offsets, "offsets");
+  require(all_offsets.size > 0, "offsets", "not be empty");
+  const Array chosen = read.array(rows, "rows", Type::kInt64, read.matrix(rows, "rows").width);
+  auto* ends = read.array(out_offsets, "out_offsets", Type::kInt64, chosen.size + 1).as<int64_t>();
+  py::tuple tensors;
+  const auto allocate_views = [&](int64_t count) {
+    const py::gil_scoped_acquire locked;
+    tensors = allocate(count);
+    const auto like = [&](const cpu::Bytes& model, handle tensor) {
+      const cpu::Bytes view = bytes_of(tensor, "out");
+      require(view.size == count && view.element_size == model.element_size, "out", "fit the rows");
+      return view;
+    };
+    return cpu::Entries{like(source.indices, tensors[0]), like(source.values, tensors[1])};
+  };
+  {
+    const py::gil_scoped_release unlocked;
+    cpu::gather_rows(all_offsets, source, chosen, ends, allocate_views);
+  }
+  return tensors;
+}
+
 bool is_ascending(handle columns, int64_t rows) {
   const Arguments read;
   const int64_t count = read.matrix(columns, "columns").width;
@@ -130,6 +171,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("sparse_weight_gradient", bindings::sparse_weight_gradient);
   module.def("values_gradient", bindings::values_gradient);
   module.def("bias_gradient", bindings::bias_gradient);
+  module.def("gather_rows", bindings::gather_rows);
   module.def("is_ascending", bindings::is_ascending);
   module.def("increment", bindings::increment);
   module.def("update", bindings::update);

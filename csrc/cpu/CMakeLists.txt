@@ -5,6 +5,7 @@ pybind11_add_module(_cpu
   ../core/history.cpp
   bias_gradient.cpp
   forward.cpp
+  gather_rows.cpp
   instruction_set.cpp
   memory.cpp
   optimizer.cpp

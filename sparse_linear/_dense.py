@@ -1,0 +1,61 @@
+"""Dense data from NumPy, pandas and lists, as tensors. pandas is never imported here."""
+
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sparse_linear._memory import from_numpy
+
+
+def is_pandas(data: object, *class_names: str) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(data, tuple(getattr(pandas, n) for n in class_names))
+
+
+def is_column(data: object) -> bool:
+    extensions = getattr(getattr(sys.modules.get("pandas"), "api", None), "extensions", None)
+    return is_pandas(data, "Series", "Index") or (
+        extensions is not None and isinstance(data, extensions.ExtensionArray)
+    )
+
+
+def is_sparse_frame(data: Any) -> bool:
+    return is_pandas(data, "DataFrame") and data.shape[1] > 0 and hasattr(data, "sparse")
+
+
+def codes_of(column: Any) -> NDArray[np.int64] | None:
+    """Those of a categorical column, with -1 for missing."""
+    if column.dtype.name != "category":
+        return None
+    return np.asarray(getattr(column, "cat", column).codes, dtype=np.int64)
+
+
+def as_numbers(data: Any, name: str) -> NDArray[Any]:
+    """By position, whatever pandas' index is. Categories become codes, and other gaps NaN."""
+    if is_pandas(data, "DataFrame"):
+        columns = [as_numbers(column, f"column {key!r} of {name}") for key, column in data.items()]
+        return np.stack(columns, axis=1) if columns else np.empty(data.shape)
+    if is_column(data):
+        if (codes := codes_of(data)) is not None:
+            return codes
+        if hasattr(data.dtype, "numpy_dtype") and data.dtype.kind in "biuf":  # a nullable type
+            has_gaps = data.isna().any()
+            data = (
+                data.to_numpy(float, na_value=np.nan)
+                if has_gaps
+                else data.to_numpy(data.dtype.numpy_dtype)
+            )
+    array = np.asarray(data)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(
+            f"{name} must be real numbers, but is {getattr(data, 'dtype', array.dtype)}. "
+            "Make labels into numbers first, as with pandas' astype('category')."
+        )
+    return array
+
+
+def as_tensor(data: Any, name: str) -> Tensor:
+    return data if isinstance(data, Tensor) else from_numpy(as_numbers(data, name))

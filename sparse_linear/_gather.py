@@ -1,0 +1,79 @@
+"""Picking rows out of compressed arrays."""
+
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sparse_linear import _coordinates
+from sparse_linear._memory import from_numpy, plain
+from sparse_linear._native import cpu_module
+from sparse_linear._torch_private import is_transforming
+from sparse_linear._validation import check_extent
+
+_BAD_OFFSETS = "offsets must ascend within the stored entries, but those of a chosen row do not"
+
+
+def row_numbers(key: Any, count: int) -> Tensor:
+    """The int64 rows that an int, a slice, an index array or a mask selects, in that shape."""
+    if isinstance(key, slice):
+        chosen = range(count)[key]
+        return torch.arange(len(chosen), device="cpu") * chosen.step + chosen.start
+    if isinstance(key, tuple | str | bool) or key is None or key is Ellipsis:
+        raise TypeError(f"only rows can be chosen, by an int, slice, array or mask, not by {key!r}")
+    if not isinstance(key, Tensor):
+        array = np.asarray(key)
+        if array.dtype.kind not in "biu" and array.size > 0:
+            raise TypeError(f"rows must be integers or a mask, but are {array.dtype}")
+        key = from_numpy(array)
+    if key.dtype == torch.bool:
+        if key.shape != (count,):
+            raise IndexError(f"a mask for {count:,} rows has shape {tuple(key.shape)}")
+        return key.nonzero()[:, 0]  # type: ignore[no-any-return]
+    if key.numel() > 0 and (key.is_floating_point() or key.is_complex()):
+        raise TypeError(f"rows must be integers or a mask, but are {key.dtype}")
+    rows: Tensor = key.long()
+    least, greatest = map(operator.index, rows.aminmax()) if rows.numel() else (0, -1)
+    if least < -count or greatest >= count:
+        raise IndexError(f"there is no row {greatest if greatest >= count else least} in {count:,}")
+    return rows if least >= 0 else rows % count
+
+
+def gather_rows(
+    offsets: Tensor, indices: Tensor, values: Tensor, rows: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Copies the rows, keeping gradients to the values. The source may pass 2^31 entries."""
+    check_extent(rows.shape[0], "rows")
+    rows = plain(rows if rows.device == offsets.device else rows.to(offsets.device))
+    if not values.is_cpu or values.requires_grad or type(values) is not Tensor or is_transforming():
+        return _gather_with_torch(offsets, indices, values, rows)
+
+    def allocate(nnz: int) -> tuple[Tensor, Tensor]:
+        check_extent(nnz, "stored entries")
+        return indices.new_empty(nnz), values.new_empty(nnz)
+
+    out_offsets = rows.new_empty(rows.shape[0] + 1)
+    try:
+        entries = cpu_module.gather_rows(
+            offsets, indices, plain(values), rows, out_offsets, allocate
+        )
+    except cpu_module.MalformedBatch:
+        raise ValueError(_BAD_OFFSETS) from None
+    return out_offsets, *entries
+
+
+def _gather_with_torch(
+    offsets: Tensor, indices: Tensor, values: Tensor, rows: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    starts, ends = offsets[rows].long(), offsets[rows + 1].long()
+    out_offsets = _coordinates.offsets_of_lengths(ends - starts)
+    is_bad = ((starts < 0) | (ends < starts) | (ends > len(indices))).any()
+    nnz, bad = torch.stack([out_offsets[-1], is_bad]).tolist()
+    if bad:
+        raise ValueError(_BAD_OFFSETS)
+    check_extent(nnz, "stored entries")
+    shifts = (starts - out_offsets[:-1])[_coordinates.row_of_each_entry(out_offsets, nnz)]
+    entries = shifts + torch.arange(nnz, device=rows.device)
+    return out_offsets, indices[entries], values[entries]

@@ -1,0 +1,110 @@
+"""Joining, dropping out and normalizing batches. Gradients flow to the values through each."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import scipy.sparse as sp
+import torch
+from torch import Tensor
+
+from sparse_linear import _coordinates, _dense, _validation
+from sparse_linear._batch import SparseBatch, trusted_batch
+from sparse_linear._convert import Input, as_batch
+from sparse_linear._gather import gather_rows
+
+
+def cat(parts: Iterable[Any], dim: int = 0) -> SparseBatch:
+    """`torch.cat` for sparse and dense parts. `dim=-1` puts their features side by side."""
+    if isinstance(parts, SparseBatch | Tensor) or sp.issparse(parts):
+        raise TypeError("cat takes a list of parts, but got a single matrix")
+    batches = [_as_part(part, number) for number, part in enumerate(parts)]
+    dim = _checked_dim(batches, dim)
+    sizes = [x.shape[dim] for x in batches]
+    first, is_features = batches[0], dim == len(batches[0].shape) - 1
+    shape = _validation.checked_shape((*first.shape[:dim], sum(sizes), *first.shape[dim + 1 :]))
+    _validation.check_extent(sum(x.nnz for x in batches), "stored entries")
+
+    # First the parts go one below another.
+    shifts = itertools.accumulate(sizes, initial=0) if is_features else itertools.repeat(0)
+    dtype = functools.reduce(torch.promote_types, (x.dtype for x in batches))
+    offsets = _coordinates.offsets_of_lengths(torch.cat([x.offsets.diff() for x in batches]))
+    indices = torch.cat([x.indices.long() + by for x, by in zip(batches, shifts, strict=False)])
+    values = torch.cat([x.values.to(dtype) for x in batches])
+    if dim == 0 and not is_features:
+        return trusted_batch(offsets, indices, values, shape)
+
+    # Then their rows are interleaved, and rows that now lie side by side are merged.
+    counts = [len(x.offsets) - 1 for x in batches]
+    numbers = torch.arange(sum(counts), device=first.device).split(counts)
+    grids = [rows.view(*x.shape[:-1], 1) for rows, x in zip(numbers, batches, strict=True)]
+    offsets, indices, values = gather_rows(
+        offsets, indices, values, torch.cat(grids, dim).flatten()
+    )
+    offsets = offsets[:: len(batches)].contiguous() if is_features else offsets
+    return trusted_batch(offsets, indices, values, shape)
+
+
+def dropout(x: Input, p: float = 0.5, training: bool = True) -> SparseBatch:
+    """Zeroes each stored entry with probability `p`, and scales the rest by `1 / (1 - p)`."""
+    batch = as_batch(x)
+    return batch.with_values(torch.nn.functional.dropout(_floats(batch.values), p, training))
+
+
+def normalize(x: Input, p: float = 2.0) -> SparseBatch:
+    """Scales each row to a `p`-norm of one, after adding up repeated columns. Zero rows stay so."""
+    if not p > 0:
+        raise ValueError(f"p must be positive, but is {p}")
+    batch = as_batch(x)
+    batch = batch.to(_floats(batch.values[:0]).dtype).coalesce()
+    rows, count = _coordinates.row_of_each_entry(batch.offsets, batch.nnz), len(batch.offsets) - 1
+    values = batch.values.to(torch.promote_types(batch.dtype, torch.float32))
+
+    # Dividing by the largest first keeps the powers from overflowing or vanishing.
+    largest = values.new_zeros(count).scatter_reduce(0, rows, values.abs(), "amax")
+    values = values / _ones_for_zeros(largest)[rows]
+    if p != math.inf:
+        powers = _ones_for_zeros(values).abs() ** p * (values != 0)
+        values = (
+            values / (_ones_for_zeros(_coordinates.add_up(powers, rows, count)) ** (1 / p))[rows]
+        )
+    return batch.with_values(values.to(batch.dtype))
+
+
+def _floats(values: Tensor) -> Tensor:
+    return values if values.is_floating_point() else values.to(torch.get_default_dtype())
+
+
+def _ones_for_zeros(tensor: Tensor) -> Tensor:
+    return tensor.masked_fill(tensor == 0, 1)
+
+
+def _as_part(part: Any, number: int) -> SparseBatch:
+    if _dense.is_sparse_frame(part):
+        part = part.sparse.to_coo()
+    if not isinstance(part, SparseBatch) and not sp.issparse(part):
+        part = _dense.as_tensor(part, f"part {number}")
+        if part.layout == torch.strided and part.requires_grad:  # its zeros need gradients too
+            return as_batch(torch.ones_like(part)).with_values(part.flatten())
+    return as_batch(part)
+
+
+def _checked_dim(batches: list[SparseBatch], dim: int) -> int:
+    if not batches:
+        raise ValueError("cat needs at least one part")
+    first = batches[0]
+    if not -len(first.shape) <= dim < len(first.shape):
+        raise IndexError(f"there is no dim {dim} in parts of shape {tuple(first.shape)}")
+    dim %= len(first.shape)
+    for number, x in enumerate(batches):
+        others = [(*shape[:dim], *shape[dim + 1 :], len(shape)) for shape in (x.shape, first.shape)]
+        if others[0] != others[1]:
+            raise ValueError(
+                f"part {number} has shape {tuple(x.shape)} and part 0 has {tuple(first.shape)}, "
+                f"but they may differ only in dim {dim}. A single column needs shape (rows, 1)."
+            )
+        if x.device != first.device:
+            raise ValueError(f"part {number} is on {x.device} but part 0 is on {first.device}")
+    return dim

@@ -1,0 +1,115 @@
+"""One class for each kind of array that a dataset takes rows from."""
+
+import importlib
+import os
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import scipy.sparse as sp
+import torch
+from torch import Tensor
+
+from sparse_linear import _dense, _parts, _validation
+from sparse_linear._batch import SparseBatch, trusted_batch
+from sparse_linear._convert import as_batch
+from sparse_linear._gather import gather_rows
+from sparse_linear._memory import from_numpy, is_shareable
+from sparse_linear.data._shared_array import SharedArray
+
+
+class Source(Protocol):
+    shape: tuple[int, ...]
+
+    def take(self, rows: Tensor) -> Tensor | SparseBatch:
+        """A copy of the given rows, which are in range."""
+
+
+def source_of(array: Any, name: str) -> Source:
+    if type(array).__module__.partition(".")[0] in ("anndata", "h5py"):
+        if hasattr(array, "X"):
+            raise TypeError(f"{name} is an AnnData; pass its .X")
+        if not isinstance(array, np.ndarray) and not sp.issparse(array):
+            return StoredRows(array, name)
+    if _dense.is_sparse_frame(array):
+        array = array.sparse.to_coo()
+    if isinstance(array, sp.csr_array | sp.csr_matrix) and array.ndim == 2:
+        return CsrRows(array, name)
+    is_sparse_tensor = isinstance(array, Tensor) and array.layout != torch.strided
+    if is_sparse_tensor or isinstance(array, SparseBatch) or sp.issparse(array):
+        if len(array.shape) < 2:
+            raise ValueError(f"{name} must have rows and features, but has shape {array.shape}")
+        return BatchRows(as_batch(array))
+    return DenseRows(array, name)
+
+
+class DenseRows:
+    def __init__(self, array: Any, name: str) -> None:
+        numbers = array if isinstance(array, Tensor) else _dense.as_numbers(array, name)
+        self.array = SharedArray(_dense.as_tensor(numbers, name), numbers)
+        self.shape: tuple[int, ...] = tuple(numbers.shape)
+        if not self.shape:
+            raise ValueError(f"{name} must have rows, but is a single number")
+
+    def take(self, rows: Tensor) -> Tensor:
+        return self.array.tensor[rows]
+
+
+class BatchRows:
+    def __init__(self, batch: SparseBatch) -> None:
+        self.batch = batch
+        self.shape: tuple[int, ...] = tuple(batch.shape)
+
+    def take(self, rows: Tensor) -> SparseBatch:
+        return self.batch[rows]
+
+
+class CsrRows:
+    """A SciPy CSR matrix of any size. Rows are checked as they are taken, and not read before."""
+
+    def __init__(self, matrix: Any, name: str) -> None:
+        self.shape: tuple[int, ...] = matrix.shape
+        _validation.check_extent(matrix.shape[1], "features")
+        arrays = [matrix.indptr, matrix.indices, _dense.as_numbers(matrix.data, name)]
+        is_usual = all(a.dtype in (np.int32, np.int64) for a in arrays[:2])
+        if not (is_usual and all(map(is_shareable, arrays))):  # copy all, as SciPy may sort them
+            arrays = [arrays[0].astype(np.int64), arrays[1].astype(np.int64), arrays[2].copy()]
+        self.arrays = [SharedArray(from_numpy(array), array) for array in arrays]
+        offsets, indices, values = (array.tensor for array in self.arrays)
+        _validation.check_offset_count(offsets, matrix.shape[0])
+        _validation.check_offsets(offsets[[0, -1]], len(indices))
+        _parts.check_one_value_each(indices, values)
+
+    def take(self, rows: Tensor) -> SparseBatch:
+        offsets, indices, values = (array.tensor for array in self.arrays)
+        offsets, indices, values = gather_rows(offsets, indices, values, rows)
+        _validation.check_structure(offsets, indices, self.shape[1])
+        return trusted_batch(offsets, indices, values, torch.Size((rows.shape[0], self.shape[1])))
+
+
+class StoredRows:
+    """AnnData's backed `.X`, or an HDF5 dataset. Each process opens the file for itself."""
+
+    def __init__(self, array: Any, name: str) -> None:
+        if getattr(array, "format", "csr") != "csr":
+            raise ValueError(f"{name} is stored by columns. Save it again after .tocsr().")
+        self.shape: tuple[int, ...] = tuple(array.shape)
+        self.is_sparse = hasattr(array, "group")
+        stored = array.group if self.is_sparse else array
+        if not hasattr(stored, "file"):
+            raise TypeError(f"{name} must be in memory or in an HDF5 file, but is {array!r}")
+        self.path, self.key = Path(stored.file.filename).absolute(), stored.name
+        self.opened: tuple[int, Any] = (os.getpid(), array)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"opened": (-1, None)}
+
+    def take(self, rows: Tensor) -> Tensor | SparseBatch:
+        if self.opened[0] != os.getpid():
+            array = importlib.import_module("h5py").File(self.path, "r")[self.key]
+            if self.is_sparse:
+                array = importlib.import_module("anndata.io").sparse_dataset(array)
+            self.opened = (os.getpid(), array)
+        distinct, order = rows.unique(return_inverse=True)  # HDF5 reads only in ascending order
+        read = self.opened[1][distinct.numpy()]
+        return (as_batch(read) if self.is_sparse else _dense.as_tensor(read, self.key))[order]

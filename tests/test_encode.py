@@ -1,0 +1,123 @@
+"""one_hot, multi_hot and from_embedding."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from support import assert_equal, densified
+from torch import nn
+
+import sparse_linear as sl
+
+ONE_HOT = [[0, 0, 1], [0, 0, 0], [1, 0, 0]]
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        [2, -1, 0],
+        torch.tensor([2, -1, 0], dtype=torch.int8),
+        np.array([0, -1, 2], dtype=np.int32)[::-1],
+        pd.Series([2, -1, 0], index=[9, 3, 5]),
+        pd.Series([2, None, 0], dtype="UInt8"),
+        pd.array([2, None, 0]),
+        pd.Series(pd.Categorical(["c", None, "a"], categories=["a", "b", "c"])),
+        pd.Categorical([30, None, 10], categories=[10, 20, 30]),
+    ],
+    ids=lambda ids: type(ids).__name__,
+)
+def test_one_hot(ids):
+    x = sl.one_hot(ids, 3)
+    assert (x.nnz, x.dtype) == (2, torch.float32)
+    assert_equal(densified(x), ONE_HOT)
+
+
+def test_missing_values_give_no_entry_whatever_is_ignored():
+    ids = pd.Series(["a", None, "b"], dtype="category")
+    assert_equal(densified(sl.one_hot(ids, 2, ignore_index=0)), [[0, 0], [0, 0], [0, 1]])
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (2, 3), (2, 0, 3)], ids=str)
+def test_shapes(device, shape):
+    ids = torch.randint(5, shape, device=device)
+    want = torch.eye(5)[ids.cpu()]
+    assert_equal(densified(sl.one_hot(ids, 5)), want)
+    assert_equal(densified(sl.multi_hot(ids[..., None].expand(*shape, 2), 5)), 2 * want)
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        [[2, 0, 2], [], [1]],
+        [np.array([2, 0, 2]), (), {1}],
+        [torch.tensor([2, 0, 2]), torch.tensor([]), torch.tensor([1])],
+        np.array([[2, 0, 2], [-1, -1, -1], [-1, 1, -1]]),
+        np.array([[2, 0, 2], [], [1]], dtype=object),
+        pd.Series([[2, 0, 2], None, [1]]),
+        pd.DataFrame([[2, 0, 2], [None] * 3, [None, 1, None]], dtype="Int64"),
+    ],
+    ids=lambda ids: type(ids).__name__,
+)
+def test_multi_hot(ids):
+    assert_equal(densified(sl.multi_hot(ids, 3)), [[1, 0, 2], [0, 0, 0], [0, 1, 0]])
+
+
+def test_multi_hot_values(device):
+    ragged = sl.multi_hot([[[1], []], [[0, 0], [-1]]], 2, values=[[[3], []], [[1, 4], [9]]])
+    assert_equal(densified(ragged), [[[0, 3], [0, 0]], [[5, 0], [0, 0]]])
+    values = torch.ones(1, 3, device=device, requires_grad=True)
+    x = sl.multi_hot(torch.tensor([[1, -1, 0]], device=device), 2, values=values)
+    sl.addmm(None, x, torch.tensor([[5.0], [7.0]], device=device)).backward()
+    assert_equal(values.grad, [[7, 0, 5]])
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: sl.one_hot([[0, 1], [3, 0]], 3), IndexError, r"id 3 at position \[1, 0\]"),
+        (lambda: sl.one_hot([-1], 3, ignore_index=0), IndexError, r"id -1 at position \[0\]"),
+        (lambda: sl.multi_hot([[0], [], [1, -2]], 3), IndexError, r"id -2 at position \[2, 1\]"),
+        (lambda: sl.one_hot(np.array([2**64 - 1], np.uint64), 3), IndexError, "2\\^63"),
+        (lambda: sl.one_hot([2.0, 1.0], 3), TypeError, "Cast them"),
+        (lambda: sl.one_hot(pd.Series([2, None]), 3), TypeError, "'Int64'"),
+        (lambda: sl.one_hot(torch.eye(3), 3), TypeError, "one-hot already"),
+        (lambda: sl.one_hot(pd.Series(["a"]), 3), TypeError, "astype.'category'"),
+        (lambda: sl.one_hot([1], 2**31), ValueError, "the limit"),
+        (lambda: sl.multi_hot(1, 3), TypeError, "expected bags"),
+        (lambda: sl.multi_hot([[1], 2], 3), ValueError, "as deep"),
+        (lambda: sl.multi_hot([[1], [1, 2]], 3, values=[[1, 1], [1]]), ValueError, "shaped like"),
+    ],
+)
+def test_bad_ids(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+@pytest.mark.parametrize("width", [4, 9])
+def test_from_embedding_equals_the_embedding(device, width):
+    table = nn.Embedding(9, width, padding_idx=0, device=device)
+    layer = sl.SparseLinear.from_embedding(table, sparse_grad=True)
+    ids = torch.tensor([[3, 8, 3], [1, 0, 0]], device=device)
+    got, want = layer(sl.one_hot(ids, 9, ignore_index=0)), table(ids)
+    (got.square() + got + want.square() + want).sum().backward()
+    assert_equal(got, want)
+    torch.testing.assert_close(layer.weight.grad.to_dense(), table.weight.grad)
+    assert layer.bias is None
+    assert layer.weight.data_ptr() != table.weight.data_ptr()
+    sl.SparseLinear(9, width, bias=False).load_state_dict(layer.state_dict())
+
+
+def test_from_other_tables():
+    bag, ids = nn.EmbeddingBag(9, 4, mode="sum"), torch.tensor([[3, 8, 3]])
+    for table in (bag, bag.weight.detach()):
+        layer = sl.SparseLinear.from_embedding(table)
+        torch.testing.assert_close(layer(sl.multi_hot(ids, 9)), bag(ids))
+        assert layer.weight.requires_grad
+    with pytest.warns(UserWarning, match="padding row, 1, is not zero"):
+        sl.SparseLinear.from_embedding(
+            nn.Embedding.from_pretrained(torch.ones(3, 2), padding_idx=1)
+        )
+    with pytest.raises(ValueError, match="max_norm"):
+        sl.SparseLinear.from_embedding(nn.Embedding(3, 2, max_norm=1))
+    with pytest.raises(TypeError, match="Linear"):
+        sl.SparseLinear.from_embedding(nn.Linear(3, 2))
