@@ -37,10 +37,11 @@
 
 namespace sl {
 
-// Takes an integer because the address may be invalid: a prefetch never faults. Unless this is
-// inlined early, GCC finds that it has no effect and drops the call.
+// Takes an integer because the address may be invalid: a prefetch never faults.
 inline __attribute__((always_inline)) void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
+  asm volatile(
+      "");  // or GCC finds that a function which only prefetches does nothing, and drops it
 }
 
 // Another thread may be writing to the caller's arrays, so an index must not be read a second

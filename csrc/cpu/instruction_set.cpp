@@ -23,8 +23,8 @@ struct InstructionSet {
 std::vector<InstructionSet> detect() {
   std::vector<InstructionSet> sets;
 #ifdef SL_X86
-  // Every processor with AVX2 also has F16C and POPCNT.
-  if (SL_CPU_SUPPORTS("avx2") && SL_CPU_SUPPORTS("fma")) {
+  // Every processor with these also has BMI, F16C and POPCNT.
+  if (SL_CPU_SUPPORTS("avx2") && SL_CPU_SUPPORTS("fma") && SL_CPU_SUPPORTS("bmi2")) {
     if (SL_CPU_SUPPORTS("avx512f") && SL_CPU_SUPPORTS("avx512bw") && SL_CPU_SUPPORTS("avx512dq") &&
         SL_CPU_SUPPORTS("avx512vl")) {
       sets.push_back({"avx512", &avx512::table});

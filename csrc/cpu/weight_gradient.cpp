@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "core/arithmetic.h"
 #include "cpu/forward.h"
 #include "cpu/operations.h"
 #include "cpu/parallel.h"
@@ -34,18 +35,32 @@ void scatter(const Rows& x, const Matrix& upstream, const Matrix& out, int threa
 // For a batch with no untouched columns, whose gradient is small beside its entries. Each half of
 // the rows is summed apart, on any number of threads, and the halves are then added.
 void scatter_in_halves(const Rows& x, const Matrix& upstream, const Matrix& out, int threads) {
-  const Block second(out.bytes());
-  parallel_for(2, threads_for(x.nnz(), threads), [&](int64_t half) {
-    Matrix sums = out;
-    if (half == 1) sums.data = second.data();
+  // Rows are padded, since AVX2 is slow to store part of a vector.
+  const int64_t lanes = out.width == 1 ? 1 : 32 / size_of(out.type);
+  const Matrix half{nullptr, out.type, out.rows, ceil_div(out.width, lanes) * lanes};
+  const Block halves(2 * half.bytes());
+  threads = threads_for(x.nnz(), threads);
+  parallel_for(2, threads, [&](int64_t part) {
+    Matrix sums = half;
+    sums.data = static_cast<std::byte*>(halves.data()) + part * half.bytes();
     std::memset(sums.data, 0, sums.bytes());
-    kernels().scatter({x, rows_of_part(x, half, 2), upstream, sums}, {0, x.features});
+    kernels().scatter({x, rows_of_part(x, part, 2), upstream, sums}, {0, x.features});
   });
-  const auto add = [&]<class T>(T* sums) {
-    std::transform(sums, sums + out.rows * out.width, static_cast<T*>(second.data()), sums,
-                   std::plus());
+  const auto add = [&]<class T>(const T* first, Range rows) {
+    const T* second = first + half.rows * half.width;
+    // Without padding, many rows are one long one.
+    const int64_t step = half.width == out.width ? rows.size() : 1;
+    for (int64_t row = rows.begin; row < rows.end; row += step) {
+      const int64_t at = row * half.width;
+      std::transform(first + at, first + at + step * out.width, second + at, out.row<T>(row),
+                     std::plus());
+    }
   };
-  return out.type == Type::kFloat32 ? add(out.row<float>(0)) : add(out.row<double>(0));
+  parallel_for(2, threads, [&](int64_t part) {
+    const Range rows = even_part(out.rows, part, 2);
+    return out.type == Type::kFloat32 ? add(static_cast<float*>(halves.data()), rows)
+                                      : add(static_cast<double*>(halves.data()), rows);
+  });
 }
 
 void multiply_transposed(const WeightGradient& op, const Rows& compact, const Matrix& out,

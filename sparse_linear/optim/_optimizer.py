@@ -79,15 +79,17 @@ class Optimizer(torch.optim.Optimizer):
                 loss = closure()
         if backlogs:
             flush_those_of_others(self)
-        with torch.no_grad():
+        with torch.set_grad_enabled(False):
             for group, sparse, dense in [self._checked_work(group) for group in self.param_groups]:
                 for parameter, gradient in sparse:
                     self._step_rows(group, parameter, gradient)
+                changed = [parameter for parameter, _ in sparse]
                 for fused, parameters in dense.items():
                     for parameter in parameters:
                         self._prepare_dense(group, parameter, fused)
                     self._step_dense(group, parameters, fused)
-                    torch.autograd.graph.increment_version(parameters)  # fused kernels do not
+                    changed += parameters
+                torch.autograd.graph.increment_version(changed)  # no fused kernel does
         return loss
 
     step = quiet_unless_observed(step, flush_those_of_others)
@@ -168,7 +170,6 @@ class Optimizer(torch.optim.Optimizer):
             backend_for(weight).update(trained, gradient, rule, every_row)
         if weight is not parameter:
             parameter.copy_(weight)
-        torch.autograd.graph.increment_version(parameter)
 
     def _row_moment(
         self, group: Group, state: State, name: str | None, weight: Tensor

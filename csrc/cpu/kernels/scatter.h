@@ -2,6 +2,8 @@
 // A thread reads every entry and adds those whose column it owns, so no two write to one place.
 #pragma once
 
+#include <algorithm>
+
 #include "cpu/kernels/table.h"
 #include "cpu/kernels/vector.h"
 
@@ -11,7 +13,15 @@ template <class T, class Index, class Shape>
 class Scatter {
  public:
   Scatter(const ScatterPlan& plan, Range columns, Shape tile)
-      : x_(plan.x), upstream_(plan.upstream), out_(plan.out), columns_(columns), tile_(tile) {}
+      : x_(plan.x),
+        upstream_(plan.upstream),
+        out_(plan.out),
+        columns_(columns),
+        tile_(tile),
+        out_tile_(tile) {
+    if constexpr (!std::is_empty_v<Shape>)
+      out_tile_ = Shape(std::min(out_.width, Shape::kSize * kLanes<T>));
+  }
 
   SL_INLINE bool run(Range rows) const {
     constexpr int kGroup = 8;
@@ -55,7 +65,8 @@ class Scatter {
       const auto value = Shape::spread(x_.values.as<T>()[first + j]);
       SL_UNROLL
       for (int i = 0; i < Shape::kSize; ++i) {
-        tile_.write(targets[j], i, multiply_add(value, source.v[i], tile_.read(targets[j], i)));
+        out_tile_.write(targets[j], i,
+                        multiply_add(value, source.v[i], out_tile_.read(targets[j], i)));
       }
     }
     return true;
@@ -72,13 +83,14 @@ class Scatter {
   Matrix out_;
   Range columns_;
   Shape tile_;
+  Shape out_tile_;
 };
 
 template <class T>
 bool scatter_typed(const ScatterPlan& plan, Range columns) {
   constexpr int kMostVectors = kScatterRowBytes / sizeof(Vector<T>);
   return with_index_type(plan.x.indices.type, [&]<class Index>(Index) {
-    return with_tile<T, kMostVectors>(plan.out.width, [&]<class Shape>(Shape tile) {
+    return with_tile<T, kMostVectors>(plan.upstream.width, [&]<class Shape>(Shape tile) {
       return Scatter<T, Index, Shape>(plan, columns, tile).run(plan.rows);
     });
   });

@@ -30,7 +30,7 @@ struct ScatterPlan {
   Rows x;
   Range rows;
   Matrix upstream;
-  Matrix out;
+  Matrix out;  // its rows may be padded
 };
 
 struct ValuesGradientPlan {
