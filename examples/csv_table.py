@@ -31,6 +31,9 @@ def read_table(path: Path, has_header: bool = True) -> pd.DataFrame:
     while sum(map(bool, next(iter(records.values())))) == 1 and len(records) > 2 and width > 2:
         line = next(iter(records))
         print(f"skipping line {line}, a title: {records.pop(line)[0]}", file=sys.stderr)
+    if len(records) > 2 and records[max(records)][0].lower() in ("total", "totals", "sum"):
+        print(f"skipping line {max(records)}, a total", file=sys.stderr)
+        del records[max(records)]
     for line, cells in records.items():
         if len(cells) != width:
             raise DataError(f"line {line} of {path} has {len(cells)} cells, but most have {width}")

@@ -71,7 +71,7 @@ def fit(table: pd.DataFrame, target: str, importance: str | None, epochs: int, d
     x, wanted, _ = (part.to(device) for part in dataset[cut:])
     with torch.no_grad():
         error = (model(x)[:, 0] - wanted).square().mean()
-    print(f"held-out R²: {1 - error / wanted.var(correction=0):.3f}")
+    print(f"held-out R2: {1 - error / wanted.var(correction=0):.3f}")
     growth, dense = (max(memory) - memory[0]) / 1e6, len(table) * features * 4 / 1e6
     print(f"memory grew by {growth:.0f} MB in training; the dense input would be {dense:.0f} MB")
 

@@ -8,11 +8,19 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling, is_exporting
 
+from sparse_linear import _deferred, _traced
 from sparse_linear._backends import backend_for, reference
 from sparse_linear._batch import SparseBatch, trusted_batch
 from sparse_linear._function import Function
-from sparse_linear._torch_private import is_transforming, is_zero_tensor
+from sparse_linear._torch_private import (
+    is_transforming,
+    is_under_func,
+    is_zero_tensor,
+    never_entered_by_compiler,
+    not_compiled,
+)
 
 
 class Options(NamedTuple):
@@ -23,11 +31,30 @@ class Options(NamedTuple):
 def product(
     x: SparseBatch, weight: Tensor, bias: Tensor | None, beta: float, options: Options
 ) -> Tensor:
+    if is_compiling():
+        return _traced_product(x, weight, bias, beta, options)
+    if _deferred.backlogs:
+        _deferred.catch_up(weight, x.indices)
     if is_transforming():
         return reference.forward(x, weight, bias, options.alpha, beta)
     if _needs_graph(weight, x.values, bias):
         return _Product.apply(x.values, weight, bias, x, beta, options)
     return backend_for(weight, x.values, bias).forward(x, weight, bias, options.alpha, beta)
+
+
+def _traced_product(
+    x: SparseBatch, weight: Tensor, bias: Tensor | None, beta: float, options: Options
+) -> Tensor:
+    if is_exporting() or is_under_func():  # an operator would give tangents of zero
+        _deferred.flush(weight)
+        compute = _traced.exported_product if is_exporting() else reference.forward
+        return compute(x, weight, bias, options.alpha, beta)
+    if options.sparse_grad and _needs_graph(weight):  # a graph cannot add sparse gradients
+        return _eager_product(x, weight, bias, beta, options)
+    return _traced.compiled_product(x, weight, bias, options.alpha, beta)
+
+
+_eager_product = not_compiled(product)
 
 
 def _weight_gradient(x: SparseBatch, upstream: Tensor, options: Options) -> Tensor:
@@ -109,6 +136,7 @@ class _Product(Function):
         return backend_for(weight, values, bias).forward(x, weight, bias, options.alpha, beta)
 
     @staticmethod
+    @never_entered_by_compiler
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         offsets, indices, values, weight = ctx.saved_tensors
         x, upstream = trusted_batch(offsets, indices, values, ctx.shape), _materialized(upstream)
@@ -132,6 +160,7 @@ class _WeightGradient(Function):
         return backend_for(upstream, values).weight_gradient(x, upstream, options.alpha)
 
     @staticmethod
+    @never_entered_by_compiler
     def backward(ctx: Any, like_weight: Tensor) -> tuple[Tensor | None, ...]:
         offsets, indices, values, upstream = ctx.saved_tensors
         x = trusted_batch(offsets, indices, values, ctx.shape)
@@ -153,6 +182,7 @@ class _ValuesGradient(Function):
         return backend_for(upstream, weight).values_gradient(x, upstream, weight, options.alpha)
 
     @staticmethod
+    @never_entered_by_compiler
     def backward(ctx: Any, like_values: Tensor) -> tuple[Tensor | None, ...]:
         offsets, indices, upstream, weight = ctx.saved_tensors
         x = trusted_batch(offsets, indices, _materialized(like_values), ctx.shape)

@@ -13,7 +13,7 @@ from torch import Tensor
 from sparse_linear import _coordinates, _gather, _parts, _validation
 from sparse_linear._torch_private import GetAttrKey, register_pytree_node
 
-_PARTS = ("offsets", "indices", "values")
+PARTS = ("offsets", "indices", "values")
 
 
 class SparseBatch:
@@ -113,7 +113,7 @@ class SparseBatch:
 
     def pin_memory(self) -> SparseBatch:
         """A copy in page-locked memory, from which `to(non_blocking=True)` does not wait."""
-        offsets, indices, values = (getattr(self, name).pin_memory() for name in _PARTS)
+        offsets, indices, values = (getattr(self, name).pin_memory() for name in PARTS)
         return trusted_batch(offsets, indices, values, self.shape)
 
     def coalesce(self) -> SparseBatch:
@@ -175,23 +175,35 @@ def trusted_batch(
     offsets: Tensor, indices: Tensor, values: Tensor, shape: torch.Size
 ) -> SparseBatch:
     """A batch from parts that are already checked."""
-    batch = SparseBatch.__new__(SparseBatch)
+    batch = object.__new__(SparseBatch)
     batch.offsets, batch.indices, batch.values, batch.shape = offsets, indices, values, shape
     return batch
 
 
-def _unflatten(parts: Iterable[Tensor], shape: tuple[int, ...]) -> SparseBatch:
+def fixed_sizes(x: SparseBatch) -> tuple[int, ...]:
+    """The shape, with -1 for a first dimension that the offsets determine and export may vary."""
+    is_implied = len(x.shape) > 1 and math.prod(x.shape[1:-1]) > 0
+    return (-1, *x.shape[1:]) if is_implied else tuple(x.shape)
+
+
+def with_fixed_sizes(parts: Iterable[Tensor], sizes: tuple[int, ...]) -> SparseBatch:
     offsets, indices, values = parts
-    return trusted_batch(offsets, indices, values, torch.Size(shape))
+    if sizes[0] == -1 and isinstance(offsets, Tensor):  # a pytree's leaves may be anything
+        sizes = ((offsets.shape[-1] - 1) // math.prod(sizes[1:-1]), *sizes[1:])
+    return trusted_batch(offsets, indices, values, torch.Size(sizes))
 
 
 register_pytree_node(
     SparseBatch,
-    lambda x: ([x.offsets, x.indices, x.values], tuple(x.shape)),
-    _unflatten,
+    lambda x: ([x.offsets, x.indices, x.values], fixed_sizes(x)),
+    with_fixed_sizes,
     serialized_type_name="sparse_linear.SparseBatch",
+    to_dumpable_context=list,
+    from_dumpable_context=tuple,
     flatten_with_keys_fn=lambda x: (
-        [(GetAttrKey(name), getattr(x, name)) for name in _PARTS],
-        tuple(x.shape),
+        [(GetAttrKey(name), getattr(x, name)) for name in PARTS],
+        fixed_sizes(x),
     ),
 )
+# Unpickling calls the constructor, which checks the arrays.
+torch.serialization.add_safe_globals([SparseBatch])

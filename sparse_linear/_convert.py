@@ -14,7 +14,12 @@ from torch import Tensor
 from sparse_linear import _coordinates, _parts, _validation
 from sparse_linear._batch import SparseBatch, trusted_batch
 from sparse_linear._function import Function
-from sparse_linear._torch_private import coo_indices, coo_values
+from sparse_linear._torch_private import (
+    coo_indices,
+    coo_values,
+    never_entered_by_compiler,
+    not_compiled,
+)
 
 Input: TypeAlias = "SparseBatch | Tensor | sp.sparray[Any, Any] | sp.spmatrix[Any]"
 
@@ -27,6 +32,8 @@ def as_batch(x: Input) -> SparseBatch:
     """
     if isinstance(x, SparseBatch):
         return x
+    if torch.compiler.is_compiling():
+        return _eager_as_batch(x)
     if isinstance(x, Tensor):
         return _from_torch(x)
     if sp.issparse(x):
@@ -37,6 +44,10 @@ def as_batch(x: Input) -> SparseBatch:
     )
 
 
+_eager_as_batch = not_compiled(as_batch)
+
+
+@never_entered_by_compiler
 def _from_scipy(x: Any) -> SparseBatch:
     if x.format == "csr":
         return SparseBatch(x.indptr, x.indices, x.data, x.shape)
@@ -49,6 +60,7 @@ def _from_scipy(x: Any) -> SparseBatch:
     return _from_coordinates(x.coords, x.data, shape)
 
 
+@never_entered_by_compiler
 def _from_torch(x: Tensor) -> SparseBatch:
     if x.is_nested:
         raise TypeError("nested tensors are not supported; build a SparseBatch from the rows")
@@ -67,7 +79,9 @@ def _from_torch(x: Tensor) -> SparseBatch:
     by_column = x.layout in (torch.sparse_csc, torch.sparse_bsc)
     offsets = x.ccol_indices() if by_column else x.crow_indices()
     indices = x.row_indices() if by_column else x.col_indices()
-    values = x.values()
+    # These are views of a sparse tensor, which torch.compile cannot take.
+    offsets, indices, values = offsets.detach(), indices.detach(), x.values()
+    values = values.clone() if values.requires_grad else values.detach()
     if len(shape) > 2:
         offsets = _join_offsets(offsets, indices.shape[-1])
         indices, values = indices.flatten(), values.flatten(0, len(shape) - 2)

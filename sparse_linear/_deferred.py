@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from sparse_linear._backends import ORDINARY_TYPES, backend_for
 from sparse_linear._native import cpu_module
-from sparse_linear._torch_private import is_transforming, outside_transforms
+from sparse_linear._torch_private import is_transforming, not_compiled, outside_transforms
 from sparse_linear._update import Missed, RowSparse, Rule, Trained
 
 _DRIFT_NUMBERS = 9
@@ -101,7 +101,13 @@ def catch_up(weight: Tensor, indices: Tensor) -> None:
 
 def flush(weight: Tensor) -> None:
     """Brings every row up to date."""
-    if backlogs and (backlog := _backlog_of(weight)):
+    if backlogs:
+        _flush(weight)
+
+
+@not_compiled
+def _flush(weight: Tensor) -> None:
+    if backlog := _backlog_of(weight):
         backlog.flush()
 
 

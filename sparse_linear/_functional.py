@@ -5,6 +5,7 @@ from numbers import Real
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from sparse_linear import _deferred
 from sparse_linear._autograd import Options, product
@@ -42,7 +43,7 @@ def addmm(
     if type(alpha) is not int or type(beta) is not int:
         alpha, beta = _as_float("alpha", alpha), _as_float("beta", beta)
     if type(x) is SparseBatch and alpha == beta == 1 and not torch.is_grad_enabled():
-        out = None if _deferred.backlogs else try_forward(x, weight, bias)
+        out = None if is_compiling() or _deferred.backlogs else try_forward(x, weight, bias)
         if out is not None:
             return out
 
@@ -64,8 +65,6 @@ def addmm(
         batch = batch.to(dtype=weight.dtype)
     if bias is not None:
         bias = _fitted_bias(bias, batch.shape, weight, beta)
-    if _deferred.backlogs:
-        _deferred.catch_up(weight, batch.indices)
     out = product(batch, weight, bias, beta, Options(alpha, sparse_grad))
     # Casting the weight, as autocast does for nn.Linear, would cost more than the product.
     lower = _autocast_type(weight) if is_any_autocast_enabled() else None

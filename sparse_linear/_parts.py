@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from sparse_linear import _memory, _validation
 
@@ -45,7 +46,7 @@ def _are_usual(offsets: Any, indices: Any, values: Any) -> bool:
 
 def owned(tensor: Tensor) -> Tensor:
     """SciPy sorts a matrix in place, even on `x.sum()`, so share all of its arrays or none."""
-    return tensor.clone() if _memory.is_borrowed(tensor) else tensor
+    return tensor.clone() if is_compiling() or _memory.is_borrowed(tensor) else tensor
 
 
 def index_vector(name: str, array: Array) -> tuple[Tensor, bool]:
@@ -90,7 +91,7 @@ def _vector(name: str, array: Any) -> tuple[Tensor, bool]:
     _validation.check_extent(array.shape[0] - (name == "offsets"), _COUNTED[name])
 
     if isinstance(array, Tensor):
-        tensor = _memory.plain(array)
+        tensor = array.contiguous() if is_compiling() else _memory.plain(array)
         return tensor, tensor is not array
     return _memory.from_numpy(array), not _memory.is_shareable(array)
 

@@ -1,8 +1,10 @@
 """Every use of a PyTorch name that starts with an underscore and has no public equivalent."""
 
 import functools
+import importlib
 from collections.abc import Callable
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,10 +25,13 @@ __all__ = [
     "is_any_autocast_enabled",
     "is_transforming",
     "is_zero_tensor",
+    "not_compiled",
     "outside_transforms",
     "quiet_unless_observed",
     "register_pytree_node",
 ]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
@@ -43,8 +48,31 @@ _is_functorch_active = torch._C._are_functorch_transforms_active
 _is_jit_tracing = torch._C._is_tracing
 
 
+# As torch.compiler.disable, which imports the whole compiler as soon as it is applied.
+not_compiled = torch._compile._disable_dynamo
+
+
+def never_entered_by_compiler(function: _Function) -> _Function:
+    """Keeps Dynamo out of a function that uncompiled code calls, at no cost to the call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def sizes_not_specialized() -> AbstractContextManager[Any]:
+    """Keeps export from taking an example's size of 0 or 1 to be fixed."""
+    config = importlib.import_module("torch.fx.experimental._config")
+    return config.patch(backed_size_oblivious=True)  # type: ignore[no-any-return]
+
+
+def is_under_func() -> bool:
+    """Whether torch.func or forward AD needs to see every operation. Dynamo can trace this."""
+    return _is_functorch_active() or forward_ad._current_level >= 0
+
+
 def is_transforming() -> bool:
-    """Whether torch.func, forward AD or torch.jit.trace needs to see every operation."""
+    """As `is_under_func`, or under torch.jit.trace."""
     return _is_functorch_active() or forward_ad._current_level >= 0 or _is_jit_tracing()
 
 
@@ -54,9 +82,12 @@ def quiet_unless_observed(step: Callable[..., Any], own_hook: object) -> Callabl
     `own_hook` is a global hook that does not count, because `step` calls it itself.
     """
     observed = torch.optim.Optimizer.profile_hook_step(step)
+    uncompiled = not_compiled(observed)
 
     @functools.wraps(step)
     def choose(optimizer: torch.optim.Optimizer, *arguments: Any, **options: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return uncompiled(optimizer, *arguments, **options)
         is_observed = (
             optimizer._optimizer_step_pre_hooks
             or optimizer._optimizer_step_post_hooks

@@ -21,7 +21,7 @@ def test_sequence_model_learns():
 def test_regression_learns_in_little_memory():
     printed = run_python("examples/one_hot_regression.py", "--epochs=1", "--device=cpu").stdout
     assert "114,171 rows, 838 features" in printed
-    assert number_after("R²:", printed) > 0.9
+    assert number_after("R2:", printed) > 0.9
     assert number_after("grew by", printed) < 100
 
 
@@ -35,6 +35,7 @@ def test_unseen_categories_get_no_entry(script):
     "content",
     [
         TABLE.encode(),
+        (TABLE + "Total,4.75,60\n").encode(),
         TABLE.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
         TABLE.replace(",", ";").replace(".", ",").encode(),
         TABLE.replace(",", "\t").encode("utf-16"),

@@ -1,0 +1,143 @@
+"""Models with sparse inputs, as artefacts that run where this package is not installed.
+
+Each function takes example inputs as the model's `forward` does, and exports in eval mode.
+A sparse input named `x` becomes three: int64 `x_offsets`, int64 `x_indices`, and `x_values` in the
+model's type. The first dimension and the number of entries may vary. Indices are not checked.
+"""
+
+import importlib
+import inspect
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, cast
+
+import scipy.sparse as sp
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+
+from sparse_linear._batch import PARTS, SparseBatch, fixed_sizes, with_fixed_sizes
+from sparse_linear._convert import Input, as_batch
+from sparse_linear._torch_private import sizes_not_specialized
+
+__all__ = ["to_mlir", "to_onnx", "to_program"]
+
+
+def to_program(model: nn.Module, *example_inputs: Any) -> ExportedProgram:
+    """For `torch.export.save`, or for AOTInductor."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, but is {type(model).__name__}")
+    flat = _FlatModel(model, example_inputs)
+    dynamic = [{0: Dim.AUTO} if tensor.dim() > 0 else None for tensor in flat.examples.values()]
+    with _evaluating(model), sizes_not_specialized():
+        return torch.export.export(flat, tuple(flat.examples.values()), dynamic_shapes=dynamic)
+
+
+def to_onnx(
+    model: nn.Module, *example_inputs: Any, path: str | os.PathLike[str] | None = None
+) -> Any:
+    """Returns a `torch.onnx.ONNXProgram`, and saves it if given a path."""
+    _require("onnxscript", extra="onnx")
+    program = to_program(model, *example_inputs)
+    with sizes_not_specialized():
+        converted = torch.onnx.export(program, dynamo=True, verbose=False)
+    if converted is not None and path is not None:
+        converted.save(path)
+    return converted
+
+
+def to_mlir(model: nn.Module, *example_inputs: Any, output_type: str = "torch") -> Any:
+    """Returns a torch-mlir module: `"torch"`, `"linalg-on-tensors"` or another of its dialects."""
+    fx = _require("torch_mlir.fx", extra="mlir")
+    program = to_program(model, *example_inputs)
+    with sizes_not_specialized():
+        return fx.export_and_import(program, output_type=output_type)
+
+
+class _FlatModel(nn.Module):
+    """The model, with a named tensor for each part of each input."""
+
+    def __init__(self, model: nn.Module, inputs: tuple[Any, ...]) -> None:
+        super().__init__()
+        self.model = model
+        self.training = False
+        self.examples: dict[str, Tensor] = {}
+        like = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
+        templates: list[Any] = []
+        for name, value in zip(_names(model, inputs), inputs, strict=True):
+            is_dense = isinstance(value, Tensor) and value.layout == torch.strided
+            if is_dense:
+                self.examples[name] = _two_rows_or_more(value).detach().clone()
+            elif isinstance(value, Tensor | SparseBatch) or sp.issparse(value):
+                value = as_batch(cast(Input, value)).to(like.device, like.dtype)
+                parts = _example_parts(value)
+                self.examples |= {
+                    f"{name}_{k}": t.detach().clone() for k, t in zip(PARTS, parts, strict=True)
+                }
+            elif not isinstance(value, bool | int | float | str | None):
+                raise TypeError(
+                    f"{name} must be a tensor, sparse or a constant, but is {type(value).__name__}"
+                )
+            templates.append(value)
+
+        def forward(*tensors: Tensor) -> Any:
+            remaining = iter(tensors)
+            return self.model(*(_rebuilt(template, remaining) for template in templates))
+
+        # Export names its inputs after the signature.
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        signature = inspect.Signature([inspect.Parameter(name, kind) for name in self.examples])
+        forward.__signature__ = signature  # type: ignore[attr-defined]
+        self.forward = forward
+
+
+def _two_rows_or_more(x: Any) -> Any:
+    """AOTInductor takes an example's size of 0 or 1 to be fixed, whatever export was told."""
+    return x[[0, 0]] if len(x.shape) > 0 and len(x) == 1 else x
+
+
+def _example_parts(x: SparseBatch) -> tuple[Tensor, Tensor, Tensor]:
+    if 0 in x.shape:
+        raise ValueError(f"an example needs a row and a feature, but has shape {tuple(x.shape)}")
+    if len(x.shape) > 1:
+        x = _two_rows_or_more(x)
+    offsets = x.offsets.long().clone()
+    offsets[-1] += 2  # two stored zeros, for the same reason
+    indices, values = (nn.functional.pad(part, (0, 2)) for part in (x.indices.long(), x.values))
+    return offsets, indices, values
+
+
+def _names(model: nn.Module, inputs: tuple[Any, ...]) -> Iterator[str]:
+    signature = inspect.signature(model.forward)
+    for name, value in signature.bind(*inputs).arguments.items():
+        if signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL:
+            yield from (f"{name}_{number}" for number in range(len(value)))
+        else:
+            yield name
+
+
+def _rebuilt(template: Any, tensors: Iterator[Tensor]) -> Any:
+    if isinstance(template, SparseBatch):
+        return with_fixed_sizes([next(tensors) for _ in PARTS], fixed_sizes(template))
+    return next(tensors) if isinstance(template, Tensor) else template
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()  # this also brings deferred rows up to date
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def _require(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f'this needs {module}. In sparse_linear\'s source folder, run: pip install ".[{extra}]"'
+        ) from error
