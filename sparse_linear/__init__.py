@@ -5,7 +5,7 @@ import pkgutil
 # Inside a checkout this folder shadows the installed package, which holds the native modules.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from sparse_linear import data, export, optim
+from sparse_linear import data, distributed, export, optim
 from sparse_linear._batch import SparseBatch
 from sparse_linear._convert import as_batch
 from sparse_linear._encode import multi_hot, one_hot
@@ -22,6 +22,7 @@ __all__ = [
     "as_batch",
     "cat",
     "data",
+    "distributed",
     "dropout",
     "export",
     "multi_hot",

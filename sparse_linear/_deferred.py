@@ -15,7 +15,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from sparse_linear._backends import ORDINARY_TYPES, backend_for
 from sparse_linear._native import cpu_module
-from sparse_linear._torch_private import is_transforming, not_compiled, outside_transforms
+from sparse_linear._torch_private import (
+    is_transforming,
+    not_compiled,
+    outside_transforms,
+    running_data_parallel,
+)
 from sparse_linear._update import Missed, RowSparse, Rule, Trained
 
 _DRIFT_NUMBERS = 9
@@ -35,16 +40,15 @@ class Backlog:
         self._drifts = torch.frombuffer(self._history, dtype=torch.float64).view(-1, _DRIFT_NUMBERS)
         stamps = parameter.new_zeros(len(parameter), dtype=torch.int32)
         self._missed = Missed(stamps, self._drifts.to(parameter.device), 0)
-        self._lock = threading.Lock()
+        self.is_undisturbed = True  # read only by data-parallel training, which every rank does
+        self._lock = threading.RLock()  # the collector may flush at any moment
         self._stream = torch.cuda.current_stream(parameter.device) if parameter.is_cuda else None
-        address = parameter.data_ptr()
-        self._close = weakref.finalize(parameter, backlogs.pop, address, None)
-        backlogs[address] = self
+        self.is_open = True
+        self._when_dropped = weakref.finalize(parameter, self.flush)  # a view may live on
+        self._when_dropped.atexit = False
+        self._address = parameter.data_ptr()
+        backlogs[self._address] = self
         _watch_other_optimizers()
-
-    @property
-    def is_open(self) -> bool:
-        return self._close.alive
 
     def follows(self, trained: Trained) -> bool:
         """Whether this is open, and on the same memory."""
@@ -74,10 +78,16 @@ class Backlog:
         with self._lock:
             if self.is_open:
                 self._catch_up(None, self._missed.steps)
-                self._close()
+                if self._stream is not None:
+                    self._stream.synchronize()  # later readers will not know to wait for it
+                self.is_open = False
+                self._when_dropped.detach()
+                backlogs.pop(self._address, None)
 
     def _catch_up(self, indices: Tensor | None, mark: int) -> None:
         if self._stream is not None:
+            if torch.cuda.is_current_stream_capturing():
+                raise RuntimeError("deferred updates cannot be captured. Use updates='dense'.")
             # A row that another stream has claimed may not have been written yet.
             stream = torch.cuda.current_stream(self._stream.device)
             if stream != self._stream:
@@ -94,6 +104,7 @@ def catch_up(weight: Tensor, indices: Tensor) -> None:
     if backlog is None:
         return
     if weight.shape == backlog.trained.weight.shape and weight.is_contiguous():
+        backlog.is_undisturbed &= torch.is_grad_enabled() and running_data_parallel() is not None
         backlog.catch_up(indices)
     else:
         backlog.flush()  # a slice or a transpose numbers the rows in its own way
@@ -103,6 +114,12 @@ def flush(weight: Tensor) -> None:
     """Brings every row up to date."""
     if backlogs:
         _flush(weight)
+
+
+def is_undisturbed(weight: Tensor) -> bool:
+    """Whether drift is pending, and none of it was applied at a moment of this rank's own."""
+    backlog = backlogs.get(weight.data_ptr())
+    return backlog is not None and backlog.is_undisturbed
 
 
 @not_compiled

@@ -16,6 +16,7 @@ from sparse_linear import _deferred
 from sparse_linear._convert import Input
 from sparse_linear._functional import WEIGHT_TYPES, addmm
 from sparse_linear._memory import on_huge_pages
+from sparse_linear._torch_private import DataParallelWithSparse, running_data_parallel
 from sparse_linear._validation import check_extent
 
 # A square weight's shape cannot show which way round it is, so this buffer's presence does.
@@ -81,7 +82,17 @@ class SparseLinear(nn.Module):
             nn.init.ones_(self.get_buffer(_MARKER))
 
     def forward(self, input: Input) -> Tensor:
+        if self.sparse_grad and (wrapper := running_data_parallel()) is not None:
+            self._check_wrapper(wrapper)
         return addmm(self.bias, input, self.weight, sparse_grad=self.sparse_grad)
+
+    def _check_wrapper(self, wrapper: nn.parallel.DistributedDataParallel) -> None:
+        is_trained = torch.is_grad_enabled() and self.weight.requires_grad
+        if is_trained and not isinstance(wrapper, DataParallelWithSparse):
+            raise TypeError(
+                "PyTorch's DistributedDataParallel cannot exchange this layer's sparse gradient. "
+                "Use sl.distributed.DistributedDataParallel, or sparse_grad=False."
+            )
 
     def extra_repr(self) -> str:
         return (

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._pytree import GetAttrKey, register_pytree_node
 from torch.utils.data._utils.collate import default_collate_fn_map
@@ -119,3 +120,22 @@ def coo_indices(x: Tensor) -> Tensor:
 def coo_values(x: Tensor) -> Tensor:
     """The stored values, detached, whether or not the tensor is coalesced."""
     return x._values()
+
+
+def running_data_parallel() -> DistributedDataParallel | None:
+    """The wrapper whose forward is in progress."""
+    return DistributedDataParallel._active_ddp_module
+
+
+class DataParallelWithSparse(DistributedDataParallel):
+    """Tells the reducer of more sparse gradients than nn.Embedding's, which are all it expects."""
+
+    def sparse_parameters(self) -> set[Tensor]:
+        raise NotImplementedError
+
+    def _build_params_for_reducer(self) -> tuple[list[Tensor], list[bool]]:
+        parameters, are_sparse = super()._build_params_for_reducer()  # type: ignore[no-untyped-call]
+        ours = self.sparse_parameters()
+        return parameters, [
+            is_sparse or p in ours for p, is_sparse in zip(parameters, are_sparse, strict=True)
+        ]

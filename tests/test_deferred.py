@@ -9,6 +9,7 @@ import pytest
 import torch
 from support import assert_equal, batch_of, densified
 from torch import nn
+from torch.nn.utils import prune
 from training import Twins, random_gradient, row_sparse
 
 import sparse_linear as sl
@@ -136,6 +137,7 @@ def test_concurrent_forwards_apply_drift_once():
 EYE = sl.as_batch(torch.eye(23))
 READERS = {
     "flush": lambda t: t.ours.flush() or t.weight,
+    "flush of another optimizer": lambda t: sl.optim.SGD([t.weight]).flush() or t.weight,
     "model state": lambda t: nn.Sequential(t.layer).state_dict()["0.weight"],
     "optimizer state": lambda t: t.ours.state_dict() and t.weight,
     "eval": lambda t: nn.Sequential(t.layer).eval()[0].weight,
@@ -173,15 +175,24 @@ def test_loading_optimizer_state_keeps_pending_drift():
     twins.assert_same()
 
 
-def test_drift_outlives_the_optimizer_but_not_the_weight():
+def test_drift_outlives_the_optimizer_and_the_parameter():
     twins = behind()
     del twins.ours
     gc.collect()
     twins.assert_same(twins.layer(EYE))
-    address = twins.weight.data_ptr()
-    del twins
+    twins = behind()
+    view = twins.weight.detach()
+    del twins.ours, twins.layer, twins.weight
     gc.collect()
-    assert address not in _deferred.backlogs
+    assert not is_behind(view)
+    twins.assert_same(view)
+
+
+def test_a_weight_pruned_later_is_no_longer_deferred():
+    twins = behind()
+    twins.ours.flush()
+    prune.identity(twins.layer, "weight")
+    twins.train(2).assert_same()
 
 
 @pytest.mark.parametrize(

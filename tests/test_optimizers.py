@@ -301,3 +301,33 @@ def test_clipping_equals_that_of_the_dense_gradients(device, clip, arguments):
     for mine, twin, gradient in zip(ours, theirs, gradients, strict=False):
         assert mine.grad.layout == gradient.layout
         torch.testing.assert_close(mine.grad.to_dense(), twin.grad)
+
+
+def test_clipping_gradients_that_share_memory():
+    tables = nn.ModuleList(nn.Embedding(4, 2, sparse=True) for _ in range(2))
+    sum(table(torch.arange(4)) for table in tables).backward(torch.ones(4, 2))
+    torch.testing.assert_close(
+        sl.optim.clip_grad_norm_(tables.parameters(), 1.0), torch.tensor(4.0)
+    )
+    for table in tables:
+        torch.testing.assert_close(table.weight.grad.to_dense(), torch.full((4, 2), 0.25))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", NAMES)
+def test_every_element_of_a_dense_parameter_moves(name, dtype):
+    weight = torch.ones(100, dtype=dtype, requires_grad=True)
+    weight.grad = torch.ones_like(weight)
+    getattr(sl.optim, name)([weight], lr=0.5, weight_decay=0).step()
+    torch.testing.assert_close(weight, torch.full_like(weight, 0.5))
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+@pytest.mark.parametrize(("name", "options"), [CONFIGURATIONS[i] for i in (2, 4, 9)], ids=str)
+def test_state_with_other_strides(name, options, is_sparse):
+    twins = Twins(name, **options).train(2)
+    state = twins.ours.state[twins.weight]
+    state.update({key: value.T.contiguous().T for key, value in state.items() if key != "step"})
+    gradient = random_gradient(twins.weight)
+    twins.step(gradient if is_sparse else gradient.to_dense())
+    twins.assert_same()

@@ -62,3 +62,28 @@ def test_the_profiler_sees_a_step():
     with torch.autograd.profiler.profile() as profile:
         optimizer.step()
     assert "Optimizer.step#SGD.step" in [event.name for event in profile.function_events]
+
+
+def test_the_compiler_stays_out_of_marked_functions():
+    graphs = []
+
+    def double(x):
+        return x * 2
+
+    def count(graph, _):
+        graphs.append(graph)
+        return graph
+
+    def triple(x):
+        return x * 3
+
+    for function in (private.not_compiled(double), private.never_entered_by_compiler(triple)):
+        assert torch.compile(function, backend=count)(torch.ones(1)) > 1
+    assert graphs == []
+
+
+def test_export_keeps_a_size_of_one_dynamic():
+    sizes = [{0: torch.export.Dim.AUTO}]
+    with private.sizes_not_specialized():
+        program = torch.export.export(torch.nn.ReLU(), (torch.ones(1),), dynamic_shapes=sizes)
+    assert program.module()(torch.ones(3)).shape == (3,)

@@ -71,6 +71,8 @@ class SGD(Optimizer):
         buffers = _each(self, parameters, "momentum_buffer")
         if fused and len({buffer is None for buffer in buffers}) > 1:
             fused = False  # the fused kernel starts every buffer or none
+        if any(parameter.is_cpu and parameter.element_size() == 2 for parameter in parameters):
+            fused = False  # in PyTorch 2.13 it leaves most 16-bit elements unchanged
         options = _pick(group, "lr", "momentum", "dampening", "weight_decay", "nesterov")
         sgd(
             parameters,

@@ -1,11 +1,10 @@
 """PyTorch's gradient clipping, for gradients that may be sparse."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
-from sparse_linear._torch_private import coo_values
 from sparse_linear.optim._gradient import rows_of
 
 
@@ -18,11 +17,13 @@ def clip_grad_norm_(
     foreach: bool | None = None,
 ) -> Tensor:
     """`torch.nn.utils.clip_grad_norm_`, as if every gradient were dense. Returns the total norm."""
-    stored, zeros = _stored_values(parameters)
+    gradients = _gradients(parameters)
+    stored = [gradient.values for gradient in gradients if gradient.values.numel() > 0]
+    zeros = [gradient.values.new_zeros(1) for gradient in gradients if gradient.has_gaps]
     norm = torch.nn.utils.get_total_norm(stored + zeros, norm_type, error_if_nonfinite, foreach)
     scale = (float(max_norm) / (norm + 1e-6)).clamp(max=1.0)
-    for values in stored:
-        values.mul_(scale.to(values.device))
+    for gradient in gradients:
+        gradient.change(torch.mul, scale.to(gradient.values.device))
     return norm
 
 
@@ -33,26 +34,36 @@ def clip_grad_value_(
     """`torch.nn.utils.clip_grad_value_`, as if every gradient were dense. `foreach` is ignored."""
     if not clip_value >= 0:
         raise ValueError(f"clip_value must not be negative, but is {clip_value}")
-    for values in _stored_values(parameters)[0]:
-        values.clamp_(-float(clip_value), float(clip_value))
+    for gradient in _gradients(parameters):
+        gradient.change(torch.clamp, -float(clip_value), float(clip_value))
 
 
-def _stored_values(parameters: Tensor | Iterable[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    """Each gradient's values, with repeats added up in place, and a zero for any that has gaps."""
-    stored, zeros = [], []
-    for parameter in [parameters] if isinstance(parameters, Tensor) else parameters:
-        values = gradient = parameter.grad
-        if values is None or gradient is None:
-            continue
+class _Gradient:
+    """The stored values of a parameter's gradient, with repeated rows added up."""
+
+    def __init__(self, parameter: Tensor, gradient: Tensor) -> None:
+        self.parameter, self.values = parameter, gradient
+        self.columns: Tensor | None = None
         if gradient.is_sparse:
-            columns, rows = rows_of(gradient)
-            values = rows.view(len(columns), *gradient.shape[1:])
-            if values.data_ptr() != coo_values(gradient).data_ptr():
-                parameter.grad = torch.sparse_coo_tensor(
-                    columns[None], values, gradient.shape, is_coalesced=True, check_invariants=False
-                )
-            if len(columns) < len(gradient):
-                zeros.append(values.new_zeros(1))
-        if values.numel() > 0:
-            stored.append(values)
-    return stored, zeros
+            self.columns, rows = rows_of(gradient)
+            self.values = rows.view(len(rows), *gradient.shape[1:])
+        self.has_gaps = self.values.shape != gradient.shape
+
+    def change(self, operation: Callable[..., Tensor], *arguments: object) -> None:
+        if self.columns is None:
+            operation(self.values, *arguments, out=self.values)
+            return
+        # Not in place: the sparse gradients of two embeddings may share their values.
+        values = operation(self.values, *arguments)
+        self.parameter.grad = torch.sparse_coo_tensor(
+            self.columns[None],
+            values,
+            self.parameter.shape,
+            is_coalesced=True,
+            check_invariants=False,
+        )
+
+
+def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[_Gradient]:
+    parameters = [parameters] if isinstance(parameters, Tensor) else parameters
+    return [_Gradient(p, p.grad) for p in parameters if p.grad is not None]

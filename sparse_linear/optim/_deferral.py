@@ -1,6 +1,7 @@
 """When a step's drift can be put off, and when that pays."""
 
 import gc
+import weakref
 
 import torch
 from torch import Tensor, nn
@@ -15,20 +16,35 @@ _COST_OF_A_BYTE = 2.5
 _LEAST_EPS = 1e-20
 
 
-def weights_read_only_by_our_layers() -> set[int]:
-    """The ids of the parameters that SparseLinear layers hold and no other module does.
+class Owners:
+    """Finds the parameters that a SparseLinear holds as its weight, and no other module holds.
 
     Another module, such as a tied nn.Embedding, would read stale rows. A parameter does not know
     its modules, and copying or unpickling runs no hook, so this asks the garbage collector.
     """
-    ours: set[int] = set()
-    others: set[int] = set()
-    for module in gc.get_objects():
-        if issubclass(type(module), nn.Module):
-            for name, parameter in vars(module).get("_parameters", {}).items():
-                is_ours = isinstance(module, SparseLinear) and name == "weight"
-                (ours if is_ours else others).add(id(parameter))
-    return ours - others
+
+    def __init__(self) -> None:
+        ours, others = {}, set()
+        for module in gc.get_objects():
+            if issubclass(type(module), nn.Module):
+                for name, parameter in _parameters_of(module).items():
+                    if isinstance(module, SparseLinear) and name == "weight":
+                        ours[id(parameter)] = weakref.ref(module)
+                    else:
+                        others.add(id(parameter))
+        self._layers = {key: layer for key, layer in ours.items() if key not in others}
+
+    def is_only_our_weight(self, parameter: Tensor) -> bool:
+        reference = self._layers.get(id(parameter))
+        layer = reference() if reference else None
+        # Pruning and parametrization move it to another name, and read all of it.
+        return layer is not None and _parameters_of(layer).get("weight") is parameter
+
+
+def _parameters_of(module: nn.Module) -> dict[str, Tensor]:
+    """It may be only half built."""
+    parameters: dict[str, Tensor] = vars(module).get("_parameters", {})
+    return parameters
 
 
 def has_no_drift(trained: Trained, rule: Rule) -> bool:

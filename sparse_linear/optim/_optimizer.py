@@ -41,10 +41,10 @@ class Optimizer(torch.optim.Optimizer):
         _check_mode(options | {"updates": updates})
         defaults = like([torch.empty(0, device="cpu")], **options).defaults  # PyTorch checks them
         self._backlogs: dict[Tensor, Backlog] = {}
-        self._deferrable: set[int] | None = None
+        self._deferrable: _deferral.Owners | None = None
         super().__init__(params, defaults | {"updates": updates})
         if updates == "deferred":  # now, or the first step would seem slow
-            self._deferrable = _deferral.weights_read_only_by_our_layers()
+            self._deferrable = _deferral.Owners()
 
     def _moment_names(self, group: Group) -> tuple[str | None, str | None, str | None]:
         """The keys, in a parameter's state, of the moments of `Trained`."""
@@ -64,6 +64,7 @@ class Optimizer(torch.optim.Optimizer):
         """Brings deferred rows up to date. Call it before reading or writing a weight directly."""
         for parameter in list(self._backlogs):
             self._stop_deferring(parameter)
+        flush_those_of_others(self)
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
@@ -137,6 +138,10 @@ class Optimizer(torch.optim.Optimizer):
     def _prepare_dense(self, group: Group, parameter: Tensor, fused: bool | None) -> None:
         if self._backlogs:
             self._stop_deferring(parameter)
+        state = self.state.get(parameter, {})
+        for name in self._moment_names(group) if fused and parameter.is_contiguous() else ():
+            if (moment := state.get(name)) is not None and not moment.is_contiguous():
+                state[name] = moment.contiguous()  # fused kernels ignore strides
         if not self._COUNTS_STEPS:
             return
         state = self.state[parameter]
@@ -188,14 +193,14 @@ class Optimizer(torch.optim.Optimizer):
         return as_matrix(moment)
 
     def _defers(self, parameter: Tensor, trained: Trained, gradient: RowSparse, rule: Rule) -> bool:
-        is_deferring = parameter in self._backlogs
+        is_deferring = parameter.data_ptr() in backlogs
         if trained.weight is not parameter or type(parameter) not in ORDINARY_TYPES:
             return False
         if not _deferral.pays(parameter, gradient.columns.shape[0], is_deferring):
             return False
         if self._deferrable is None:
-            self._deferrable = _deferral.weights_read_only_by_our_layers()
-        return id(parameter) in self._deferrable and _deferral.can_defer(trained, rule)
+            self._deferrable = _deferral.Owners()
+        return self._deferrable.is_only_our_weight(parameter) and _deferral.can_defer(trained, rule)
 
     def _step_deferred(self, trained: Trained, gradient: RowSparse, rule: Rule) -> None:
         parameter = trained.weight

@@ -1,0 +1,1 @@
+"""A Flower app whose clients upload only the rows of the first layer that changed."""

@@ -1,0 +1,105 @@
+"""Data-parallel training that exchanges only the rows which the batches touched."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from sparse_linear import _deferred
+from sparse_linear._backends import backend_for
+from sparse_linear._batch import trusted_batch
+from sparse_linear._coordinates import offsets_of_lengths
+from sparse_linear._layer import SparseLinear
+from sparse_linear._torch_private import DataParallelWithSparse
+from sparse_linear.optim._gradient import rows_of
+
+__all__ = ["DistributedDataParallel"]
+
+
+class DistributedDataParallel(DataParallelWithSparse):
+    """PyTorch's DistributedDataParallel, with its arguments, for layers with `sparse_grad=True`.
+
+    Every such layer must be given a sparse input, which may be empty, on every rank in every step.
+    """
+
+    def __init__(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        super().__init__(module, *args, **kwargs)
+        self._install_hook()
+
+    def __getstate__(self) -> Any:
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {
+            name: value
+            for name, value in state.items()
+            if name not in ("_comm_hooks", "_dense_hook")
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_comm_hooks": []})  # type: ignore[no-untyped-call]
+        self._install_hook()
+
+    def sparse_parameters(self) -> set[Tensor]:
+        layers = (m for m in self.module.modules() if isinstance(m, SparseLinear))
+        return {layer.weight for layer in layers if layer.sparse_grad}
+
+    def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
+        """As in PyTorch, for the dense gradients alone."""
+        self._dense_hook[:] = hook, state
+
+    def _install_hook(self) -> None:
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+        group = self.process_group
+        dense_hook: list[Any] = [allreduce_hook, group]
+        self._dense_hook = dense_hook
+
+        def reduce(bucket: Any) -> Any:
+            if not bucket.buffer().is_sparse:
+                hook, state = dense_hook
+                return hook(state, bucket)
+            (parameter,) = bucket.parameters()
+            done: torch.futures.Future[Tensor] = torch.futures.Future(
+                devices=None if parameter.is_cpu else [parameter.device]
+            )
+            done.set_result(_mean_over_ranks(bucket.buffer(), parameter, group))
+            return done
+
+        super().register_comm_hook(None, lambda _, bucket: reduce(bucket))
+
+
+def _mean_over_ranks(gradient: Tensor, parameter: Tensor, group: Any) -> Tensor:
+    """Each rank gathers all the rows and adds them in rank order, so all get the same bits."""
+    columns, rows = rows_of(gradient)
+    notes = _all_gather(
+        columns.new_tensor([len(columns), _deferred.is_undisturbed(parameter)]), 2, group
+    )
+    counts, are_undisturbed = notes.T
+    if not are_undisturbed.all():
+        # One rank evaluated or saved. Drift applied at the same step rounds the same on all.
+        _deferred.flush(parameter)
+
+    most = max(int(counts.max()), 1)
+    is_real = (torch.arange(most, device=counts.device) < counts[:, None]).flatten()
+    all_columns = _all_gather(columns, most, group).flatten()[is_real]
+    all_rows = _all_gather(rows, most, group).flatten(0, 1)
+
+    # Adding up rows is the weight gradient of a one-hot batch, in which padding has no entry.
+    shape = torch.Size((len(all_rows), len(gradient)))
+    one_hot = trusted_batch(
+        offsets_of_lengths(is_real), all_columns, rows.new_ones(len(all_columns)), shape
+    )
+    columns, rows = backend_for(rows).sparse_weight_gradient(one_hot, all_rows, 1 / len(counts))
+    return torch.sparse_coo_tensor(
+        columns[None], rows, gradient.shape, is_coalesced=True, check_invariants=False
+    )
+
+
+def _all_gather(tensor: Tensor, length: int, group: Any) -> Tensor:
+    """Each rank's tensor, padded to one length as NCCL requires, along a new first dimension."""
+    if len(tensor) < length:
+        tensor = torch.cat([tensor, tensor.new_zeros((length - len(tensor), *tensor.shape[1:]))])
+    gathered = tensor.new_empty((dist.get_world_size(group), *tensor.shape))
+    dist.all_gather(list(gathered), tensor, group)
+    return gathered
