@@ -86,7 +86,7 @@ cpu::Bytes bytes_of(handle vector, const char* name) {
           "be contiguous");
   require(tensor.type_bits % 8 == 0, name, "have elements of whole bytes");
   return {static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
-          tensor.type_bits / 8 * tensor.type_lanes, size};
+          int64_t{tensor.type_bits} / 8 * tensor.type_lanes, size};
 }
 
 // Returns the indices and values that allocate(count of entries) gave, filled in.

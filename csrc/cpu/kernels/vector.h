@@ -1,7 +1,6 @@
 // The vocabulary of the kernels. Each header in cpu/simd provides, for its instruction set:
 //
 //   Floats, Doubles       vectors with arithmetic operators
-//   kRegisters            how many of them the processor holds
 //   load, store           between memory of any element type and vectors of its Sum type
 //   first_lanes<T>(n)     a last argument that confines load or store to n >= 1 elements
 //   multiply_add          a * b + c, on vectors and scalars alike

@@ -5,8 +5,6 @@
 
 namespace sl::cpu::avx2 {
 
-inline constexpr int kRegisters = 16;
-
 using Floats = float SL_VECTOR(32);
 using Doubles = double SL_VECTOR(32);
 using Words = uint32_t SL_VECTOR(32);

@@ -5,8 +5,6 @@
 
 namespace sl::cpu::avx512 {
 
-inline constexpr int kRegisters = 32;
-
 using Floats = float SL_VECTOR(64);
 using Doubles = double SL_VECTOR(64);
 using Words = uint32_t SL_VECTOR(64);

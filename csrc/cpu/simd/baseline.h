@@ -9,8 +9,6 @@
 
 namespace sl::cpu::baseline {
 
-inline constexpr int kRegisters = 16;
-
 using Floats = float SL_VECTOR(16);
 using Doubles = double SL_VECTOR(16);
 
