@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling
 
 from sparse_linear import _deferred, _traced
 from sparse_linear._backends import backend_for, reference
 from sparse_linear._batch import SparseBatch, trusted_batch
 from sparse_linear._function import Function
 from sparse_linear._torch_private import (
+    is_exporting,
     is_transforming,
     is_under_func,
     is_zero_tensor,

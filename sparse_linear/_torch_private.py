@@ -67,6 +67,11 @@ def sizes_not_specialized() -> AbstractContextManager[Any]:
     return config.patch(backed_size_oblivious=True)  # type: ignore[no-any-return]
 
 
+def is_exporting() -> bool:
+    """In PyTorch 2.11, `torch.compiler.is_exporting()` is also true under torch.compile."""
+    return torch.compiler._is_exporting_flag
+
+
 def is_under_func() -> bool:
     """Whether torch.func or forward AD needs to see every operation. Dynamo can trace this."""
     return _is_functorch_active() or forward_ad._current_level >= 0
