@@ -22,6 +22,7 @@ from sparse_linear._torch_private import (
     never_entered_by_compiler,
     not_compiled,
 )
+from sparse_linear._update import RowSparse
 
 
 class Options(NamedTuple):
@@ -78,10 +79,7 @@ def _weight_gradient(x: SparseBatch, upstream: Tensor, options: Options) -> Tens
         rows = _weight_gradient(compact, upstream, Options(options.alpha, sparse_grad=False))
     else:
         columns, rows = backend.sparse_weight_gradient(x, upstream, options.alpha)
-    size = (x.shape[-1], upstream.shape[-1])
-    return torch.sparse_coo_tensor(
-        columns.unsqueeze(0), rows, size, is_coalesced=True, check_invariants=False
-    )
+    return RowSparse(columns, rows).to_coo((x.shape[-1], upstream.shape[-1]))
 
 
 def _values_gradient(x: SparseBatch, upstream: Tensor, weight: Tensor, options: Options) -> Tensor:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -34,6 +35,11 @@ class RowSparse(NamedTuple):
 
     columns: Tensor  # of the input, and so rows of the weight: int64, distinct and ascending
     rows: Tensor
+
+    def to_coo(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.sparse_coo_tensor(
+            self.columns.unsqueeze(0), self.rows, shape, is_coalesced=True, check_invariants=False
+        )
 
 
 class Missed(NamedTuple):

@@ -8,12 +8,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from sparse_linear import _deferred
-from sparse_linear._backends import backend_for
-from sparse_linear._batch import trusted_batch
 from sparse_linear._coordinates import offsets_of_lengths
 from sparse_linear._layer import SparseLinear
 from sparse_linear._torch_private import DataParallelWithSparse
-from sparse_linear.optim._gradient import rows_of
+from sparse_linear.optim._gradient import rows_of, sum_by_column
 
 __all__ = ["DistributedDataParallel"]
 
@@ -85,15 +83,9 @@ def _mean_over_ranks(gradient: Tensor, parameter: Tensor, group: Any) -> Tensor:
     all_columns = _all_gather(columns, most, group).flatten()[is_real]
     all_rows = _all_gather(rows, most, group).flatten(0, 1)
 
-    # Adding up rows is the weight gradient of a one-hot batch, in which padding has no entry.
-    shape = torch.Size((len(all_rows), len(gradient)))
-    one_hot = trusted_batch(
-        offsets_of_lengths(is_real), all_columns, rows.new_ones(len(all_columns)), shape
-    )
-    columns, rows = backend_for(rows).sparse_weight_gradient(one_hot, all_rows, 1 / len(counts))
-    return torch.sparse_coo_tensor(
-        columns[None], rows, gradient.shape, is_coalesced=True, check_invariants=False
-    )
+    offsets = offsets_of_lengths(is_real)  # padding has no column
+    mean = sum_by_column(offsets, all_columns, all_rows, len(gradient), 1 / len(counts))
+    return mean.to_coo(gradient.shape)
 
 
 def _all_gather(tensor: Tensor, length: int, group: Any) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
+from sparse_linear._update import RowSparse
 from sparse_linear.optim._gradient import rows_of
 
 
@@ -55,13 +56,7 @@ class _Gradient:
             return
         # Not in place: the sparse gradients of two embeddings may share their values.
         values = operation(self.values, *arguments)
-        self.parameter.grad = torch.sparse_coo_tensor(
-            self.columns[None],
-            values,
-            self.parameter.shape,
-            is_coalesced=True,
-            check_invariants=False,
-        )
+        self.parameter.grad = RowSparse(self.columns, values).to_coo(self.parameter.shape)
 
 
 def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[_Gradient]:

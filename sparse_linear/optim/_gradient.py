@@ -41,12 +41,21 @@ def rows_of(gradient: Tensor) -> RowSparse:
         rows = values.new_zeros((len(columns), *gradient.shape[1:]))
         return RowSparse(columns, as_matrix(rows.index_put_((slots, *indices[1:]), values, True)))
 
-    # Adding up repeated rows is the weight gradient of a one-hot batch.
     check_extent(count, "features")
     offsets = torch.arange(len(columns) + 1, device=columns.device)
-    shape = torch.Size((len(columns), count))
-    one_hot = trusted_batch(offsets, columns, values.new_ones(len(columns)), shape)
-    return RowSparse(*backend_for(values).sparse_weight_gradient(one_hot, as_matrix(values), 1.0))
+    return sum_by_column(offsets, columns, as_matrix(values), count, 1.0)
+
+
+def sum_by_column(
+    offsets: Tensor, columns: Tensor, rows: Tensor, count: int, scale: float
+) -> RowSparse:
+    """Adds up the rows of each column, as the weight gradient of a one-hot batch.
+
+    A row to which `offsets` gives no column is left out.
+    """
+    shape = torch.Size((len(rows), count))
+    one_hot = trusted_batch(offsets, columns, rows.new_ones(len(columns)), shape)
+    return RowSparse(*backend_for(rows).sparse_weight_gradient(one_hot, rows, scale))
 
 
 def _is_ascending(columns: Tensor, count: int) -> bool:
