@@ -30,6 +30,7 @@ SHAPES = {
     "many short rows": lambda **types: batch_of([1, 0, 2] * 1200, 90, **types),
     "many features": lambda **types: batch_of([700] * 16, 40_000, **types),
     "dense rows": lambda **types: batch_of([900] * 24, 4400, **types),
+    "scattered columns": lambda **types: batch_of([3, 1], 60_000, **types),
     "no entries": lambda **types: batch_of([0, 0, 0], 7, **types),
     "no rows": lambda **types: batch_of([], 7, **types),
     "no features": lambda **types: batch_of([0, 0], 0, **types),
@@ -66,6 +67,13 @@ def test_shapes_of_batch(kernel_device, shape, width, dtype, index_type, threads
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_a_wide_weight_that_overflows_the_cache(kernel_device, dtype):
     check_every_operation(batch_of([0, 1, 12, 13, 50], 1500, dtype=dtype), 1300, kernel_device)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_an_output_that_bypasses_the_cache(instruction_set, dtype):
+    x = batch_of([1, 0, 3, 6] * 4200, 40, dtype=dtype)
+    x, weight, bias, _ = operands(x, 1056, "cpu")
+    assert_equal(sl.addmm(bias, x, weight), x.to_dense().float() @ weight.float() + bias.float())
 
 
 def test_sorted_dense_rows(kernel_device):

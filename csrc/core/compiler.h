@@ -37,12 +37,19 @@
 
 namespace sl {
 
-// Takes an integer because the address may be invalid: a prefetch never faults.
+// These take an integer because the address may be invalid: a prefetch never faults. Without the
+// empty statement, GCC finds that a function which only prefetches does nothing, and drops it.
+// NOLINTBEGIN(performance-no-int-to-ptr)
 inline __attribute__((always_inline)) void prefetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
-  asm volatile(
-      "");  // or GCC finds that a function which only prefetches does nothing, and drops it
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
+  asm volatile("");
 }
+
+inline __attribute__((always_inline)) void prefetch_to_write(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 1);
+  asm volatile("");
+}
+// NOLINTEND(performance-no-int-to-ptr)
 
 // Another thread may be writing to the caller's arrays, so an index must not be read a second
 // time between its check and its use.

@@ -4,14 +4,13 @@ pybind11_add_module(_cpu
   ../bindings/cpu_module.cpp
   ../core/history.cpp
   bias_gradient.cpp
+  buckets.cpp
   forward.cpp
   gather_rows.cpp
   instruction_set.cpp
   memory.cpp
   optimizer.cpp
   system.cpp
-  touched_columns.cpp
-  transpose.cpp
   validate.cpp
   values_gradient.cpp
   weight_gradient.cpp)
@@ -30,7 +29,7 @@ endfunction()
 add_instruction_set(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_definitions(_cpu PRIVATE SL_X86)
-  set(avx2_flags -mavx2 -mfma -mf16c -mpopcnt -mbmi -mbmi2)
+  set(avx2_flags -mavx2 -mfma -mf16c -mpopcnt -mbmi -mbmi2 -mprfchw)
   add_instruction_set(avx2 ${avx2_flags})
   add_instruction_set(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 endif()

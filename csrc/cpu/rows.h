@@ -39,6 +39,10 @@ class CheckedBatch {
   Rows rows_;
 };
 
+inline int64_t row_of_entry(const Rows& x, int64_t entry) {
+  return std::upper_bound(x.offsets, x.offsets + x.count, entry) - x.offsets - 1;
+}
+
 // Writing a row costs about as much as reading this many entries.
 inline constexpr int64_t kEntriesPerRow = 4;
 

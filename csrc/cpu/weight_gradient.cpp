@@ -1,21 +1,17 @@
-// Two ways, chosen by type and width alone: scatter each entry into its column's row, or transpose
-// the batch and run the forward kernel on that.
+// Narrow rows are summed where they lie. For wide ones the batch is transposed, and the forward
+// kernel multiplies it by the upstream gradient.
 #include <algorithm>
-#include <cstring>
+#include <numeric>
 
-#include "core/arithmetic.h"
+#include "cpu/buckets.h"
 #include "cpu/forward.h"
 #include "cpu/operations.h"
-#include "cpu/parallel.h"
-#include "cpu/touched_columns.h"
-#include "cpu/transpose.h"
 
 namespace sl::cpu {
 namespace {
 
-// The scatter sums in the output, which rules out 16-bit types and scaling afterwards. It wins
-// while a row is too narrow to repay a transpose.
-bool prefers_scatter(const WeightGradient& op) {
+// The scatter sums in the output, which rules out 16-bit types and scaling afterwards.
+bool can_scatter(const WeightGradient& op) {
   const Matrix& upstream = op.upstream;
   return upstream.type == sum_type(upstream.type) && op.alpha == 1 && upstream.width > 0 &&
          upstream.row_bytes() <= kScatterRowBytes;
@@ -25,80 +21,90 @@ bool prefers_scatter(const WeightGradient& op) {
 void scatter(const Rows& x, const Matrix& upstream, const Matrix& out, int threads) {
   // Every thread reads every entry, so more threads help only with cache misses and page faults.
   threads = out.bytes() > core_cache_bytes() ? threads_for(x.nnz(), threads) : 1;
-  const ScatterPlan plan{x, {0, x.count}, upstream, out};
   const auto run = [&](int64_t part) {
-    return kernels().scatter(plan, even_part(x.features, part, threads));
+    return kernels().scatter({x, upstream, out}, even_part(x.features, part, threads));
   };
   if (!parallel_all(threads, threads, run)) throw MalformedBatch();
 }
 
-// For a batch with no untouched columns, whose gradient is small beside its entries. Each half of
-// the rows is summed apart, on any number of threads, and the halves are then added.
-void scatter_in_halves(const Rows& x, const Matrix& upstream, const Matrix& out, int threads) {
-  // Rows are padded, since AVX2 is slow to store part of a vector.
-  const int64_t lanes = out.width == 1 ? 1 : 32 / size_of(out.type);
-  const Matrix half{nullptr, out.type, out.rows, ceil_div(out.width, lanes) * lanes};
-  const Block halves(2 * half.bytes());
-  threads = threads_for(x.nnz(), threads);
-  parallel_for(2, threads, [&](int64_t part) {
-    Matrix sums = half;
-    sums.data = static_cast<std::byte*>(halves.data()) + part * half.bytes();
-    std::memset(sums.data, 0, sums.bytes());
-    kernels().scatter({x, rows_of_part(x, part, 2), upstream, sums}, {0, x.features});
-  });
-  const auto add = [&]<class T>(const T* first, Range rows) {
-    const T* second = first + half.rows * half.width;
-    // Without padding, many rows are one long one.
-    const int64_t step = half.width == out.width ? rows.size() : 1;
-    for (int64_t row = rows.begin; row < rows.end; row += step) {
-      const int64_t at = row * half.width;
-      std::transform(first + at, first + at + step * out.width, second + at, out.row<T>(row),
-                     std::plus());
-    }
-  };
-  parallel_for(2, threads, [&](int64_t part) {
-    const Range rows = even_part(out.rows, part, 2);
-    return out.type == Type::kFloat32 ? add(static_cast<float*>(halves.data()), rows)
-                                      : add(static_cast<double*>(halves.data()), rows);
-  });
+// A counting sort by slot, which keeps a column's entries in their stored order. It writes where
+// each column ends, counting the bucket's entries from `first`.
+template <class T>
+void transpose_bucket(const Bucket& bucket, int32_t first, int32_t* ends, int32_t* rows,
+                      T* values) {
+  const auto* entries = static_cast<const Entry<T>*>(bucket.entries);
+  std::fill_n(ends, bucket.distinct, 0);
+  for (int64_t k = 0; k < bucket.size; ++k) ++ends[bucket.slots[k]];
+  std::exclusive_scan(ends, ends + bucket.distinct, ends, first);
+  for (int64_t k = 0; k < bucket.size; ++k) {
+    const int32_t place = ends[bucket.slots[k]]++;
+    rows[place] = entries[k].row;
+    values[place] = entries[k].value;
+  }
 }
 
-void multiply_transposed(const WeightGradient& op, const Rows& compact, const Matrix& out,
-                         const int32_t* out_rows, int threads) {
-  const Transposed transposed(compact, threads);
-  run_forward({.x = transposed.rows(),
+// Writes a row of `out` for each distinct column: one after another or, if `is_dense`, in its own.
+void multiply_transposed(const WeightGradient& op, const Buckets& buckets, const Matrix& out,
+                         bool is_dense, int threads) {
+  const int64_t nnz = op.x.nnz();
+  const Scratch<int32_t> offsets(buckets.distinct() + 1);
+  const Scratch<int32_t> columns(is_dense ? buckets.distinct() : 0);
+  const Scratch<int32_t> rows(nnz);
+  const Scratch<std::byte> bytes(nnz * size_of(out.type));
+  const Array values{bytes.data(), out.type, nnz};
+  offsets[0] = 0;
+  buckets.for_each([&](const Bucket& bucket, int64_t /*part*/) {
+    if (is_dense)
+      std::copy_n(bucket.columns, bucket.distinct, columns.data() + bucket.distinct_before);
+    with_real_type(out.type, [&]<class T>(T) {
+      transpose_bucket(bucket, bucket.entries_before, offsets.data() + bucket.distinct_before + 1,
+                       rows.data(), values.as<T>());
+    });
+  });
+  const Rows transposed{
+      offsets.data(), buckets.distinct(), {rows.data(), Type::kInt32, nnz}, values, op.x.rows()};
+  run_forward({.x = transposed,
                .weight = op.upstream,
                .bias = {},
                .out = out,
                .alpha = op.alpha,
-               .out_rows = out_rows},
+               .out_rows = is_dense ? columns.data() : nullptr},
               threads);
+}
+
+void multiply(const WeightGradient& op, const Buckets& buckets, const Matrix& out, bool is_dense,
+              int threads) {
+  if (out.width == 0) return;
+  if (out.width * size_of(sum_type(out.type)) > kNarrowSumBytes) {
+    return multiply_transposed(op, buckets, out, is_dense, threads);
+  }
+  const int64_t bytes_a_part = buckets.most_distinct() * kNarrowSumBytes;
+  const Scratch<std::byte> sums(buckets.parts() * bytes_a_part);
+  buckets.for_each([&](const Bucket& bucket, int64_t part) {
+    kernels().sum_bucket({op.upstream, op.alpha, out, is_dense, sums.data() + part * bytes_a_part},
+                         bucket);
+  });
 }
 
 }  // namespace
 
 void weight_gradient(const WeightGradient& op, const Matrix& out, int threads) {
   const CheckedBatch x(op.x);
-  if (prefers_scatter(op)) {
-    scatter(x.rows(), op.upstream, out, threads);
-  } else {
-    const TouchedColumns touched = touched_columns(x.rows(), threads);
-    multiply_transposed(op, touched.compact(x.rows()), out, touched.columns.data(), threads);
-  }
+  if (can_scatter(op)) return scatter(x.rows(), op.upstream, out, threads);
+  multiply(op, Buckets(x.rows(), threads), out, true, threads);
 }
 
 void sparse_weight_gradient(const WeightGradient& op,
                             const std::function<RowSparse(int64_t)>& allocate, int threads) {
   const CheckedBatch x(op.x);
-  const TouchedColumns touched = touched_columns(x.rows(), threads);
-  const RowSparse out = allocate(touched.count);
-  if (touched.count == 0) return;
-  std::copy_n(touched.columns.data(), touched.count, out.columns.as<int64_t>());
-  if (prefers_scatter(op)) {
-    scatter_in_halves(touched.compact(x.rows()), op.upstream, out.rows, threads);
-  } else {
-    multiply_transposed(op, touched.compact(x.rows()), out.rows, nullptr, threads);
-  }
+  const Buckets buckets(x.rows(), threads);
+  const RowSparse out = allocate(buckets.distinct());
+  if (buckets.distinct() == 0) return;
+  buckets.for_each([&](const Bucket& bucket, int64_t /*part*/) {
+    std::copy_n(bucket.columns, bucket.distinct,
+                out.columns.as<int64_t>() + bucket.distinct_before);
+  });
+  multiply(op, buckets, out.rows, false, threads);
 }
 
 }  // namespace sl::cpu

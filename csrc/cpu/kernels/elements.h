@@ -54,6 +54,12 @@ struct Single {
   }
 };
 
+// Where the work will be soon.
+struct Later {
+  int64_t element;
+  uintptr_t gradient = 0;
+};
+
 // A weight and its moments. Rows of one element are compiled apart, as loops would dwarf their
 // work.
 template <class T, bool kOneWide = false>
@@ -64,44 +70,56 @@ class Elements {
   SL_INLINE int64_t width() const { return kOneWide ? 1 : trained_.weight.width; }
 
   // Calls change(element, read) on each vector of a stretch. read(p) loads the vector that is as
-  // far past p as this one is past `first`.
+  // far past p as this one is past `first`. Meanwhile it fetches as long a stretch from `later`, a
+  // line at a time: fetching it all at once would leave memory idle during the arithmetic.
   template <class Change>
-  SL_INLINE void change(int64_t first, int64_t count, const Change& change) const {
+  SL_INLINE void change(int64_t first, int64_t count, const Later& later,
+                        const Change& change) const {
     const auto changed = [&](int64_t i, auto way) {
       auto x = read(first + i, way);
       change(x, [&](const T* start) { return way.read(start + i); });
       return x;
     };
+    fetch(later, 0);
     if (count == 1) return write(first, changed(0, Single{}), Single{});
     if (count < kLanes<T>) {
+      fetch(later, count - 1);
       const Partial way{static_cast<int>(count)};
       return write(first, changed(0, way), way);
     }
-    // The last vector may overlap the one before. It is read first, so both agree where they do.
+    // The last vector may overlap the one before, so both are read before either is written.
     const int64_t last = count - kLanes<T>;
+    int64_t i = 0;
+    for (; i + kLanes<T> < last; i += kLanes<T>) {
+      if ((i + kLanes<T>) % kInALine == 0) fetch(later, i + kLanes<T>);
+      write(first + i, changed(i, Whole{}), Whole{});
+    }
+    if (count > kInALine) fetch(later, last);
+    if (count % kInALine != 0) fetch(later, count - 1);
     const auto at_end = changed(last, Whole{});
-    for (int64_t i = 0; i < last; i += kLanes<T>) write(first + i, changed(i, Whole{}), Whole{});
+    if (i < last) write(first + i, changed(i, Whole{}), Whole{});
     write(first + last, at_end, Whole{});
-  }
-
-  SL_INLINE void prefetch(int64_t row) const {
-    const auto fetch = [&]<class Stored>(const Stored* start) {
-      if (start == nullptr) return;
-      if (kOneWide) return sl::prefetch(row_address(start, row, 1));
-      prefetch_row(start, row, width(),
-                   std::min<int64_t>(width() * sizeof(Stored), 16 * kCacheLine));
-    };
-    fetch(weight());
-    fetch(moment(trained_.first));
-    fetch(moment(trained_.second));
   }
 
   // Rows between a prefetch and its use.
   SL_INLINE int64_t prefetch_distance() const {
-    return std::clamp<int64_t>(2048 / trained_.weight.row_bytes(), 2, 32);
+    constexpr int64_t kBytesInFlight = 2048;
+    return std::clamp<int64_t>(kBytesInFlight / trained_.weight.row_bytes(), 1, 24);
   }
 
  private:
+  static constexpr int64_t kInALine = kCacheLine / sizeof(Sum<T>);
+
+  SL_INLINE void fetch(const Later& later, int64_t offset) const {
+    const auto from = [&]<class Stored>(const Stored* start) {
+      if (start != nullptr) prefetch_to_write(row_address(start, later.element + offset, 1));
+    };
+    from(weight());
+    from(moment(trained_.first));
+    from(moment(trained_.second));
+    if (later.gradient != 0) prefetch(later.gradient + offset * sizeof(T));
+  }
+
   SL_INLINE T* weight() const { return static_cast<T*>(trained_.weight.data); }
   SL_INLINE static Sum<T>* moment(void* data) { return static_cast<Sum<T>*>(data); }
 

@@ -39,7 +39,7 @@ bool forward_one_output(const ForwardPlan& plan, Range rows) {
       }
       sum += dot(x.values.as<T>() + k, fetched + (k - window.begin), size);
     }
-    write_result<T>(plan, row, 0, ScalarTile<T>{}, &sum);
+    Result<T>(plan, row, 0).write(0, ScalarTile<T>{}, &sum);
   }
   return true;
 }

@@ -18,10 +18,12 @@ SL_FLATTEN void update_touched(const Update op, Range positions) {
   const int64_t width = elements.width();
   const int64_t ahead = elements.prefetch_distance();
   for (int64_t k = positions.begin; k < positions.end; ++k) {
-    if (k + ahead < positions.end) elements.prefetch(columns[k + ahead]);
     const int64_t row = read_once(columns[k]);
     if (!in_range(row, op.trained.weight.rows)) continue;
-    elements.change(row * width, width, [&](auto& x, auto read) {
+    const int64_t next = std::min(k + ahead, positions.end - 1);
+    const Later later{static_cast<int32_t>(columns[next]) * width,
+                      row_address(op.gradient.rows.row<T>(0), next, width)};
+    elements.change(row * width, width, later, [&](auto& x, auto read) {
       step(x, read(op.gradient.rows.row<T>(k)), rule, op.trained, SquareRoot{});
     });
   }
@@ -54,7 +56,7 @@ SL_FLATTEN void update_every(const Update op, Range rows) {
       for (int64_t i = std::max<int64_t>(start, 0); i < end; ++i) dense[i] = source[i - start];
       if (start + width > count) break;
     }
-    elements.change(first, count, [&](auto& x, auto read) {
+    elements.change(first, count, {first + kChunk}, [&](auto& x, auto read) {
       step(x, read(dense), rule, op.trained, SquareRoot{});
     });
   }
@@ -100,9 +102,8 @@ SL_FLATTEN void catch_up_typed(const CatchUp op, Range entries) {
       count += static_cast<int64_t>(in_range(stamps[count], op.steps));
     }
     for (int64_t i = 0; i < count; ++i) {
-      if (i + ahead < count) elements.prefetch(rows[i + ahead]);
       const auto by = op.drifts[stamps[i]].template as<Sum<T>>();
-      elements.change(rows[i] * width, width,
+      elements.change(rows[i] * width, width, {rows[std::min(i + ahead, count - 1)] * width},
                       [&](auto& x, auto /*read*/) { drift(x, by, op.trained, SquareRoot{}); });
     }
   }

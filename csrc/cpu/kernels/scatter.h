@@ -1,5 +1,6 @@
-// The weight gradient of a narrow layer: out[column] += value * upstream[row], in stored order.
-// A thread reads every entry and adds those whose column it owns, so no two write to one place.
+// The dense weight gradient of a narrow layer: out[column] += value * upstream[row], in stored
+// order. A thread reads every entry and adds those whose column it owns, so no two write to one
+// place.
 #pragma once
 
 #include <algorithm>
@@ -13,20 +14,12 @@ template <class T, class Index, class Shape>
 class Scatter {
  public:
   Scatter(const ScatterPlan& plan, Range columns, Shape tile)
-      : x_(plan.x),
-        upstream_(plan.upstream),
-        out_(plan.out),
-        columns_(columns),
-        tile_(tile),
-        out_tile_(tile) {
-    if constexpr (!std::is_empty_v<Shape>)
-      out_tile_ = Shape(std::min(out_.width, Shape::kSize * kLanes<T>));
-  }
+      : x_(plan.x), upstream_(plan.upstream), out_(plan.out), columns_(columns), tile_(tile) {}
 
-  SL_INLINE bool run(Range rows) const {
+  SL_INLINE bool run() const {
     constexpr int kGroup = 8;
     Row spares[kGroup] = {};
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
+    for (int64_t row = 0; row < x_.count; ++row) {
       Row source;
       SL_UNROLL
       for (int i = 0; i < Shape::kSize; ++i) source.v[i] = tile_.read(upstream_.row<T>(row), i);
@@ -43,9 +36,7 @@ class Scatter {
   }
 
  private:
-  struct Row {
-    typename Shape::Value v[Shape::kSize];
-  };
+  using Row = typename Shape::Sums;
 
   // A load may have to wait until the stores before it have their addresses.
   // So a group's addresses are all found before its first store.
@@ -65,8 +56,7 @@ class Scatter {
       const auto value = Shape::spread(x_.values.as<T>()[first + j]);
       SL_UNROLL
       for (int i = 0; i < Shape::kSize; ++i) {
-        out_tile_.write(targets[j], i,
-                        multiply_add(value, source.v[i], out_tile_.read(targets[j], i)));
+        tile_.write(targets[j], i, multiply_add(value, source.v[i], tile_.read(targets[j], i)));
       }
     }
     return true;
@@ -83,7 +73,6 @@ class Scatter {
   Matrix out_;
   Range columns_;
   Shape tile_;
-  Shape out_tile_;
 };
 
 template <class T>
@@ -91,7 +80,7 @@ bool scatter_typed(const ScatterPlan& plan, Range columns) {
   constexpr int kMostVectors = kScatterRowBytes / sizeof(Vector<T>);
   return with_index_type(plan.x.indices.type, [&]<class Index>(Index) {
     return with_tile<T, kMostVectors>(plan.upstream.width, [&]<class Shape>(Shape tile) {
-      return Scatter<T, Index, Shape>(plan, columns, tile).run(plan.rows);
+      return Scatter<T, Index, Shape>(plan, columns, tile).run();
     });
   });
 }

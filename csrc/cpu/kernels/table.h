@@ -20,7 +20,8 @@ struct ForwardPlan {
   const int32_t* out_rows = nullptr;  // where each row's result goes, if not to the same row
   int64_t block_columns = 0;          // columns to take at a time; 0 for all
   int64_t prefetch_distance = 0;      // entries between a prefetch and its use; 0 for none
-  bool long_runs = false;  // read several tiles of a weight row in one pass over the batch
+  bool sweeps = false;                // read a wide weight row from end to end
+  bool bypasses_cache = false;        // a sweep may, if the output's rows are whole cache lines
 };
 
 // The scatter takes float32 or float64 rows of 1 to this many bytes.
@@ -28,9 +29,8 @@ inline constexpr int64_t kScatterRowBytes = 64;
 
 struct ScatterPlan {
   Rows x;
-  Range rows;
   Matrix upstream;
-  Matrix out;  // its rows may be padded
+  Matrix out;
 };
 
 struct ValuesGradientPlan {
@@ -41,23 +41,64 @@ struct ValuesGradientPlan {
   double alpha;
 };
 
-// A set of numbers as a bitmap, with the count of its members in the words before each word.
-struct RankedBits {
-  const uint64_t* words;
-  const int32_t* members_before;
+template <class T>
+struct Entry {
+  int32_t column;
+  int32_t row;
+  T value;
+};
+
+// The positions in a bucket that one thread has yet to fill.
+struct Room {
+  int32_t next;
+  int32_t end;
+};
+
+// An entry belongs to bucket number column >> shift.
+struct Distribution {
+  Rows x;
+  int shift;
+  Room* rooms;
+  void* entries;
+};
+
+// A bitmap of one bucket's columns must fit on the stack.
+inline constexpr int kMostBitmapShift = 18;
+
+struct Bucket {
+  int64_t number;
+  Type type;
+  const void* entries;
+  int64_t size;
+  int32_t* slots;    // for each entry, the position of its column in `columns`
+  int32_t* columns;  // distinct and ascending
+  int64_t distinct;
+  int32_t entries_before;  // in earlier buckets
+  int32_t distinct_before;
+};
+
+// sum_bucket takes rows whose sums need at most this many bytes.
+inline constexpr int64_t kNarrowSumBytes = 128;
+
+struct BucketSums {
+  Matrix upstream;
+  double alpha;
+  Matrix out;
+  bool is_dense;  // whether `out` has a row for every feature, or for every distinct column
+  void* scratch;  // kNarrowSumBytes for each column
 };
 
 struct Kernels {
   bool (*copy_offsets)(const Array& offsets, int64_t nnz, int32_t* copy);
-  bool (*copy_indices)(const Array& indices, int64_t features, int32_t* copy);
   bool (*indices_in_range)(const Array& indices, Range entries, int64_t features);
-  bool (*forward)(const ForwardPlan& plan, Range rows);
+  bool (*forward)(const ForwardPlan& plan, Range rows, Range outputs);
   bool (*scatter)(const ScatterPlan& plan, Range columns);
   bool (*values_gradient)(const ValuesGradientPlan& plan, Range entries);
   void (*sum_rows)(const Matrix& matrix, Range rows, void* sums);
-  int64_t (*count_members)(const uint64_t* words, int64_t size, int32_t* members_before);
-  void (*list_members)(RankedBits set, Range words, int32_t* members);
-  void (*rank)(RankedBits set, int32_t* keys, Range entries);
+  bool (*count_by_bucket)(const Distribution& plan, Range entries);
+  bool (*move_to_buckets)(const Distribution& plan, Range entries);
+  int64_t (*rank)(const Bucket& bucket, int shift);
+  void (*sum_bucket)(const BucketSums& plan, const Bucket& bucket);
   void (*update)(const Update& op, Range part);
   void (*catch_up)(const CatchUp& op, Range entries);
 };

@@ -42,9 +42,4 @@ inline bool indices_in_range(const Array& indices, Range entries, int64_t featur
   });
 }
 
-inline bool copy_indices(const Array& indices, int64_t features, int32_t* copy) {
-  return copy_as_int32(indices, copy) &&
-         indices_in_range({copy, Type::kInt32, indices.size}, {0, indices.size}, features);
-}
-
 }  // namespace sl::cpu::SL_ISA

@@ -18,7 +18,7 @@ bool values_gradient_typed(const ValuesGradientPlan& plan, Range entries) {
   const auto alpha = static_cast<Sum<T>>(plan.alpha);
   const int64_t prefetch_bytes = std::min(weight.row_bytes(), 8 * kCacheLine);
 
-  int64_t row = std::upper_bound(x.offsets, x.offsets + x.count, entries.begin) - x.offsets - 1;
+  int64_t row = row_of_entry(x, entries.begin);
   for (int64_t k = entries.begin; k < entries.end; ++k) {
     while (x.offsets[row + 1] <= k) ++row;
     const int64_t column = read_once(indices[k]);

@@ -3,6 +3,7 @@
 //   Floats, Doubles       vectors with arithmetic operators
 //   load, store           between memory of any element type and vectors of its Sum type
 //   first_lanes<T>(n)     a last argument that confines load or store to n >= 1 elements
+//   stream                an aligned store that may bypass the caches, until finish_streaming()
 //   multiply_add          a * b + c, on vectors and scalars alike
 //   square_root           of each element
 //   sum_lanes             the sum of a vector's elements
@@ -34,6 +35,9 @@ class Tile {
  public:
   using Value = Vector<T>;
   static constexpr int kSize = kVectors;
+  struct Sums {
+    Value v[kSize];
+  };
 
   SL_INLINE explicit Tile(int64_t elements)
       : last_(first_lanes<T>(static_cast<int>(elements - (kVectors - 1) * kLanes<T>))) {}
@@ -58,6 +62,9 @@ template <class T>
 struct ScalarTile {
   using Value = Sum<T>;
   static constexpr int kSize = 1;
+  struct Sums {
+    Value v[kSize];
+  };
 
   SL_INLINE static Value spread(Value x) { return x; }
   SL_INLINE static Value read(const T* start, int /*i*/) { return widen(*start); }
@@ -87,10 +94,9 @@ template <class T>
 SL_INLINE void prefetch_row(const T* start, int64_t row, int64_t width, int64_t bytes) {
   const uintptr_t address = row_address(start, row, width);
   for (int64_t byte = 0; byte < bytes; byte += kCacheLine) prefetch(address + byte);
-  if (width * sizeof(T) % kCacheLine != 0 && bytes <= 2 * kCacheLine) {
-    prefetch(address + std::min<int64_t>(bytes, width * sizeof(T)) -
-             1);  // it may straddle one more line
-  }
+  // It may straddle one more line.
+  if (width * sizeof(T) % kCacheLine != 0)
+    prefetch(address + std::min<int64_t>(bytes, width * sizeof(T)) - 1);
 }
 
 }  // namespace sl::cpu::SL_ISA

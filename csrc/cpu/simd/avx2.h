@@ -72,6 +72,13 @@ SL_INLINE void store(Half* p, Floats v) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(p), pack(Half{}, v));
 }
 
+SL_INLINE void stream(float* p, Floats v) { _mm256_stream_ps(p, v); }
+SL_INLINE void stream(double* p, Doubles v) { _mm256_stream_pd(p, v); }
+template <class Half>
+SL_INLINE void stream(Half* p, Floats v) {
+  _mm_stream_si128(reinterpret_cast<__m128i*>(p), pack(Half{}, v));
+}
+
 // Masked stores are microcoded on AMD processors, hence the plain ones.
 template <class T, class Vector>
 SL_INLINE void store(T* p, Vector v, const FirstLanes& lanes) {

@@ -75,6 +75,13 @@ SL_INLINE void store(Half* p, Floats v) {
   _mm256_storeu_epi16(p, pack(Half{}, v));
 }
 
+SL_INLINE void stream(float* p, Floats v) { _mm512_stream_ps(p, v); }
+SL_INLINE void stream(double* p, Doubles v) { _mm512_stream_pd(p, v); }
+template <class Half>
+SL_INLINE void stream(Half* p, Floats v) {
+  _mm256_stream_si256(reinterpret_cast<__m256i*>(p), pack(Half{}, v));
+}
+
 SL_INLINE void store(float* p, Floats v, FirstLanes lanes) {
   _mm512_mask_storeu_ps(p, lanes.mask, v);
 }

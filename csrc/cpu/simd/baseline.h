@@ -61,4 +61,10 @@ SL_INLINE void store(T* p, Floats v) {
 SL_INLINE void store(float* p, Floats v) { std::memcpy(p, &v, sizeof v); }
 SL_INLINE void store(double* p, Doubles v) { std::memcpy(p, &v, sizeof v); }
 
+template <class T, class Vector>
+SL_INLINE void stream(T* p, Vector v) {
+  store(p, v);
+}
+SL_INLINE void finish_streaming() {}
+
 }  // namespace sl::cpu::baseline

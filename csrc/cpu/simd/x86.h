@@ -23,6 +23,8 @@ SL_INLINE double sum_lanes(__m256d v) {
   return half[0] + half[1];
 }
 
+SL_INLINE void finish_streaming() { _mm_sfence(); }
+
 // narrow<BFloat16> in every lane; the result is in the low half of each 32-bit word.
 template <class Words, class Vector>
 SL_INLINE Words round_to_bfloat16(Vector v) {

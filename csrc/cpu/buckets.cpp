@@ -1,0 +1,125 @@
+#include "cpu/buckets.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/arithmetic.h"
+
+namespace sl::cpu {
+namespace {
+
+// How many low bits of a column stay within its bucket.
+int choose_shift(const Rows& x) {
+  constexpr int64_t kEntriesInABucket = 1024;
+  constexpr int64_t kLeastEntriesInABucket = 16;
+  constexpr int64_t kMostBuckets = 1024;  // each is a stream of writes, which needs a cached line
+  const int64_t for_bitmaps = std::min(ceil_div(x.features, int64_t{1} << kMostBitmapShift),
+                                       x.nnz() / kLeastEntriesInABucket);
+  const int64_t wanted =
+      std::clamp<int64_t>(std::max(x.nnz() / kEntriesInABucket, for_bitmaps), 1, kMostBuckets);
+  int shift = 0;
+  while (x.features > wanted << shift) ++shift;
+  return shift;
+}
+
+int64_t entry_bytes(Type type) {
+  return with_real_type(type, []<class T>(T) -> int64_t { return sizeof(Entry<T>); });
+}
+
+// As the kernel `rank`, for a bucket whose bitmap would be mostly empty.
+template <class T>
+int64_t rank_by_sorting(const Bucket& bucket) {
+  const auto* entries = static_cast<const Entry<T>*>(bucket.entries);
+  int32_t* const columns = bucket.columns;
+  for (int64_t k = 0; k < bucket.size; ++k) columns[k] = entries[k].column;
+  std::sort(columns, columns + bucket.size);
+  int32_t* const end = std::unique(columns, columns + bucket.size);
+  for (int64_t k = 0; k < bucket.size; ++k) {
+    bucket.slots[k] =
+        static_cast<int32_t>(std::lower_bound(columns, end, entries[k].column) - columns);
+  }
+  return end - columns;
+}
+
+}  // namespace
+
+Buckets::Buckets(const Rows& x, int threads)
+    : threads_(threads_for(x.nnz(), threads)),
+      type_(x.values.type),
+      shift_(choose_shift(x)),
+      count_(ceil_div(x.features, int64_t{1} << shift_)),
+      entries_before_(count_ + 1),
+      distinct_before_(count_ + 1),
+      entries_(x.nnz() * entry_bytes(type_)),
+      slots_(x.nnz()),
+      columns_(x.nnz()) {
+  std::fill_n(distinct_before_.data(), count_ + 1, 0);
+  distribute(x);
+  find_columns();
+}
+
+Bucket Buckets::at(int64_t number) const {
+  const int32_t first = entries_before_[number];
+  return {.number = number,
+          .type = type_,
+          .entries = entries_.data() + first * entry_bytes(type_),
+          .size = entries_before_[number + 1] - first,
+          .slots = slots_.data() + first,
+          .columns = columns_.data() + first,
+          .distinct = distinct_before_[number + 1] - distinct_before_[number],
+          .entries_before = first,
+          .distinct_before = distinct_before_[number]};
+}
+
+// A counting sort. Each thread counts its entries by bucket, the counts become that thread's room
+// within each bucket, and it then moves its entries there.
+void Buckets::distribute(const Rows& x) {
+  const int64_t stride = count_ + kCacheLine;  // keeps two threads' rooms off one line
+  const Scratch<Room> rooms(threads_ * stride);
+  const auto each_part = [&](auto kernel) {
+    const auto run = [&](int64_t part) {
+      const Distribution plan{x, shift_, rooms.data() + part * stride, entries_.data()};
+      return kernel(plan, even_part(x.nnz(), part, threads_));
+    };
+    if (!parallel_all(threads_, threads_, run)) throw MalformedBatch();
+  };
+
+  std::fill_n(rooms.data(), threads_ * stride, Room{});
+  each_part(kernels().count_by_bucket);
+  int32_t total = 0;
+  for (int64_t bucket = 0; bucket < count_; ++bucket) {
+    entries_before_[bucket] = total;
+    for (int64_t part = 0; part < threads_; ++part) {
+      Room& room = rooms[part * stride + bucket];
+      room = {total, total + room.end};
+      total = room.end;
+    }
+  }
+  entries_before_[count_] = total;
+  each_part(kernels().move_to_buckets);
+}
+
+void Buckets::find_columns() {
+  constexpr int64_t kMostBitsPerEntry = 2048;
+  const Scratch<int64_t> counts(count_);
+  for_each([&](const Bucket& bucket, int64_t /*part*/) {
+    if (shift_ <= kMostBitmapShift && int64_t{1} << shift_ <= kMostBitsPerEntry * bucket.size) {
+      counts[bucket.number] = kernels().rank(bucket, shift_);
+    } else {
+      counts[bucket.number] =
+          with_real_type(type_, [&]<class T>(T) { return rank_by_sorting<T>(bucket); });
+    }
+  });
+  for (int64_t bucket = 0; bucket < count_; ++bucket) {
+    distinct_before_[bucket + 1] = distinct_before_[bucket] + static_cast<int32_t>(counts[bucket]);
+    most_distinct_ = std::max(most_distinct_, counts[bucket]);
+  }
+}
+
+Range Buckets::buckets_of_part(int64_t part) const {
+  const Rows by_bucket{
+      entries_before_.data(), count_, {nullptr, Type::kInt32, entries_before_[count_]}, {}, 0};
+  return rows_of_part(by_bucket, part, threads_);
+}
+
+}  // namespace sl::cpu

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstddef>
+
+#include "cpu/kernels/table.h"
+#include "cpu/parallel.h"
+
+namespace sl::cpu {
+
+// A batch's entries, grouped by the high bits of their columns and otherwise in stored order.
+// Work by column then takes a bucket at a time: it fits a core's cache, and no other thread writes
+// to its columns. Time and memory follow the entries, however many features there are.
+class Buckets {
+ public:
+  // Throws MalformedBatch. Values with null data are left out.
+  Buckets(const Rows& x, int threads);
+
+  // The number of distinct columns: in all, and in the bucket that has most.
+  int64_t distinct() const { return distinct_before_[count_]; }
+  int64_t most_distinct() const { return most_distinct_; }
+
+  // Calls body(bucket, part), which must not throw. A part is one thread's run of buckets.
+  template <class Body>
+  void for_each(const Body& body) const {
+    parallel_for(threads_, threads_, [&](int64_t part) {
+      const Range own = buckets_of_part(part);
+      for (int64_t number = own.begin; number < own.end; ++number) body(at(number), part);
+    });
+  }
+  int parts() const { return threads_; }
+
+ private:
+  void distribute(const Rows& x);
+  void find_columns();
+  Bucket at(int64_t number) const;
+  Range buckets_of_part(int64_t part) const;
+
+  int threads_;
+  Type type_;
+  int shift_;
+  int64_t count_;
+  int64_t most_distinct_ = 0;
+  Scratch<int32_t> entries_before_;
+  Scratch<int32_t> distinct_before_;
+  Scratch<std::byte> entries_;
+  Scratch<int32_t> slots_;
+  Scratch<int32_t> columns_;
+};
+
+}  // namespace sl::cpu
