@@ -86,19 +86,25 @@ SL_FLATTEN void catch_up_typed(const CatchUp op, Range entries) {
       return read_once(op.indices.as<Index>()[k]);
     });
   };
+  const auto stamp_of = [&](int64_t row) { return std::atomic_ref<int32_t>(op.stamps[row]); };
   for (int64_t k = entries.begin; k < entries.end;) {
     int64_t rows[kChunk];
     int32_t stamps[kChunk];
-    int64_t count = 0;
-    for (; k < entries.end && count < kChunk; ++k) {
+    // A swap waits for its cache line, so all of a chunk's lines are asked for before the first.
+    int64_t stale = 0;
+    for (; k < entries.end && stale < kChunk; ++k) {
       if (k + kStampsAhead < entries.end)
         prefetch(row_address(op.stamps, row_at(k + kStampsAhead), 1));
       const int64_t row = row_at(k);
       if (!in_range(row, op.trained.weight.rows)) continue;
-      const std::atomic_ref<int32_t> stamp(op.stamps[row]);
-      if (stamp.load(std::memory_order_relaxed) == op.mark) continue;
-      rows[count] = row;
-      stamps[count] = stamp.exchange(op.mark, std::memory_order_relaxed);
+      rows[stale] = row;
+      stale += static_cast<int64_t>(stamp_of(row).load(std::memory_order_relaxed) != op.mark);
+    }
+    for (int64_t i = 0; i < stale; ++i) prefetch_to_write(row_address(op.stamps, rows[i], 1));
+    int64_t count = 0;
+    for (int64_t i = 0; i < stale; ++i) {
+      rows[count] = rows[i];
+      stamps[count] = stamp_of(rows[i]).exchange(op.mark, std::memory_order_relaxed);
       count += static_cast<int64_t>(in_range(stamps[count], op.steps));
     }
     for (int64_t i = 0; i < count; ++i) {

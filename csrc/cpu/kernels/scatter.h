@@ -10,77 +10,57 @@
 
 namespace sl::cpu::SL_ISA {
 
+template <class T, class Shape>
+SL_INLINE void add_entries(const ScatterPlan& plan, const Entry<T>* entries, int64_t count,
+                           Shape tile) {
+  constexpr int64_t kAhead = 32;
+  const int64_t width = std::is_same_v<Shape, ScalarTile<T>> ? 1 : plan.out.width;
+  T* const out = plan.out.row<T>(0);
+  const T* upstream = plan.upstream.row<T>(0);
+  for (int64_t k = 0; k < count; ++k) {
+    prefetch_to_write(row_address(out, entries[std::min(k + kAhead, count - 1)].column, width));
+    T* target = out + entries[k].column * width;
+    const T* source = upstream + entries[k].row * width;
+    const auto value = Shape::spread(entries[k].value);
+    SL_UNROLL
+    for (int i = 0; i < Shape::kSize; ++i) {
+      tile.write(target, i, multiply_add(value, tile.read(source, i), tile.read(target, i)));
+    }
+  }
+}
+
+// Ownership is too random to branch on. Every entry is copied, and only an owned one is kept.
 template <class T, class Index, class Shape>
-class Scatter {
- public:
-  Scatter(const ScatterPlan& plan, Range columns, Shape tile)
-      : x_(plan.x), upstream_(plan.upstream), out_(plan.out), columns_(columns), tile_(tile) {}
-
-  SL_INLINE bool run() const {
-    constexpr int kGroup = 8;
-    Row spares[kGroup] = {};
-    for (int64_t row = 0; row < x_.count; ++row) {
-      Row source;
-      SL_UNROLL
-      for (int i = 0; i < Shape::kSize; ++i) source.v[i] = tile_.read(upstream_.row<T>(row), i);
-      int64_t k = x_.offsets[row];
-      const int64_t end = x_.offsets[row + 1];
-      for (; k + kGroup <= end; k += kGroup) {
-        if (!add<kGroup>(k, source, spares)) return false;
-      }
-      for (; k < end; ++k) {
-        if (!add<1>(k, source, spares + (k & (kGroup - 1)))) return false;
+bool scatter_tiles(const ScatterPlan plan, Range columns, Shape tile) {
+  constexpr int64_t kChunk = 2048;
+  const Rows& x = plan.x;
+  Entry<T> owned[kChunk];
+  for (int64_t k = 0, row = 0; k < x.nnz();) {
+    const int64_t chunk_end = std::min(k + kChunk, x.nnz());
+    Entry<T>* next = owned;
+    while (k < chunk_end) {
+      while (x.offsets[row + 1] <= k) ++row;
+      for (const int64_t end = std::min<int64_t>(x.offsets[row + 1], chunk_end); k < end; ++k) {
+        const int64_t column = read_once(x.indices.as<Index>()[k]);
+        if (!in_range(column, x.features)) [[unlikely]]
+          return false;
+        next->column = static_cast<int32_t>(column);
+        next->row = static_cast<int32_t>(row);
+        next->value = x.values.as<T>()[k];
+        next += static_cast<int64_t>(columns.contains(column));
       }
     }
-    return true;
+    add_entries(plan, owned, next - owned, tile);
   }
-
- private:
-  using Row = typename Shape::Sums;
-
-  // A load may have to wait until the stores before it have their addresses.
-  // So a group's addresses are all found before its first store.
-  template <int kCount>
-  SL_INLINE bool add(int64_t first, const Row& source, Row* spares) const {
-    T* targets[kCount];
-    SL_UNROLL
-    for (int j = 0; j < kCount; ++j) {
-      const int64_t column = read_once(x_.indices.as<Index>()[first + j]);
-      if (!in_range(column, x_.features)) [[unlikely]]
-        return false;
-      targets[j] =
-          select(columns_.contains(column), out_.row<T>(column), reinterpret_cast<T*>(spares + j));
-    }
-    SL_UNROLL
-    for (int j = 0; j < kCount; ++j) {
-      const auto value = Shape::spread(x_.values.as<T>()[first + j]);
-      SL_UNROLL
-      for (int i = 0; i < Shape::kSize; ++i) {
-        tile_.write(targets[j], i, multiply_add(value, source.v[i], tile_.read(targets[j], i)));
-      }
-    }
-    return true;
-  }
-
-  // Ownership is too random to branch on, so the entries of other threads go to spare rows.
-  SL_INLINE static T* select(bool is_owned, T* owned, T* spare) {
-    const uintptr_t difference = bit_cast<uintptr_t>(owned) ^ bit_cast<uintptr_t>(spare);
-    return bit_cast<T*>(bit_cast<uintptr_t>(spare) ^ (difference & -uintptr_t{is_owned}));
-  }
-
-  Rows x_;
-  Matrix upstream_;
-  Matrix out_;
-  Range columns_;
-  Shape tile_;
-};
+  return true;
+}
 
 template <class T>
 bool scatter_typed(const ScatterPlan& plan, Range columns) {
   constexpr int kMostVectors = kScatterRowBytes / sizeof(Vector<T>);
   return with_index_type(plan.x.indices.type, [&]<class Index>(Index) {
     return with_tile<T, kMostVectors>(plan.upstream.width, [&]<class Shape>(Shape tile) {
-      return Scatter<T, Index, Shape>(plan, columns, tile).run();
+      return scatter_tiles<T, Index>(plan, columns, tile);
     });
   });
 }
