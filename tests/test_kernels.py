@@ -71,7 +71,7 @@ def test_a_wide_weight_that_overflows_the_cache(kernel_device, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_an_output_that_bypasses_the_cache(instruction_set, dtype):
-    x = batch_of([1, 0, 3, 6] * 4200, 40, dtype=dtype)
+    x = batch_of([1, 0, 3, 6] * (8000 // dtype.itemsize), 40, dtype=dtype)  # over 32 MB of output
     x, weight, bias, _ = operands(x, 1056, "cpu")
     assert_equal(sl.addmm(bias, x, weight), x.to_dense().float() @ weight.float() + bias.float())
 

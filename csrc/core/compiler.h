@@ -1,4 +1,5 @@
-// Everything that is not standard C++, in one place. GCC, Clang and nvcc understand these.
+// Everything that is not standard C++, in one place. GCC, Clang and nvcc understand these; on
+// Windows, use Clang, since the kernels rely on its vector types.
 #pragma once
 
 #include <cstdint>
@@ -35,16 +36,27 @@
 
 #define SL_CPU_SUPPORTS(feature) (__builtin_cpu_supports(feature) != 0)
 
+#if defined(__SANITIZE_ADDRESS__)
+#define SL_ADDRESS_SANITIZER
+#elif defined(__has_feature)
+#if __has_feature(address_sanitizer)
+#define SL_ADDRESS_SANITIZER
+#endif
+#endif
+
 namespace sl {
 
 // These take an integer because the address may be invalid: a prefetch never faults. Without the
 // empty statement, GCC finds that a function which only prefetches does nothing, and drops it.
 // NOLINTBEGIN(performance-no-int-to-ptr)
+
+// Into the L2 cache, which can wait for several times as many lines at once as the L1.
 inline __attribute__((always_inline)) void prefetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address));
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
   asm volatile("");
 }
 
+// Takes a line from the core that has it.
 inline __attribute__((always_inline)) void prefetch_to_write(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 1);
   asm volatile("");

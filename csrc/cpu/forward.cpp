@@ -14,10 +14,10 @@ int64_t tile_bytes(const Matrix& weight) {
   return std::clamp(weight.row_bytes(), kCacheLine, 8 * kCacheLine);
 }
 
-// Far enough ahead to keep memory busy, near enough for the lines to wait in the L1 cache.
+// Far enough ahead to keep memory busy, near enough for the lines to wait in the core's cache.
 int64_t prefetch_distance(int64_t bytes_an_entry) {
-  constexpr int64_t kBytesInFlight = 8192;
-  return std::clamp<int64_t>(kBytesInFlight / bytes_an_entry, 8, 64);
+  constexpr int64_t kBytesInFlight = 32 << 10;
+  return std::clamp<int64_t>(kBytesInFlight / bytes_an_entry, 8, 256);
 }
 
 // How many columns a block needs to repay saving and restoring a row's sums, or 0 if no block
@@ -74,6 +74,7 @@ void run_forward(ForwardPlan plan, int threads) {
   }
   plan.bypasses_cache = is_worth_streaming(plan);
   plan.sweeps = plan.block_columns == 0 && (plan.prefetch_distance > 0 || plan.bypasses_cache);
+  plan.prefetches_output = plan.x.count * plan.out.row_bytes() > threads * core_cache_bytes();
   const int64_t slices = slices_of_width(plan, threads);
   const auto run = [&](int64_t part) {
     return kernels().forward(plan, rows_of_part(plan.x, part / slices, threads / slices),

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/compiler.h"
+
 namespace sl::cpu {
 
 inline constexpr int64_t kCacheLine = 64;
@@ -17,7 +19,7 @@ int64_t core_cache_bytes();
 void advise_huge_pages(void* data, int64_t bytes);
 
 // AddressSanitizer sees overruns only on the heap.
-#if defined(__linux__) && !defined(__SANITIZE_ADDRESS__)
+#if defined(__linux__) && !defined(SL_ADDRESS_SANITIZER)
 inline constexpr bool kMapsPages = true;
 #else
 inline constexpr bool kMapsPages = false;

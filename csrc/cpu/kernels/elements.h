@@ -60,8 +60,7 @@ struct Later {
   uintptr_t gradient = 0;
 };
 
-// A weight and its moments. Rows of one element are compiled apart, as loops would dwarf their
-// work.
+// A weight and its moments. Rows of one element are compiled apart: loops would dwarf their work.
 template <class T, bool kOneWide = false>
 class Elements {
  public:
@@ -103,8 +102,8 @@ class Elements {
 
   // Rows between a prefetch and its use.
   SL_INLINE int64_t prefetch_distance() const {
-    constexpr int64_t kBytesInFlight = 2048;
-    return std::clamp<int64_t>(kBytesInFlight / trained_.weight.row_bytes(), 1, 24);
+    constexpr int64_t kBytesInFlight = 4096;
+    return std::clamp<int64_t>(kBytesInFlight / trained_.weight.row_bytes(), 1, 128);
   }
 
  private:
@@ -112,7 +111,7 @@ class Elements {
 
   SL_INLINE void fetch(const Later& later, int64_t offset) const {
     const auto from = [&]<class Stored>(const Stored* start) {
-      if (start != nullptr) prefetch_to_write(row_address(start, later.element + offset, 1));
+      if (start != nullptr) prefetch(row_address(start, later.element + offset, 1));
     };
     from(weight());
     from(moment(trained_.first));

@@ -20,7 +20,9 @@ class ForwardTile {
       : plan_(plan), first_output_(first_output), tile_(tile) {}
 
   bool whole_rows(Range rows) const {
+    constexpr int64_t kRowsAhead = 8;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
+      if (plan_.prefetches_output && row + kRowsAhead < rows.end) prefetch_output(row + kRowsAhead);
       Sums sums{};
       const Range entries{plan_.x.offsets[row], plan_.x.offsets[row + 1]};
       if (add_entries<true>(sums, entries, plan_.x.features) != entries.end) return false;
@@ -74,6 +76,11 @@ class ForwardTile {
     }
   }
 
+  SL_INLINE void prefetch_output(int64_t row) const {
+    prefetch_row(plan_.out.template row<T>(0) + first_output_, plan_.out_row(row), plan_.out.width,
+                 kElements * sizeof(T));
+  }
+
   // A group reads too many rows at once for the processor to foresee.
   SL_INLINE void prefetch_entries(int64_t first) const {
     SL_UNROLL
@@ -115,9 +122,21 @@ class ForwardTile {
   Shape tile_;
 };
 
+// The loops prefetch for later entries only, and a small batch may have none.
+template <class T, class Index>
+void prefetch_first_entries(const ForwardPlan& plan, Range rows, Range outputs) {
+  const int64_t first = plan.x.offsets[rows.begin];
+  const int64_t end = std::min<int64_t>(first + plan.prefetch_distance, plan.x.offsets[rows.end]);
+  for (int64_t k = first; k < end; ++k) {
+    prefetch_row(plan.weight.row<T>(0) + outputs.begin, plan.x.indices.as<Index>()[k],
+                 plan.weight.width, outputs.size() * sizeof(T));
+  }
+}
+
 template <class T, class Index>
 bool forward_typed(const ForwardPlan& plan, Range rows, Range outputs) {
   constexpr int64_t kTileOutputs = kMaxTileVectors * kLanes<T>;
+  prefetch_first_entries<T, Index>(plan, rows, outputs);
   if (plan.out.width == 1) return forward_one_output<T, Index>(plan, rows);
   const bool sweeps = plan.sweeps && outputs.size() > kTileOutputs;
   const int64_t step = sweeps ? kMostSweptOutputs : kTileOutputs;

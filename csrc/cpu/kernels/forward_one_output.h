@@ -19,6 +19,8 @@ bool forward_one_output(const ForwardPlan& plan, Range rows) {
   const auto* indices = x.indices.as<Index>();
   const T* weight = plan.weight.row<T>(0);
   const int64_t last = x.offsets[rows.end];
+  const int64_t ahead = plan.prefetch_distance;
+  const int64_t prefetch_end = ahead > 0 ? x.nnz() - ahead : 0;
   T fetched[kWindow];
   Range window{0, 0};
 
@@ -34,6 +36,7 @@ bool forward_one_output(const ForwardPlan& plan, Range rows) {
           const int64_t column = read_once(indices[k + i]);
           if (!in_range(column, x.features)) [[unlikely]]
             return false;
+          if (k + i < prefetch_end) prefetch(row_address(weight, indices[k + i + ahead], 1));
           fetched[i] = weight[column];
         }
       }

@@ -13,12 +13,12 @@ namespace sl::cpu::SL_ISA {
 template <class T, class Shape>
 SL_INLINE void add_entries(const ScatterPlan& plan, const Entry<T>* entries, int64_t count,
                            Shape tile) {
-  constexpr int64_t kAhead = 32;
+  constexpr int64_t kAhead = 96;
   const int64_t width = std::is_same_v<Shape, ScalarTile<T>> ? 1 : plan.out.width;
   T* const out = plan.out.row<T>(0);
   const T* upstream = plan.upstream.row<T>(0);
   for (int64_t k = 0; k < count; ++k) {
-    prefetch_to_write(row_address(out, entries[std::min(k + kAhead, count - 1)].column, width));
+    prefetch(row_address(out, entries[std::min(k + kAhead, count - 1)].column, width));
     T* target = out + entries[k].column * width;
     const T* source = upstream + entries[k].row * width;
     const auto value = Shape::spread(entries[k].value);

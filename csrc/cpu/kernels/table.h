@@ -20,8 +20,11 @@ struct ForwardPlan {
   const int32_t* out_rows = nullptr;  // where each row's result goes, if not to the same row
   int64_t block_columns = 0;          // columns to take at a time; 0 for all
   int64_t prefetch_distance = 0;      // entries between a prefetch and its use; 0 for none
-  bool sweeps = false;                // read a wide weight row from end to end
-  bool bypasses_cache = false;        // a sweep may, if the output's rows are whole cache lines
+  bool prefetches_output = false;
+  bool sweeps = false;          // read a wide weight row from end to end
+  bool bypasses_cache = false;  // a sweep may, if the output's rows are whole cache lines
+
+  SL_INLINE int64_t out_row(int64_t row) const { return out_rows != nullptr ? out_rows[row] : row; }
 };
 
 // The scatter takes float32 or float64 rows of 1 to this many bytes.

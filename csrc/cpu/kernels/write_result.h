@@ -13,7 +13,7 @@ class Result {
   SL_INLINE Result(const ForwardPlan& plan, int64_t row, int64_t first_output)
       : alpha_(static_cast<Sum<T>>(plan.alpha)),
         beta_(static_cast<Sum<T>>(plan.beta)),
-        out_(plan.out.row<T>(plan.out_rows ? plan.out_rows[row] : row) + first_output) {
+        out_(plan.out.row<T>(plan.out_row(row)) + first_output) {
     if (plan.bias.rows > 0) bias_ = plan.bias.row<T>(plan.bias.rows > 1 ? row : 0) + first_output;
   }
 
