@@ -112,8 +112,16 @@ void Buckets::find_columns() {
   });
   for (int64_t bucket = 0; bucket < count_; ++bucket) {
     distinct_before_[bucket + 1] = distinct_before_[bucket] + static_cast<int32_t>(counts[bucket]);
-    most_distinct_ = std::max(most_distinct_, counts[bucket]);
   }
+}
+
+int64_t Buckets::most_distinct(int64_t part) const {
+  const Range own = buckets_of_part(part);
+  int32_t most = 0;
+  for (int64_t number = own.begin; number < own.end; ++number) {
+    most = std::max(most, distinct_before_[number + 1] - distinct_before_[number]);
+  }
+  return most;
 }
 
 Range Buckets::buckets_of_part(int64_t part) const {

@@ -15,9 +15,9 @@ class Buckets {
   // Throws MalformedBatch. Values with null data are left out.
   Buckets(const Rows& x, int threads);
 
-  // The number of distinct columns: in all, and in the bucket that has most.
+  // The number of distinct columns: in all, and in the bucket of a part that has most.
   int64_t distinct() const { return distinct_before_[count_]; }
-  int64_t most_distinct() const { return most_distinct_; }
+  int64_t most_distinct(int64_t part) const;
 
   // Calls body(bucket, part), which must not throw. A part is one thread's run of buckets.
   template <class Body>
@@ -39,7 +39,6 @@ class Buckets {
   Type type_;
   int shift_;
   int64_t count_;
-  int64_t most_distinct_ = 0;
   Scratch<int32_t> entries_before_;
   Scratch<int32_t> distinct_before_;
   Scratch<std::byte> entries_;

@@ -2,6 +2,7 @@
 // kernel multiplies it by the upstream gradient.
 #include <algorithm>
 #include <numeric>
+#include <vector>
 
 #include "cpu/buckets.h"
 #include "cpu/forward.h"
@@ -78,10 +79,13 @@ void multiply(const WeightGradient& op, const Buckets& buckets, const Matrix& ou
   if (out.width * size_of(sum_type(out.type)) > kNarrowSumBytes) {
     return multiply_transposed(op, buckets, out, is_dense, threads);
   }
-  const int64_t bytes_a_part = buckets.most_distinct() * kNarrowSumBytes;
-  const Scratch<std::byte> sums(buckets.parts() * bytes_a_part);
+  std::vector<int64_t> starts(buckets.parts() + 1);
+  for (int part = 0; part < buckets.parts(); ++part) {
+    starts[part + 1] = starts[part] + buckets.most_distinct(part) * kNarrowSumBytes;
+  }
+  const Scratch<std::byte> sums(starts.back());
   buckets.for_each([&](const Bucket& bucket, int64_t part) {
-    kernels().sum_bucket({op.upstream, op.alpha, out, is_dense, sums.data() + part * bytes_a_part},
+    kernels().sum_bucket({op.upstream, op.alpha, out, is_dense, sums.data() + starts[part]},
                          bucket);
   });
 }

@@ -34,7 +34,8 @@ class ForwardTile {
   // Long rows share many columns. A group of rows takes one block of columns at a time, so that
   // the block's weights stay in the core's cache. An unsorted row just waits for later blocks.
   bool by_column_blocks(Range rows) const {
-    constexpr int64_t kMostInAGroup = 256;
+    constexpr int64_t kMostInAGroup =
+        std::min<int64_t>(256, (64 << 10) / sizeof(Sums));  // of stack
     const int64_t groups = ceil_div(rows.size(), kMostInAGroup);
     const int32_t* offsets = plan_.x.offsets + rows.begin;
     Sums partial[kMostInAGroup];
