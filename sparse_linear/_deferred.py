@@ -38,8 +38,10 @@ class Backlog:
         self.optimizer = weakref.ref(optimizer)
         self._history = cpu_module.History(trained.second is not None)
         self._drifts = torch.frombuffer(self._history, dtype=torch.float64).view(-1, _DRIFT_NUMBERS)
-        stamps = parameter.new_zeros(len(parameter), dtype=torch.int32)
-        self._missed = Missed(stamps, self._drifts.to(parameter.device), 0)
+        self._device_drifts = self._drifts.to(parameter.device)
+        self._copied_steps = 0
+        self._is_within_a_step = False  # stays true after Ctrl-C, when stamps may be a step ahead
+        self._stamps = parameter.new_zeros(len(parameter), dtype=torch.int32)
         self.is_undisturbed = True  # read only by data-parallel training, which every rank does
         self._lock = threading.RLock()  # the collector may flush at any moment
         self._stream = torch.cuda.current_stream(parameter.device) if parameter.is_cuda else None
@@ -51,7 +53,9 @@ class Backlog:
         _watch_other_optimizers()
 
     def follows(self, trained: Trained) -> bool:
-        """Whether this is open, and on the same memory."""
+        """Whether this can take another step, on the same memory."""
+        if self._is_within_a_step:
+            return False
         ours = self.trained
         same_moments = ours.first is trained.first and ours.second is trained.second
         return self.is_open and same_moments and ours.weight.data_ptr() == trained.weight.data_ptr()
@@ -59,25 +63,24 @@ class Backlog:
     def step(self, gradient: RowSparse, rule: Rule) -> bool:
         """Updates the gradient's rows and defers the rest, unless the history refuses the step."""
         with self._lock:
-            stamps, drifts, steps = self._missed
-            self._catch_up(gradient.columns, mark=steps + 1)
+            self._is_within_a_step = True
+            self._catch_up(gradient.columns, mark=self._history.steps + 1)
             if not self._history.record(rule):
                 return False
-            if not drifts.is_cpu:
-                drifts[: steps + 1].copy_(self._drifts[: steps + 1])
-            self._missed = Missed(stamps, drifts, steps + 1)
+            self._copy_drifts_to_device()
             backend_for(self.trained.weight).update(self.trained, gradient, rule, False)
+            self._is_within_a_step = False
         return True
 
     def catch_up(self, indices: Tensor) -> None:
         with self._lock:
             if self.is_open:
-                self._catch_up(indices, self._missed.steps)
+                self._catch_up(indices, self._history.steps)
 
     def flush(self) -> None:
         with self._lock:
             if self.is_open:
-                self._catch_up(None, self._missed.steps)
+                self._catch_up(None, self._history.steps)
                 if self._stream is not None:
                     self._stream.synchronize()  # later readers will not know to wait for it
                 self.is_open = False
@@ -93,9 +96,14 @@ class Backlog:
             if stream != self._stream:
                 stream.wait_stream(self._stream)
                 self._stream = stream
-        backend_for(self.trained.weight, indices).catch_up(
-            self.trained, indices, self._missed, mark
-        )
+        self._copy_drifts_to_device()  # if Ctrl-C kept the step from it
+        missed = Missed(self._stamps, self._device_drifts, self._history.steps)
+        backend_for(self.trained.weight, indices).catch_up(self.trained, indices, missed, mark)
+
+    def _copy_drifts_to_device(self) -> None:
+        if not self._device_drifts.is_cpu and (steps := self._history.steps) != self._copied_steps:
+            self._device_drifts[:steps].copy_(self._drifts[:steps])
+            self._copied_steps = steps
 
 
 def catch_up(weight: Tensor, indices: Tensor) -> None:

@@ -14,23 +14,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from torch.utils._pytree import GetAttrKey, register_pytree_node
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-__all__ = [
-    "GetAttrKey",
-    "coo_indices",
-    "coo_values",
-    "current_stream_handle",
-    "default_collate_fn_map",
-    "fused_adagrad",
-    "fused_adam",
-    "fused_adamw",
-    "is_any_autocast_enabled",
-    "is_transforming",
-    "is_zero_tensor",
-    "not_compiled",
-    "outside_transforms",
-    "quiet_unless_observed",
-    "register_pytree_node",
-]
+__all__ = ["GetAttrKey", "default_collate_fn_map", "register_pytree_node"]  # only passed on
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

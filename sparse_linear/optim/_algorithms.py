@@ -14,10 +14,9 @@ from sparse_linear._backends import ORDINARY_TYPES
 from sparse_linear._native import cpu_module
 from sparse_linear._torch_private import fused_adagrad, fused_adam, fused_adamw
 from sparse_linear._update import Rule
-from sparse_linear.optim._optimizer import Group, Optimizer
+from sparse_linear.optim._optimizer import Group, Names, Optimizer
 
 Updates: TypeAlias = Literal["dense", "deferred", "lazy"]
-Names: TypeAlias = tuple[str | None, str | None, str | None]
 
 _UPDATES_DOC = """
     It takes dense and row-sparse gradients together. `updates` says what happens to the rows that

@@ -19,6 +19,7 @@ from sparse_linear.optim._gradient import as_matrix, rows_of
 
 Group: TypeAlias = dict[str, Any]
 State: TypeAlias = dict[str, Any]
+Names: TypeAlias = tuple[str | None, str | None, str | None]
 
 _CPU = torch.device("cpu")
 _UPDATES = ("dense", "deferred", "lazy")
@@ -46,7 +47,7 @@ class Optimizer(torch.optim.Optimizer):
         if updates == "deferred":  # now, or the first step would seem slow
             self._deferrable = _deferral.Owners()
 
-    def _moment_names(self, group: Group) -> tuple[str | None, str | None, str | None]:
+    def _moment_names(self, group: Group) -> Names:
         """The keys, in a parameter's state, of the moments of `Trained`."""
         raise NotImplementedError
 
@@ -154,11 +155,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def _step_rows(self, group: Group, parameter: Tensor, gradient: RowSparse) -> None:
         state, names = self.state[parameter], self._moment_names(group)
-        if self._COUNTS_STEPS:
-            step = int(cpu_module.increment(_step_counter(state, _CPU)))
-        else:
-            step = 1 if state.get(names[0]) is None else 2
-        rule = self._rule(group, step)
+        counter = _step_counter(state, _CPU) if self._COUNTS_STEPS else None
+        taken = state.get(names[0]) is not None if counter is None else counter.item()
+        rule = self._rule(group, int(taken) + 1)
         weight = parameter if parameter.is_contiguous() else parameter.contiguous()
         moments = [self._row_moment(group, state, name, weight) for name in names]
         trained = Trained(as_matrix(weight), *moments)
@@ -175,6 +174,8 @@ class Optimizer(torch.optim.Optimizer):
             backend_for(weight).update(trained, gradient, rule, every_row)
         if weight is not parameter:
             parameter.copy_(weight)
+        if counter is not None:  # last, so that a step which found no memory can be tried again
+            cpu_module.increment(counter)
 
     def _row_moment(
         self, group: Group, state: State, name: str | None, weight: Tensor

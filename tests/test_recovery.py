@@ -1,0 +1,150 @@
+"""Training goes on after Ctrl-C, and after a failed allocation."""
+
+import contextlib
+import itertools
+import linecache
+import multiprocessing
+import resource
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from support import batch_of
+
+import sparse_linear as sl
+from sparse_linear._native import cpu_module
+from sparse_linear.optim import _deferral
+
+PACKAGE = str(Path(sl.__file__).parent)
+
+
+class Run:
+    def __init__(self, updates, features=30, width=3, **options):
+        torch.manual_seed(0)
+        self.layer = sl.SparseLinear(features, width, dtype=torch.float64, **options)
+        self.optimizer = sl.optim.AdamW(self.layer.parameters(), lr=0.05, updates=updates)
+
+    def backward(self, x):
+        self.optimizer.zero_grad()
+        self.layer(x).square().sum().backward()
+
+    def train(self, batches):
+        for x in batches:
+            self.backward(x)
+            self.optimizer.step()
+        return self
+
+    def everything(self):
+        return self.layer.state_dict(), self.optimizer.state_dict()["state"]
+
+
+def is_interrupted(work, at_line):
+    """Raises KeyboardInterrupt as `work` reaches that many lines of the package."""
+    lines = itertools.count()
+
+    def trace(frame, event, _):
+        if not frame.f_code.co_filename.startswith(PACKAGE):
+            return None
+        # Tracing stops again at a `with` line just before its exit runs, which no signal can do.
+        is_leaving = event == "line" and source_line(frame).startswith("with ")
+        if event == "line" and not is_leaving and next(lines) == at_line:
+            raise KeyboardInterrupt
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        work()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(before)
+    return False
+
+
+def source_line(frame):
+    return linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    monkeypatch.setattr(_deferral, "pays", lambda *_: True)
+    monkeypatch.setattr(_deferral, "Owners", Everything)
+    return [batch_of([3, 2], 30) for _ in range(8)]
+
+
+class Everything:
+    """Spares each of the many runs a search of the heap."""
+
+    def is_only_our_weight(self, _):
+        return True
+
+
+@pytest.mark.parametrize("updates", ["dense", "deferred", "lazy"])
+def test_ctrl_c_anywhere_between_steps_changes_nothing(batches, updates):
+    want = Run(updates, sparse_grad=True).train(batches).everything()
+    for line in itertools.count():
+        run = Run(updates, sparse_grad=True).train(batches[:4])
+        if not is_interrupted(lambda run=run: (run.backward(batches[4]), run.everything()), line):
+            break
+        torch.testing.assert_close(run.train(batches[4:]).everything(), want, rtol=1e-6, atol=1e-6)
+    assert line > 100
+
+
+def test_ctrl_c_within_a_step_leaves_later_drift_right(batches):
+    for line in itertools.count():
+        deferring, flushed = runs = [Run("deferred", sparse_grad=True) for _ in range(2)]
+        for run in runs:  # SGD's drift is exact, so a flush changes nothing
+            run.optimizer = sl.optim.SGD(
+                run.layer.parameters(), 0.01, 0.9, 0, 1, updates="deferred"
+            )
+            run.train(batches[:4]).backward(batches[4])
+        if not all(is_interrupted(run.optimizer.step, line) for run in runs):
+            break
+        flushed.optimizer.flush()
+        got, want = (run.train(batches[5:]).everything() for run in (deferring, flushed))
+        torch.testing.assert_close(got, want)
+    assert line > 100
+
+
+@contextlib.contextmanager
+def running_out_of_memory(spare=8 << 20):
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + spare, limits[1]))
+    try:
+        with pytest.raises((MemoryError, RuntimeError), match=r"bad_alloc|allocate memory"):
+            yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+
+
+def train_through_failed_allocations():
+    """Each thing that fails needs more than the 64 MB that malloc may hold in reserve."""
+    small, tall, long = (batch_of(n, 300_000) for n in ([5] * 900, [0] * 400_000, [8_000_000]))
+    run, twin, dense = (Run("deferred", 300_000, 32, sparse_grad=s) for s in (True, True, False))
+    twin.train([small] * 2)
+    long_out, dense_out = run.layer(long).sum(), dense.layer(small).sum()
+    with running_out_of_memory():  # for the output
+        run.layer(tall)
+    with running_out_of_memory():  # for scratch space
+        long_out.backward()
+    with running_out_of_memory():  # for a dense gradient
+        dense_out.backward()
+    run.backward(small)
+    with running_out_of_memory():  # for the moments
+        run.optimizer.step()
+    torch.testing.assert_close(run.train([small] * 2).everything(), twin.everything())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce the limit")
+def test_a_failed_allocation_raises_and_loses_nothing():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        fresh.submit(train_through_failed_allocations).result()
+
+
+def test_an_impossible_block_raises():
+    with pytest.raises(MemoryError):
+        cpu_module.Block(2**60, True, 1)
