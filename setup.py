@@ -15,12 +15,8 @@ from setuptools.command.build_ext import build_ext
 
 def find_nvcc() -> str | None:
     home = environ.get("CUDA_HOME") or environ.get("CUDA_PATH")
-    places = [
-        environ.get("CUDACXX"),
-        home and f"{home}/bin/nvcc",
-        "nvcc",
-        "/usr/local/cuda/bin/nvcc",
-    ]
+    usual = [f"{home}/bin/nvcc", "nvcc"] if home else ["nvcc", "/usr/local/cuda/bin/nvcc"]
+    places = [environ.get("CUDACXX"), *usual]
     return next(filter(None, map(shutil.which, filter(None, places))), None)
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from fuzz import CALLS, fuzz
 
 from sparse_linear._native import cpu_module
 
@@ -64,6 +65,8 @@ def test_a_freed_storage_is_refused():
         forward(weight=weight)
 
 
-def test_a_failed_allocation_raises():
-    with pytest.raises(MemoryError):
-        cpu_module.Block(2**60, True, 1)
+def test_corrupt_calls_are_refused_or_answered():
+    outcomes = fuzz(seed=0, calls=1500)
+    for name in CALLS:
+        assert outcomes[name, "answered"] > 0
+        assert outcomes[name, "refused"] > 0

@@ -1,0 +1,189 @@
+"""Calls the native module with corrupt arguments. Under the sanitizers, a stray access aborts.
+
+Usage: python tests/fuzz.py SECONDS
+"""
+
+import collections
+import faulthandler
+import itertools
+import random
+import sys
+import time
+
+import torch
+from support import DTYPES, batch_of, integers
+
+from sparse_linear._native import cpu_module
+from sparse_linear._update import Rule, Trained
+
+REFUSALS = (
+    ValueError,
+    TypeError,
+    IndexError,
+    BufferError,
+    RuntimeError,
+)  # the last two are DLPack's
+EXTREMES = [-(2**63), -(2**32), -(2**31), -1, 0, 1, 2**31 - 1, 2**31, 2**32, 2**63 - 1]
+OTHER_TYPES = [*DTYPES, torch.int32, torch.int64, torch.int16, torch.bool, torch.complex64]
+
+
+class Case:
+    """Sound arguments, of sizes that between them reach every strategy."""
+
+    def __init__(self, rng):
+        self.rng = rng
+        self.width = rng.choice([0, 1, 1, 3, 8, 10, 16, 33, 128, 150, 1030])
+        self.features = rng.choice([1, 7, 300, 5000, 3_000_000 // max(self.width, 4)])
+        self.rows = rng.choice([0, 1, 5, 60, 700])
+        longest = min(rng.choice([1, 8, 60, 3000]), 60_000 // max(self.rows, 1))
+        self.dtype = rng.choice(DTYPES)
+        lengths = [rng.randint(0, longest) for _ in range(self.rows)]
+        index_type = rng.choice([torch.int32, torch.int64])
+        self.x = batch_of(lengths, self.features, index_type=index_type, dtype=self.dtype)
+        self.structure = [self.x.offsets, self.x.indices]
+        self.batch = [*self.structure, self.x.values]
+        self.threads = rng.randint(1, 3)
+
+    def matrix(self, rows, dtype=None):
+        return torch.zeros(rows, self.width, dtype=dtype or self.dtype)
+
+    def trained(self):
+        wide = torch.promote_types(self.dtype, torch.float32)
+        moments = [self.rng.choice([None, self.matrix(self.features, wide)]) for _ in range(2)]
+        return Trained(self.matrix(self.features), *moments)
+
+    def allocator(self, make):
+        """It lies now and then."""
+        return lambda count: (
+            corrupt(make(count), self.rng) if self.rng.random() < 0.2 else make(count)
+        )
+
+
+def validate(c):
+    return [*c.structure, c.features, c.threads]
+
+
+def forward(c):
+    bias = c.rng.choice([None, c.matrix(1), c.matrix(c.rows)])
+    return [*c.batch, c.matrix(c.features), bias, c.matrix(c.rows), 1.0, 1.0, c.threads]
+
+
+def weight_gradient(c):
+    alpha = c.rng.choice([1.0, 2.0])
+    return [*c.batch, c.features, c.matrix(c.rows), c.matrix(c.features), alpha, c.threads]
+
+
+def sparse_weight_gradient(c):
+    allocate = c.allocator(lambda count: (torch.empty(count, dtype=torch.int64), c.matrix(count)))
+    return [*c.batch, c.features, c.matrix(c.rows), allocate, 1.0, c.threads]
+
+
+def values_gradient(c):
+    return [*c.structure, c.matrix(c.rows), c.matrix(c.features), c.x.values, 1.0, c.threads]
+
+
+def bias_gradient(c):
+    return [c.matrix(c.rows), c.matrix(1)[0], 1.0, c.threads]
+
+
+def gather_rows(c):
+    rows = torch.randint(max(c.rows, 1), (c.rng.randint(0, 9),))
+    allocate = c.allocator(lambda count: tuple(part.new_empty(count) for part in c.batch[1:]))
+    return [*c.batch, rows, rows.new_empty(len(rows) + 1), allocate]
+
+
+def is_ascending(c):
+    return [c.x.indices.long().unique(), c.features]
+
+
+def update(c):
+    columns, every_row = c.x.indices.long().unique(), c.rng.random() < 0.5
+    return [c.trained(), columns, c.matrix(len(columns)), Rule(0.1, 1.0), every_row, c.threads]
+
+
+def catch_up(c):
+    stamps, drifts = integers(c.features, dtype=torch.int32), torch.ones(3, 9, dtype=torch.float64)
+    return [c.trained(), c.rng.choice([None, c.x.indices]), stamps, drifts, 3, 4, c.threads]
+
+
+CALLS = {
+    make.__name__: make
+    for make in (
+        *(validate, forward, weight_gradient, sparse_weight_gradient, values_gradient),
+        *(bias_gradient, gather_rows, is_ascending, update, catch_up),
+    )
+}
+
+
+def with_wrong_numbers(tensor, rng):
+    numbers = tensor.flatten().long().clone()
+    if len(numbers) == 0 or rng.random() < 0.2:
+        numbers = numbers[torch.randperm(len(numbers))]
+    else:
+        near = [int(numbers.max()) % 2**62 + by for by in (1, 2, 64)]
+        for _ in range(rng.choice([1, 1, 20])):
+            numbers[rng.choice([0, -1, rng.randrange(len(numbers))])] = rng.choice(EXTREMES + near)
+    return numbers.to(tensor.dtype).view(tensor.shape)
+
+
+def with_wrong_form(tensor, rng):
+    tensor = torch.atleast_1d(tensor)
+    changes = [
+        lambda: tensor[:-1].clone(),
+        lambda: tensor[..., :-1].clone(),
+        lambda: tensor[:0].clone(),
+        lambda: torch.cat([tensor, tensor[:1]]),
+        lambda: tensor.real.to(rng.choice(OTHER_TYPES)),
+        lambda: tensor.transpose(0, -1),
+        lambda: tensor.flatten(),
+        lambda: tensor[None],
+        lambda: tensor.new_zeros(1).expand(tensor.shape),
+        lambda: tensor.new_zeros(()),
+        lambda: tensor.to("meta"),
+        lambda: None,
+    ]
+    return rng.choice(changes)()
+
+
+def corrupt(argument, rng):
+    if isinstance(argument, tuple) and argument:
+        at = rng.randrange(len(argument))
+        middle = [corrupt(argument[at], rng)] if rng.random() < 0.95 else []
+        return (*argument[:at], *middle, *argument[at + 1 :])
+    if isinstance(argument, torch.Tensor) and not argument.is_meta:
+        holds_indices = argument.dtype in (torch.int32, torch.int64)
+        change = with_wrong_numbers if holds_indices and rng.random() < 0.75 else with_wrong_form
+        return change(argument, rng)
+    if type(argument) is int:
+        return rng.choice([*EXTREMES, argument - 1, argument + 1])
+    return rng.choice([argument, float("nan"), None])
+
+
+def fuzz(seed, calls):
+    """Counts the outcomes. Any exception but a refusal passes through."""
+    rng, outcomes = random.Random(seed), collections.Counter()
+    torch.manual_seed(seed)
+    for _ in range(calls):
+        cpu_module.use_instruction_set(rng.choice(cpu_module.instruction_sets()))
+        name = rng.choice(list(CALLS))
+        arguments = CALLS[name](Case(rng))
+        for _ in range(rng.choice([0, 1, 1, 1, 2, 3])):
+            at = rng.choice([rng.randrange(2), rng.randrange(len(arguments))])
+            arguments[at] = corrupt(arguments[at], rng)
+        try:
+            getattr(cpu_module, name)(*arguments)
+            outcomes[name, "answered"] += 1
+        except REFUSALS:
+            outcomes[name, "refused"] += 1
+    return outcomes
+
+
+if __name__ == "__main__":
+    faulthandler.enable()
+    deadline, total = time.monotonic() + float(sys.argv[1]), collections.Counter()
+    for seed in itertools.takewhile(lambda _: time.monotonic() < deadline, itertools.count()):
+        print("seed", seed, end="\r", flush=True)
+        total += fuzz(seed, 500)
+    for (name, outcome), count in sorted(total.items()):
+        print(f"{name:24}{outcome:10}{count:8,}")
+    print(f"{total.total():,} calls to {cpu_module.__file__}")
