@@ -1,5 +1,6 @@
 """SparseLinear, and the ways to do its work with stock PyTorch."""
 
+from importlib.util import find_spec
 from typing import Any
 
 import scipy.sparse as sp
@@ -28,14 +29,15 @@ class Contender(nn.Module):
         return like_weight
 
     def parts(self, x: sp.csr_array) -> list[Tensor]:
-        return [torch.from_numpy(a).to(self.bias.device) for a in (x.indptr, x.indices, x.data)]
+        offsets, indices, values = map(torch.from_numpy, (x.indptr, x.indices, x.data))
+        return [offsets.to(self.bias.device), indices.to(self.bias.device), values.to(self.bias)]
 
 
 class Ours(Contender):
     sparse_grad = False
 
     def convert(self, x: sp.csr_array) -> sl.SparseBatch:
-        return sl.as_batch(x).to(self.bias.device)
+        return sl.as_batch(x).to(self.bias.device, self.bias.dtype)
 
     def forward(self, x: sl.SparseBatch) -> Tensor:
         return sl.addmm(self.bias, x, self.weight, sparse_grad=self.sparse_grad)
@@ -104,6 +106,31 @@ class EmbeddingBag(Contender):
             indices, self.weight, offsets, per_sample_weights=values, **options
         )
         return bags.add_(self.bias)
+
+
+class FusedTable(Contender):
+    """FBGEMM's table, which applies Adagrad inside backward. It needs fbgemm-gpu-cpu."""
+
+    def __init__(self, weight: Tensor, bias: Tensor, eps: float) -> None:
+        from fbgemm_gpu import split_table_batched_embeddings_ops_training as tables
+
+        super().__init__(weight[:0], bias)
+        place = (tables.EmbeddingLocation.HOST, tables.ComputeDevice.CPU)
+        self.table = tables.SplitTableBatchedEmbeddingBagsCodegen(
+            [(*weight.shape, *place)], optimizer=tables.OptimType.EXACT_ADAGRAD, eps=eps
+        )
+        self.table.split_embedding_weights()[0].copy_(weight)
+
+    @staticmethod
+    def can_hold(weight: Tensor) -> bool:
+        return weight.is_cpu and weight.shape[1] % 4 == 0 and find_spec("fbgemm_gpu") is not None
+
+    def convert(self, x: sp.csr_array) -> list[Tensor]:
+        return self.parts(x)
+
+    def forward(self, x: list[Tensor]) -> Tensor:
+        offsets, indices, values = x
+        return self.table(indices, offsets, values) + self.bias
 
 
 class DenseGemm(AddmmCsr):

@@ -47,7 +47,7 @@ def leaving_out_on_failure(name: str, ours: str) -> Iterator[None]:
     """A peer may be wrong, out of memory or not implemented. We may not."""
     try:
         yield
-    except RuntimeError as error:
+    except (RuntimeError, TypeError) as error:
         if name == ours:
             raise
         print(f"{name} is left out: {error}")
@@ -108,6 +108,8 @@ def print_race(race: Row) -> None:
 def run_races(of_each_workload: Iterable[list[Row]], options: argparse.Namespace) -> None:
     races: list[Row] = []
     for more in of_each_workload:
+        for race in more:
+            print_race(race)
         races += more
         save({"races": races}, options)  # in case a later one is interrupted
     modes = list(dict.fromkeys(race["mode"] for race in races))
@@ -120,9 +122,19 @@ def run_races(of_each_workload: Iterable[list[Row]], options: argparse.Namespace
     }
     print("\nThe fastest peer's time over ours")
     rows = (ratios | {"geometric mean": means}).items()
-    print_table([["", *modes], *([name, *(f"{r[m]:.2f}" for m in modes)] for name, r in rows)])
+    cells = ([name, *(f"{r[m]:.2f}" if m in r else "-" for m in modes)] for name, r in rows)
+    print_table([["", *modes], *cells])
     save({"races": races, "geometric_means": means}, options)
     print_machine(options.device)
+
+
+def sweep(title: str, along: str, points: list[float], unit: str, lines: Row) -> Row:
+    """Each of `lines` has a measurement, in `unit`, for each of `points`."""
+    print(f"\n{title}, {unit}")
+    numbers = zip(points, *lines.values(), strict=True)
+    cells = ([f"{point:,.8g}", *(f"{y:,.2f}" for y in ys)] for point, *ys in numbers)
+    print_table([[along, *lines], *cells])
+    return {"title": title, "along": along, "points": points, "unit": unit, "lines": lines}
 
 
 def print_machine(device: torch.device) -> None:

@@ -1,7 +1,8 @@
 """Times whole training steps, from a SciPy batch to updated weights, beside stock PyTorch.
 
-Peers use torch.optim's fused dense optimizer or, where it has one, its sparse one. Deferred AdamW
-is charged its mean over all the batches, with the final flush. Run it on an idle machine.
+Peers use torch.optim's fused dense optimizer or, where it has one, its sparse one. FBGEMM's fused
+table joins them if it is installed. Deferred AdamW is charged its mean over all the batches, with
+the final flush. Run it on an idle machine.
 """
 
 import fair_start  # noqa: F401
@@ -15,7 +16,7 @@ import report
 import scipy.sparse as sp
 import torch
 import workloads
-from layers import CONTENDERS, OURS, Contender, EmbeddingBag, can_run
+from layers import CONTENDERS, OURS, Contender, EmbeddingBag, FusedTable, can_run
 from measure import Task, require_close
 from torch import Tensor, nn
 from workloads import Workload
@@ -51,6 +52,9 @@ def peers(mode: str, load: Workload, weight: Tensor, bias: Tensor) -> Iterator[t
         sparse = torch.optim.SparseAdam if mode == "lazy Adam" else stock
         optimizers = [sparse([bag.weight], eps=EPS), stock([bag.bias], **options)]
         yield "EmbeddingBag, sparse", (bag, optimizers)
+    if mode == "Adagrad" and FusedTable.can_hold(weight):
+        table = FusedTable(weight, bias, EPS)
+        yield "FBGEMM's fused table", (table, [stock([table.bias], **options)])
     for name, kind in CONTENDERS.items():
         if name != OURS and can_run(kind, load.rows, load.features, weight.device):
             layer = kind(weight, bias)
@@ -95,9 +99,7 @@ def race(load: Workload, mode: str, options: argparse.Namespace) -> report.Row:
         if seconds[name] == min(seconds.values()):
             tasks = {OURS: tasks[OURS], name: task}
     finalists = measure.race(tasks, load.batches, options.seconds, device)
-    result = report.ranked(load.describe() | {"mode": mode}, finalists, {}, OURS)
-    report.print_race(result)
-    return result
+    return report.ranked(load.describe() | {"mode": mode}, finalists, {}, OURS)
 
 
 def main() -> None:

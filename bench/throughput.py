@@ -8,6 +8,7 @@ import fair_start  # noqa: F401
 
 # isort: split
 import argparse
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -39,10 +40,10 @@ def new_task(name: str, mode: str, sizes: tuple[int, int, int], device: torch.de
     return task_of(layer, mode, ones(rows, width))
 
 
-def checked_layers(load: Workload, upstream: Tensor) -> dict[str, Contender]:
-    weight, bias = torch.randn(load.features, load.width), torch.randn(load.width)
-    x, gradient = load.batches[0], upstream.cpu().numpy()
-    product, of_weight = x @ weight.numpy() + bias.numpy(), x.T @ gradient
+def checked_layers(load: Workload, upstream: Tensor, names: Iterable[str]) -> dict[str, Contender]:
+    weight, bias = (torch.randn(*rows, load.width).to(load.dtype) for rows in ([load.features], []))
+    x, gradient = load.batches[0], upstream.float().cpu().numpy()
+    product, of_weight = x @ weight.float().numpy() + bias.float().numpy(), x.T @ gradient
 
     def check(layer: Contender) -> Contender:
         out = layer(layer.convert(x))
@@ -55,37 +56,41 @@ def checked_layers(load: Workload, upstream: Tensor) -> dict[str, Contender]:
         return layer
 
     layers = {}
-    for name, kind in CONTENDERS.items():
+    for name in names:
+        kind = CONTENDERS[name]
         if can_run(kind, load.rows, load.features, upstream.device):
             with report.leaving_out_on_failure(name, OURS):
                 layers[name] = check(kind(weight, bias).to(upstream.device))
     return layers
 
 
-def benchmark(load: Workload, options: argparse.Namespace) -> list[report.Row]:
+def races(
+    load: Workload, options: argparse.Namespace, names: Iterable[str] = CONTENDERS, *, weigh: bool
+) -> list[report.Row]:
+    """One for each mode. With `weigh`, they also measure peak memory."""
     torch.manual_seed(0)
     device, sizes = options.device, (load.rows, load.features, load.width)
-    upstream = torch.randn(load.rows, load.width, device=device)
+    upstream = torch.randn(load.rows, load.width, device=device).to(load.dtype)
     report.progress(f"{load.name}: checking answers")
-    layers = checked_layers(load, upstream)
-    races = []
+    layers = checked_layers(load, upstream, names)
+    results = []
     for mode in MODES:
         report.progress(f"{load.name}: timing {mode}")
         tasks = {name: task_of(layer, mode, upstream) for name, layer in layers.items()}
         with torch.set_grad_enabled(mode != "forward"):
             seconds = measure.race(tasks, load.batches, options.seconds, device)
-        makers = {name: partial(new_task, name, mode, sizes, device) for name in layers}
+        makers = {name: partial(new_task, name, mode, sizes, device) for name in layers if weigh}
         peaks = {n: measure.peak_bytes(make, load.batches[0], device) for n, make in makers.items()}
-        races.append(report.ranked(load.describe() | {"mode": mode}, seconds, peaks, OURS))
-        report.print_race(races[-1])
-    return races
+        results.append(report.ranked(load.describe() | {"mode": mode}, seconds, peaks, OURS))
+    return results
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     workloads.add_arguments(parser)
     options = report.parse(parser)
-    report.run_races((benchmark(load, options) for load in workloads.chosen(options)), options)
+    loads = workloads.chosen(options)
+    report.run_races((races(load, options, weigh=True) for load in loads), options)
 
 
 if __name__ == "__main__":

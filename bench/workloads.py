@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import scipy.sparse as sp
+import torch
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))  # for data_files
 
@@ -20,6 +21,7 @@ class Shape:
     width: int
     skew: float  # the column of rank r is drawn in proportion to r ** -skew
     ragged: bool = False  # documents vary in length; records with fixed fields do not
+    first_row: int = 0  # entries to draw for each batch's first row, if not as for the others
 
 
 SHAPES = {
@@ -40,6 +42,7 @@ class Workload:
     name: str
     batches: list[sp.csr_array]  # used in rotation, so that no one batch stays in the cache
     width: int
+    dtype: torch.dtype = torch.float32
 
     @property
     def rows(self) -> int:
@@ -61,6 +64,8 @@ def synthetic(name: str, shape: Shape, count: int) -> Workload:
     lengths = np.full(count * shape.rows, shape.per_row)
     if shape.ragged:
         lengths = np.ceil(random.gamma(2.5, shape.per_row / 2, len(lengths))).astype(int)
+    if shape.first_row:
+        lengths[:: shape.rows] = shape.first_row
     columns = random.choice(shape.features, lengths.sum(), p=popularity / popularity.sum())
     values = random.uniform(0.1, 1.1, len(columns)).astype(np.float32)
     offsets = np.append(0, lengths.cumsum())

@@ -1,15 +1,12 @@
-"""The examples and the benchmarks, run small."""
+"""The text example, run small, and the readers of its files."""
 
 import codecs
 import gzip
-import json
-import math
 import re
 
 import numpy as np
 import pytest
 import scipy.sparse as sp
-import torch
 from support import run_python
 
 LIBSVM = b"1 1:0.5 3:2\n-1 2:1\n1 3:4\n"
@@ -31,18 +28,6 @@ def test_text_classifier_follows_the_dense_loss_curve(tmp_path):
     ).stdout
     assert float(re.search(r"gap in loss: (\S+)", printed)[1]) < 1e-4
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_loading_benchmark_checks_and_times_each_loader():
-    printed = run_python("bench/loading.py", "--rows=300", "--seconds=0.01").stdout
-    assert len(re.findall(r"(SparseLoader|loop|Dataset) +(300|3,000) ", printed)) == 5
-
-
-def test_step_benchmark_runs_each_optimizer(tmp_path):
-    options = ("--rows=8", "--seconds=0.01", "--device=cpu", f"--json={tmp_path}/results.json")
-    assert "left out" not in run_python("bench/step.py", "onehot", *options).stdout
-    means = json.loads((tmp_path / "results.json").read_text())["geometric_means"]
-    assert list(means) == ["lazy Adam", "Adagrad", "AdamW"]
 
 
 @pytest.mark.parametrize(
@@ -86,25 +71,3 @@ def test_bad_files_name_the_cause(script, tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(script("data_files").DataError, match=message):
         script("text_data").from_files(tmp_path / name, None, None)
-
-
-def test_throughput_reports_every_contender(script, tmp_path):
-    data, results = tmp_path / "x.txt", tmp_path / "results.json"
-    data.write_bytes(LIBSVM)
-    options = ("--rows=8", "--seconds=0.01", "--device=cpu", f"--json={results}")
-    printed = run_python("bench/throughput.py", "onehot", f"--data={data}", *options).stdout
-    races = json.loads(results.read_text())["races"]
-    assert [race["workload"] for race in races] == ["x.txt", "x.txt", "onehot", "onehot"]
-    for race in races:
-        seconds = {name: result["seconds"] for name, result in race["contenders"].items()}
-        assert seconds.keys() == script("layers").CONTENDERS.keys()
-        assert race["ratio"] == seconds[race["fastest_peer"]] / seconds["SparseLinear"]
-    assert "geometric mean" in printed
-
-
-@pytest.mark.parametrize("wrong", [math.nan, 1.01])
-def test_benchmarks_stop_at_one_wrong_element(script, wrong):
-    got = torch.ones(1000, 10)
-    got[500, 5] = wrong
-    with pytest.raises(RuntimeError, match="is wrong"):
-        script("measure").require_close("it", got, np.ones((1000, 10)))
