@@ -12,8 +12,12 @@ from torch.testing import assert_close
 import sparse_linear as sl
 from sparse_linear import _deferred, _traced
 
-# PyTorch's compiler and forward AD use deprecated parts of PyTorch.
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+# PyTorch's compiler and forward AD warn about what they themselves do.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning:torch",
+    "ignore:`torch.jit.* is deprecated:FutureWarning",
+    "ignore:The .grad attribute of a Tensor that is not a leaf:UserWarning:torch",
+)
 
 
 @pytest.fixture(autouse=True)
@@ -91,7 +95,6 @@ def test_other_inputs_break_the_graph_and_work(convert):
         assert_close(results(compiled, x), results(model, x))
 
 
-@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
 def test_sparse_gradients_and_deferred_rows():
     def step(model, optimizer, x):
         optimizer.zero_grad()
