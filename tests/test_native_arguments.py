@@ -53,6 +53,12 @@ def test_bad_arguments_are_named(name, value):
         forward(**{name: value})
 
 
+def test_an_absurd_number_of_threads_is_capped():
+    offsets, sums = torch.arange(50_001), torch.empty(50_000, 4)
+    batch = {"offsets": offsets, "indices": offsets[1:] % 3, "values": torch.ones(50_000)}
+    assert forward(**batch, out=sums, threads=2**31 - 1).eq(2).all()
+
+
 def test_other_objects_are_refused():
     with pytest.raises(TypeError, match=r"torch\.Tensor"):
         forward(weight=[[1.0]])

@@ -2,6 +2,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
+
 #include "bindings/optimizer_arguments.h"
 #include "core/history.h"
 #include "cpu/gather_rows.h"
@@ -22,9 +24,11 @@ class Call {
   const int threads;
 
  private:
+  static constexpr int kMostThreads = 256;  // OpenMP ends the process if it cannot make a team
+
   static int checked(int requested) {
     require(requested > 0, "threads", "be positive");
-    return requested;
+    return std::min(requested, kMostThreads);
   }
   py::gil_scoped_release unlocked_;
 };
