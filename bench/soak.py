@@ -53,8 +53,8 @@ def main() -> None:
     points = [options.steps // READINGS * (number + 1) for number in range(READINGS)]
     report.save({"sweeps": [report.sweep("memory", "steps", points, "MB", lines)]}, options)
     for name, line in lines.items():
-        if (growth := line[-1] - line[0]) > MOST_GROWTH_MB:
-            sys.exit(f"error: with {name}, memory grew by {growth:.1f} MB after the first reading")
+        if (growth := line[-1] - min(line)) > MOST_GROWTH_MB:
+            sys.exit(f"error: with {name}, memory grew by {growth:.1f} MB from its lowest")
 
 
 if __name__ == "__main__":
