@@ -36,7 +36,7 @@
 
 #define SL_CPU_SUPPORTS(feature) (__builtin_cpu_supports(feature) != 0)
 
-#if defined(__SANITIZE_ADDRESS__)
+#ifdef __SANITIZE_ADDRESS__
 #define SL_ADDRESS_SANITIZER
 #elif defined(__has_feature)
 #if __has_feature(address_sanitizer)
