@@ -108,7 +108,7 @@ class EmbeddingBag(Contender):
         return bags.add_(self.bias)
 
 
-class FusedTable(Contender):
+class FusedTable(EmbeddingBag):
     """FBGEMM's table, which applies Adagrad inside backward. It needs fbgemm-gpu-cpu."""
 
     def __init__(self, weight: Tensor, bias: Tensor, eps: float) -> None:
@@ -124,9 +124,6 @@ class FusedTable(Contender):
     @staticmethod
     def can_hold(weight: Tensor) -> bool:
         return weight.is_cpu and weight.shape[1] % 4 == 0 and find_spec("fbgemm_gpu") is not None
-
-    def convert(self, x: sp.csr_array) -> list[Tensor]:
-        return self.parts(x)
 
     def forward(self, x: list[Tensor]) -> Tensor:
         offsets, indices, values = x

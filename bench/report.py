@@ -47,7 +47,7 @@ def leaving_out_on_failure(name: str, ours: str) -> Iterator[None]:
     """A peer may be wrong, out of memory or not implemented. We may not."""
     try:
         yield
-    except (RuntimeError, TypeError) as error:
+    except RuntimeError as error:
         if name == ours:
             raise
         print(f"{name} is left out: {error}")

@@ -1,7 +1,6 @@
 #include "cpu/buckets.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "core/arithmetic.h"
 

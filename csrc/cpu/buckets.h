@@ -12,7 +12,7 @@ namespace sl::cpu {
 // to its columns. Time and memory follow the entries, however many features there are.
 class Buckets {
  public:
-  // Throws MalformedBatch. Values with null data are left out.
+  // Throws MalformedBatch.
   Buckets(const Rows& x, int threads);
 
   // The number of distinct columns: in all, and in the bucket of a part that has most.

@@ -29,14 +29,13 @@ void scatter(const Rows& x, const Matrix& upstream, const Matrix& out, int threa
 }
 
 // A counting sort by slot, which keeps a column's entries in their stored order. It writes where
-// each column ends, counting the bucket's entries from `first`.
+// each column ends among the entries of all buckets.
 template <class T>
-void transpose_bucket(const Bucket& bucket, int32_t first, int32_t* ends, int32_t* rows,
-                      T* values) {
+void transpose_bucket(const Bucket& bucket, int32_t* ends, int32_t* rows, T* values) {
   const auto* entries = static_cast<const Entry<T>*>(bucket.entries);
   std::fill_n(ends, bucket.distinct, 0);
   for (int64_t k = 0; k < bucket.size; ++k) ++ends[bucket.slots[k]];
-  std::exclusive_scan(ends, ends + bucket.distinct, ends, first);
+  std::exclusive_scan(ends, ends + bucket.distinct, ends, bucket.entries_before);
   for (int64_t k = 0; k < bucket.size; ++k) {
     const int32_t place = ends[bucket.slots[k]]++;
     rows[place] = entries[k].row;
@@ -58,8 +57,8 @@ void multiply_transposed(const WeightGradient& op, const Buckets& buckets, const
     if (is_dense)
       std::copy_n(bucket.columns, bucket.distinct, columns.data() + bucket.distinct_before);
     with_real_type(out.type, [&]<class T>(T) {
-      transpose_bucket(bucket, bucket.entries_before, offsets.data() + bucket.distinct_before + 1,
-                       rows.data(), values.as<T>());
+      transpose_bucket(bucket, offsets.data() + bucket.distinct_before + 1, rows.data(),
+                       values.as<T>());
     });
   });
   const Rows transposed{

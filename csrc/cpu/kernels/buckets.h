@@ -44,7 +44,7 @@ bool move_typed(const Distribution plan, Range entries) {
       prefetch_to_write(reinterpret_cast<uintptr_t>(entry) + kBytesAhead);  // from another core
       entry->column = static_cast<int32_t>(column);
       entry->row = static_cast<int32_t>(row);
-      if (values != nullptr) entry->value = values[k];
+      entry->value = values[k];
     }
   }
   return true;
