@@ -30,14 +30,14 @@ SPARSE_LINEAR_CUDA=1 stage build 100 "$python" setup.py \
 # Every test and benchmark fails if the kernels fell back.
 tests=(env OMP_NUM_THREADS=4 "$python" -m pytest -q --tb=short -p no:cacheprovider)
 stage tests 150 "${tests[@]}" -k "cuda and not emulator and not every_width" \
-  tests/test_cuda_{streams,kernels}.py \
-  tests/test_{kernels,properties,inputs,addmm,gradients,optimizers,deferred}.py &
-stage widths 150 "${tests[@]}" -k "cuda and every_width" tests/test_kernels.py &
+  tests/backends/test_{cuda_streams,cuda_kernels,kernels,properties}.py tests/batch/test_inputs.py \
+  tests/ops/test_{addmm,gradients}.py tests/optim tests/training/test_deferred.py &
+stage widths 150 "${tests[@]}" -k "cuda and every_width" tests/backends/test_kernels.py &
 wait
 
 # Without PyTorch's cache every tensor is its own allocation, whose bounds memcheck can see.
 sanitizer=(env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode=1)
-small_cases=("${tests[@]:2}" tests/test_cuda_kernels.py -k "not emulator and (forward or bad)")
+small_cases=("${tests[@]:2}" tests/backends/test_cuda_kernels.py -k "not emulator and (forward or bad)")
 stage memcheck 70 "${sanitizer[@]}" --tool=memcheck --report-api-errors=no "${small_cases[@]}" &
 stage racecheck 70 "${sanitizer[@]}" --tool=racecheck --kernel-name kns=sl4cuda "${small_cases[@]}" &
 wait

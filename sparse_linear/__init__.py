@@ -5,13 +5,14 @@ import pkgutil
 # Inside a checkout this folder shadows the installed package, which holds the native modules.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from sparse_linear import _released_paths as _released_paths
 from sparse_linear import data, distributed, export, optim
 from sparse_linear._batch import SparseBatch
-from sparse_linear._convert import as_batch
-from sparse_linear._encode import multi_hot, one_hot
-from sparse_linear._functional import addmm
+from sparse_linear._batch.conversion import as_batch
+from sparse_linear._batch.encoders import multi_hot, one_hot
+from sparse_linear._batch.operations import cat, dropout, normalize
 from sparse_linear._layer import SparseLinear
-from sparse_linear._operations import cat, dropout, normalize
+from sparse_linear._ops.addmm import addmm
 from sparse_linear._version import __version__
 
 __all__ = [

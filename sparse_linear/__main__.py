@@ -7,7 +7,7 @@ import scipy
 import torch
 
 from sparse_linear import __version__
-from sparse_linear._backends import cuda_check
+from sparse_linear._backends import self_check
 from sparse_linear._native import cpu_module
 
 
@@ -22,7 +22,7 @@ def main() -> None:
         "native module": cpu_module.__file__,
         "instruction set": f"{cpu_module.instruction_set()} (available: {available})",
         "threads": torch.get_num_threads(),
-        "CUDA kernels": cuda_check.status(),
+        "CUDA kernels": self_check.status(),
     }
     for name, fact in facts.items():
         print(f"{name:17}{fact}")

@@ -2,7 +2,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from sparse_linear._update import Rule, Trained
+from sparse_linear._backends.arguments import Rule, Trained
 
 class MalformedBatch(ValueError): ...
 

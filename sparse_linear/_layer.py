@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from sparse_linear import _deferred
-from sparse_linear._convert import Input
-from sparse_linear._functional import WEIGHT_TYPES, addmm
-from sparse_linear._memory import on_huge_pages
-from sparse_linear._torch_private import DataParallelWithSparse, running_data_parallel
-from sparse_linear._validation import check_extent
+from sparse_linear._backends.arguments import WEIGHT_TYPES
+from sparse_linear._batch.conversion import Input
+from sparse_linear._batch.memory import on_huge_pages
+from sparse_linear._batch.validation import check_extent
+from sparse_linear._compat import DataParallelWithSparse, running_data_parallel
+from sparse_linear._ops.addmm import addmm
+from sparse_linear._training import backlog as _deferred
 
 # A square weight's shape cannot show which way round it is, so this buffer's presence does.
 _MARKER = "weight_is_in_by_out"

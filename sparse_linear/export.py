@@ -17,9 +17,9 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from sparse_linear._batch import PARTS, SparseBatch, fixed_sizes, with_fixed_sizes
-from sparse_linear._convert import Input, as_batch
-from sparse_linear._torch_private import sizes_not_specialized
+from sparse_linear._batch.batch import PARTS, SparseBatch, fixed_sizes, with_fixed_sizes
+from sparse_linear._batch.conversion import Input, as_batch
+from sparse_linear._compat import sizes_not_specialized
 
 __all__ = ["to_mlir", "to_onnx", "to_program"]
 

@@ -26,7 +26,7 @@ CPU = torch.device("cpu")
 INSTRUCTION_SETS = cpu_module.instruction_sets()
 CUDA_KERNELS = ["emulator", "cuda"] if torch.cuda.is_available() else ["emulator"]
 
-collect_ignore = [] if torch.cuda.is_available() else ["test_cuda_streams.py"]
+collect_ignore = [] if torch.cuda.is_available() else ["backends/test_cuda_streams.py"]
 
 
 @pytest.fixture(autouse=True)

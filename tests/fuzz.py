@@ -13,8 +13,8 @@ import time
 import torch
 from support import DTYPES, batch_of, integers
 
+from sparse_linear._backends.arguments import Rule, Trained
 from sparse_linear._native import cpu_module
-from sparse_linear._update import Rule, Trained
 
 REFUSALS = (
     ValueError,

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel as StockParallel
 from torch.testing import assert_close
 
 import sparse_linear as sl
-from sparse_linear import _deferred
+from sparse_linear._training import backlog as _deferred
 from sparse_linear.distributed import DistributedDataParallel
 
 RANK, FOLDER = int(sys.argv[1]), Path(sys.argv[2])

@@ -1,4 +1,4 @@
-// Checked views of an optimizer's arguments. Tuples are those of sparse_linear/_update.py.
+// Checked views of an optimizer's arguments. Tuples are those of sparse_linear/_backends/arguments.py.
 #pragma once
 
 #include "bindings/arguments.h"

@@ -6,10 +6,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from sparse_linear._backends import cpu, cuda_check, reference
+from sparse_linear._backends import cpu, reference, self_check
+from sparse_linear._backends.arguments import Missed, RowSparse, Rule, Trained
 from sparse_linear._backends.cuda import CudaBackend
 from sparse_linear._batch import SparseBatch
-from sparse_linear._update import Missed, RowSparse, Rule, Trained
 
 
 class Backend(Protocol):
@@ -67,12 +67,12 @@ def _first_use(device: torch.device) -> Backend:
     if device.type != "cuda":
         return _fall_back(device, "it has no kernels for that kind of device")
     try:
-        backend = CudaBackend(cuda_check.native_module(), device)
+        backend = CudaBackend(self_check.native_module(), device)
         # The check waits for the device, which a capture forbids. A later call will make it.
-        if not cuda_check.is_capturing(device):
-            cuda_check.self_check(backend)
+        if not self_check.is_capturing(device):
+            self_check.check(backend)
             by_device[device] = backend
-    except cuda_check.UnusableError as error:
+    except self_check.UnusableError as error:
         return _fall_back(device, str(error))
     return backend
 

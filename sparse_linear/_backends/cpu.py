@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from typing_extensions import TypeVarTuple, Unpack  # PyTorch depends on it
 
+from sparse_linear._backends.arguments import Missed, RowSparse, Rule, Trained
 from sparse_linear._batch import SparseBatch
-from sparse_linear._memory import new_gradient, on_huge_pages, plain
+from sparse_linear._batch.memory import new_gradient, on_huge_pages, plain
+from sparse_linear._batch.validation import check_structure
 from sparse_linear._native import cpu_module
-from sparse_linear._update import Missed, RowSparse, Rule, Trained
-from sparse_linear._validation import check_structure
 
 _Arguments = TypeVarTuple("_Arguments")
 _Result = TypeVar("_Result")

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from sparse_linear._backends import reference
+from sparse_linear._backends.arguments import Missed, RowSparse, Rule, Trained
 from sparse_linear._batch import SparseBatch
-from sparse_linear._memory import plain
-from sparse_linear._torch_private import current_stream_handle
-from sparse_linear._update import Missed, RowSparse, Rule, Trained
+from sparse_linear._batch.memory import plain
+from sparse_linear._compat import current_stream_handle
 
 _Result = TypeVar("_Result")
 

@@ -9,9 +9,9 @@ import math
 import torch
 from torch import Tensor
 
+from sparse_linear._backends.arguments import Missed, RowSparse, Rule, Trained
 from sparse_linear._batch import SparseBatch
-from sparse_linear._coordinates import add_up, row_of_each_entry
-from sparse_linear._update import Missed, RowSparse, Rule, Trained
+from sparse_linear._batch.coordinates import add_up, row_of_each_entry
 
 
 def forward(

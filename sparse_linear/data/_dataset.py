@@ -6,10 +6,10 @@ from typing import Any, TypeAlias
 import torch
 from torch.utils.data import Dataset, default_collate
 
-from sparse_linear._batch import SparseBatch, trusted_batch
-from sparse_linear._gather import row_numbers
-from sparse_linear._operations import cat
-from sparse_linear._torch_private import default_collate_fn_map
+from sparse_linear._batch.batch import SparseBatch, trusted_batch
+from sparse_linear._batch.gather import row_numbers
+from sparse_linear._batch.operations import cat
+from sparse_linear._compat import default_collate_fn_map
 from sparse_linear.data._sources import source_of
 
 Sample: TypeAlias = tuple[Any, ...]

@@ -10,11 +10,18 @@ import scipy.sparse as sp
 import torch
 from torch import Tensor
 
-from sparse_linear import _dense, _parts, _validation
-from sparse_linear._batch import SparseBatch, trusted_batch
-from sparse_linear._convert import as_batch
-from sparse_linear._gather import gather_rows
-from sparse_linear._memory import from_numpy, is_shareable
+from sparse_linear._batch.batch import SparseBatch, trusted_batch
+from sparse_linear._batch.conversion import as_batch
+from sparse_linear._batch.dense import as_numbers, as_tensor, is_sparse_frame
+from sparse_linear._batch.gather import gather_rows
+from sparse_linear._batch.memory import from_numpy, is_shareable
+from sparse_linear._batch.parts import check_one_value_each
+from sparse_linear._batch.validation import (
+    check_extent,
+    check_offset_count,
+    check_offsets,
+    check_structure,
+)
 from sparse_linear.data._shared_array import SharedArray
 
 
@@ -31,7 +38,7 @@ def source_of(array: Any, name: str) -> Source:
             raise TypeError(f"{name} is an AnnData; pass its .X")
         if not isinstance(array, np.ndarray) and not sp.issparse(array):
             return StoredRows(array, name)
-    if _dense.is_sparse_frame(array):
+    if is_sparse_frame(array):
         array = array.sparse.to_coo()
     if isinstance(array, sp.csr_array | sp.csr_matrix) and array.ndim == 2:
         return CsrRows(array, name)
@@ -45,8 +52,8 @@ def source_of(array: Any, name: str) -> Source:
 
 class DenseRows:
     def __init__(self, array: Any, name: str) -> None:
-        numbers = array if isinstance(array, Tensor) else _dense.as_numbers(array, name)
-        self.array = SharedArray(_dense.as_tensor(numbers, name), numbers)
+        numbers = array if isinstance(array, Tensor) else as_numbers(array, name)
+        self.array = SharedArray(as_tensor(numbers, name), numbers)
         self.shape: tuple[int, ...] = tuple(numbers.shape)
         if not self.shape:
             raise ValueError(f"{name} must have rows, but is a single number")
@@ -69,21 +76,21 @@ class CsrRows:
 
     def __init__(self, matrix: Any, name: str) -> None:
         self.shape: tuple[int, ...] = matrix.shape
-        _validation.check_extent(matrix.shape[1], "features")
-        arrays = [matrix.indptr, matrix.indices, _dense.as_numbers(matrix.data, name)]
+        check_extent(matrix.shape[1], "features")
+        arrays = [matrix.indptr, matrix.indices, as_numbers(matrix.data, name)]
         is_usual = all(a.dtype in (np.int32, np.int64) for a in arrays[:2])
         if not (is_usual and all(map(is_shareable, arrays))):  # copy all, as SciPy may sort them
             arrays = [arrays[0].astype(np.int64), arrays[1].astype(np.int64), arrays[2].copy()]
         self.arrays = [SharedArray(from_numpy(array), array) for array in arrays]
         offsets, indices, values = (array.tensor for array in self.arrays)
-        _validation.check_offset_count(offsets, matrix.shape[0])
-        _validation.check_offsets(offsets[[0, -1]], len(indices))
-        _parts.check_one_value_each(indices, values)
+        check_offset_count(offsets, matrix.shape[0])
+        check_offsets(offsets[[0, -1]], len(indices))
+        check_one_value_each(indices, values)
 
     def take(self, rows: Tensor) -> SparseBatch:
         offsets, indices, values = (array.tensor for array in self.arrays)
         offsets, indices, values = gather_rows(offsets, indices, values, rows)
-        _validation.check_structure(offsets, indices, self.shape[1])
+        check_structure(offsets, indices, self.shape[1])
         return trusted_batch(offsets, indices, values, torch.Size((rows.shape[0], self.shape[1])))
 
 
@@ -112,4 +119,4 @@ class StoredRows:
             self.opened = (os.getpid(), array)
         distinct, order = rows.unique(return_inverse=True)  # HDF5 reads only in ascending order
         read = self.opened[1][distinct.numpy()]
-        return (as_batch(read) if self.is_sparse else _dense.as_tensor(read, self.key))[order]
+        return (as_batch(read) if self.is_sparse else as_tensor(read, self.key))[order]

@@ -11,9 +11,9 @@ from torch.optim.optimizer import ParamsT
 from torch.optim.sgd import sgd
 
 from sparse_linear._backends import ORDINARY_TYPES
+from sparse_linear._backends.arguments import Rule
+from sparse_linear._compat import fused_adagrad, fused_adam, fused_adamw
 from sparse_linear._native import cpu_module
-from sparse_linear._torch_private import fused_adagrad, fused_adam, fused_adamw
-from sparse_linear._update import Rule
 from sparse_linear.optim._optimizer import Group, Names, Optimizer
 
 Updates: TypeAlias = Literal["dense", "deferred", "lazy"]

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from sparse_linear._update import RowSparse
-from sparse_linear.optim._gradient import rows_of
+from sparse_linear._backends.arguments import RowSparse
+from sparse_linear._training.row_gradient import rows_of
 
 
 @torch.no_grad()

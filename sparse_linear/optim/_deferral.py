@@ -6,8 +6,8 @@ import weakref
 import torch
 from torch import Tensor, nn
 
+from sparse_linear._backends.arguments import Rule, Trained
 from sparse_linear._layer import SparseLinear
-from sparse_linear._update import Rule, Trained
 
 # Costs in bytes of a full pass, measured on a CPU. A deferred row is visited twice, out of order.
 _COST_OF_A_STEP = 512 << 10

@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from sparse_linear._backends import ORDINARY_TYPES, backend_for
-from sparse_linear._deferred import Backlog, backlogs, flush_those_of_others
-from sparse_linear._memory import on_huge_pages
+from sparse_linear._backends.arguments import RowSparse, Rule, Trained
+from sparse_linear._batch.memory import on_huge_pages
+from sparse_linear._compat import quiet_unless_observed
 from sparse_linear._native import cpu_module
-from sparse_linear._torch_private import quiet_unless_observed
-from sparse_linear._update import RowSparse, Rule, Trained
+from sparse_linear._training.backlog import Backlog, backlogs, flush_those_of_others
+from sparse_linear._training.row_gradient import as_matrix, rows_of
 from sparse_linear.optim import _deferral
-from sparse_linear.optim._gradient import as_matrix, rows_of
 
 Group: TypeAlias = dict[str, Any]
 State: TypeAlias = dict[str, Any]

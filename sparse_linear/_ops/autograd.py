@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from sparse_linear import _deferred, _traced
 from sparse_linear._backends import backend_for, reference
-from sparse_linear._batch import SparseBatch, trusted_batch
-from sparse_linear._function import Function
-from sparse_linear._torch_private import (
+from sparse_linear._backends.arguments import RowSparse
+from sparse_linear._batch.batch import SparseBatch, trusted_batch
+from sparse_linear._compat import (
+    Function,
     is_exporting,
     is_transforming,
     is_under_func,
@@ -22,7 +22,8 @@ from sparse_linear._torch_private import (
     never_entered_by_compiler,
     not_compiled,
 )
-from sparse_linear._update import RowSparse
+from sparse_linear._ops import compiled as _traced
+from sparse_linear._training import backlog as _deferred
 
 
 class Options(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sparse_linear._memory import from_numpy
+from sparse_linear._batch.memory import from_numpy
 
 
 def is_pandas(data: object, *class_names: str) -> bool:

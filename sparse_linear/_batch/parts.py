@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from sparse_linear import _memory, _validation
+from sparse_linear._batch.memory import from_numpy, is_borrowed, is_shareable, plain
+from sparse_linear._batch.validation import MAX_EXTENT, check_extent, check_real
 
 Array = Tensor | ArrayLike
 
@@ -39,14 +40,14 @@ def _are_usual(offsets: Any, indices: Any, values: Any) -> bool:
         and values.dtype in _USUAL_VALUES
         and offsets.ndim == indices.ndim == values.ndim == 1
         and len(offsets) > 1
-        and 1 < len(indices) == len(values) <= _validation.MAX_EXTENT
+        and 1 < len(indices) == len(values) <= MAX_EXTENT
         and all(array.flags.carray for array in (offsets, indices, values))
     )
 
 
 def owned(tensor: Tensor) -> Tensor:
     """SciPy sorts a matrix in place, even on `x.sum()`, so share all of its arrays or none."""
-    return tensor.clone() if is_compiling() or _memory.is_borrowed(tensor) else tensor
+    return tensor.clone() if is_compiling() or is_borrowed(tensor) else tensor
 
 
 def index_vector(name: str, array: Array) -> tuple[Tensor, bool]:
@@ -63,7 +64,7 @@ def index_vector(name: str, array: Array) -> tuple[Tensor, bool]:
 def values_for(indices: Tensor, array: Array) -> tuple[Tensor, bool]:
     """One real value for each index, and whether they had to be copied."""
     values, copied = _vector("values", array)
-    _validation.check_real(values)
+    check_real(values)
     check_one_value_each(indices, values)
     if values.device != indices.device:
         raise _device_error("values", values, indices)
@@ -88,12 +89,12 @@ def _vector(name: str, array: Any) -> tuple[Tensor, bool]:
             raise TypeError(f"{name} must be real, integer or boolean, but are {array.dtype}")
     if array.ndim != 1:
         raise ValueError(f"{name} must have one dimension, but have shape {tuple(array.shape)}")
-    _validation.check_extent(array.shape[0] - (name == "offsets"), _COUNTED[name])
+    check_extent(array.shape[0] - (name == "offsets"), _COUNTED[name])
 
     if isinstance(array, Tensor):
-        tensor = array.contiguous() if is_compiling() else _memory.plain(array)
+        tensor = array.contiguous() if is_compiling() else plain(array)
         return tensor, tensor is not array
-    return _memory.from_numpy(array), not _memory.is_shareable(array)
+    return from_numpy(array), not is_shareable(array)
 
 
 _COUNTED = {"offsets": "rows", "indices": "stored entries", "values": "stored entries"}

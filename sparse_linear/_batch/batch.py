@@ -10,8 +10,16 @@ import scipy.sparse as sp
 import torch
 from torch import Tensor
 
-from sparse_linear import _coordinates, _gather, _parts, _validation
-from sparse_linear._torch_private import GetAttrKey, register_pytree_node
+from sparse_linear._batch.coordinates import add_up, offsets_of_rows, row_of_each_entry, unflatten
+from sparse_linear._batch.gather import gather_rows, row_numbers
+from sparse_linear._batch.parts import Array, compressed, owned, values_for
+from sparse_linear._batch.validation import (
+    check_offset_count,
+    check_real,
+    check_structure,
+    checked_shape,
+)
+from sparse_linear._compat import GetAttrKey, register_pytree_node
 
 PARTS = ("offsets", "indices", "values")
 
@@ -38,15 +46,15 @@ class SparseBatch:
 
     def __init__(
         self,
-        offsets: _parts.Array,
-        indices: _parts.Array,
-        values: _parts.Array,
+        offsets: Array,
+        indices: Array,
+        values: Array,
         shape: Sequence[int],
     ) -> None:
-        self.shape = _validation.checked_shape(shape)
-        self.offsets, self.indices, self.values = _parts.compressed(offsets, indices, values)
-        _validation.check_offset_count(self.offsets, math.prod(self.shape[:-1]))
-        _validation.check_structure(self.offsets, self.indices, self.shape[-1])
+        self.shape = checked_shape(shape)
+        self.offsets, self.indices, self.values = compressed(offsets, indices, values)
+        check_offset_count(self.offsets, math.prod(self.shape[:-1]))
+        check_structure(self.offsets, self.indices, self.shape[-1])
 
     @property
     def nnz(self) -> int:
@@ -68,11 +76,11 @@ class SparseBatch:
         """A copy of the rows that an int, a slice, an index array or a mask selects."""
         if len(self.shape) == 1:
             raise IndexError("this is a single row, and features cannot be selected")
-        chosen = _gather.row_numbers(key, len(self))
+        chosen = row_numbers(key, len(self))
         rows, within = chosen.flatten(), math.prod(self.shape[1:-1])
         if within != 1:
             rows = (rows[:, None] * within + torch.arange(within, device=rows.device)).flatten()
-        parts = _gather.gather_rows(self.offsets, self.indices, self.values, rows)
+        parts = gather_rows(self.offsets, self.indices, self.values, rows)
         return trusted_batch(*parts, chosen.shape + self.shape[1:])
 
     def __repr__(self) -> str:
@@ -84,10 +92,10 @@ class SparseBatch:
     def __reduce__(self) -> tuple[Any, ...]:
         return SparseBatch, (self.offsets, self.indices, self.values, tuple(self.shape))
 
-    def with_values(self, values: _parts.Array) -> SparseBatch:
+    def with_values(self, values: Array) -> SparseBatch:
         """The same entries with other values, such as `x.with_values(x.values.log1p())`."""
-        tensor, _ = _parts.values_for(self.indices, values)
-        return self._with_own_values(_parts.owned(tensor))
+        tensor, _ = values_for(self.indices, values)
+        return self._with_own_values(owned(tensor))
 
     def to(
         self,
@@ -101,12 +109,12 @@ class SparseBatch:
         values = self.values.to(device, dtype, non_blocking)
         if values is self.values:
             return self
-        _validation.check_real(values)
+        check_real(values)
         if values.device == self.device:
             return self._with_own_values(values)
         if self.values.is_cpu:
             # The last chance to check without waiting for a device.
-            _validation.check_structure(self.offsets, self.indices, self.shape[-1])
+            check_structure(self.offsets, self.indices, self.shape[-1])
         offsets = self.offsets.to(values.device, non_blocking=non_blocking)
         indices = self.indices.to(values.device, non_blocking=non_blocking)
         return trusted_batch(offsets, indices, values, self.shape)
@@ -121,7 +129,7 @@ class SparseBatch:
         features = max(self.shape[-1], 1)
         positions, slots = (self._rows() * features + self.indices).unique(return_inverse=True)
         values = self._add_up(slots, len(positions))
-        offsets = _coordinates.offsets_of_rows(positions // features, len(self.offsets) - 1)
+        offsets = offsets_of_rows(positions // features, len(self.offsets) - 1)
         return trusted_batch(offsets, positions % features, values, self.shape)
 
     def to_dense(self) -> Tensor:
@@ -152,22 +160,22 @@ class SparseBatch:
         )
 
     def _with_own_values(self, values: Tensor) -> SparseBatch:
-        offsets, indices = _parts.owned(self.offsets), _parts.owned(self.indices)
+        offsets, indices = owned(self.offsets), owned(self.indices)
         return trusted_batch(offsets, indices, values, self.shape)
 
     def _rows(self) -> Tensor:
-        _validation.check_structure(self.offsets, self.indices, self.shape[-1])
-        return _coordinates.row_of_each_entry(self.offsets, self.nnz)
+        check_structure(self.offsets, self.indices, self.shape[-1])
+        return row_of_each_entry(self.offsets, self.nnz)
 
     def _coordinates(self) -> list[Tensor]:
-        return [*_coordinates.unflatten(self._rows(), self.shape[:-1]), self.indices]
+        return [*unflatten(self._rows(), self.shape[:-1]), self.indices]
 
     def _add_up(self, slots: Tensor, size: int) -> Tensor:
         """Sums values by slot, in a type that neither overflows nor rounds on the way."""
         floating = self.values.is_floating_point()
         wide = torch.float64 if self.dtype == torch.float64 else torch.float32
         values = self.values.to(wide if floating else torch.int64)
-        sums = _coordinates.add_up(values, slots, size)
+        sums = add_up(values, slots, size)
         return sums.to(self.dtype) if floating else sums
 
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+WEIGHT_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
 
 class Rule(NamedTuple):
     """One step of SGD, Adagrad or Adam, which differ only in these and in the moments kept."""

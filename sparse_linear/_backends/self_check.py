@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sparse_linear._backends import reference
 from sparse_linear._backends.cuda import CudaBackend
-from sparse_linear._batch import SparseBatch, trusted_batch
+from sparse_linear._batch.batch import SparseBatch, trusted_batch
 
 
 class UnusableError(Exception):
@@ -34,7 +34,7 @@ def is_capturing(device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def self_check(backend: CudaBackend) -> None:
+def check(backend: CudaBackend) -> None:
     """Runs every kernel on small integers, a long row and a hot column among them."""
     numbers = torch.arange(1200, device="cpu")
     values = (numbers % 5 - 2).float()
@@ -74,7 +74,7 @@ def status() -> str:
             cause = "PyTorch sees no GPU" if torch.version.cuda else "this PyTorch has no CUDA"
             return f"not in use: {cause} ({built})"
         device = torch.device("cuda", torch.cuda.current_device())
-        self_check(CudaBackend(module, device))
+        check(CudaBackend(module, device))
     except UnusableError as error:
         return f"not in use: {error}"
     return f"in use on {torch.cuda.get_device_name(device)} ({built})"

@@ -7,15 +7,14 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from sparse_linear import _deferred
-from sparse_linear._autograd import Options, product
+from sparse_linear._backends.arguments import WEIGHT_TYPES
 from sparse_linear._batch import SparseBatch
-from sparse_linear._convert import Input, as_batch
-from sparse_linear._shortcut import try_forward
-from sparse_linear._torch_private import is_any_autocast_enabled
-from sparse_linear._validation import check_real
-
-WEIGHT_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+from sparse_linear._batch.conversion import Input, as_batch
+from sparse_linear._batch.validation import check_real
+from sparse_linear._compat import is_any_autocast_enabled
+from sparse_linear._ops.autograd import Options, product
+from sparse_linear._ops.shortcut import try_forward
+from sparse_linear._training import backlog as _deferred
 
 
 def addmm(

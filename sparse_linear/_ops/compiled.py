@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_linear import _deferred
 from sparse_linear._backends import backend_for
-from sparse_linear._batch import SparseBatch, trusted_batch
-from sparse_linear._coordinates import row_of_each_entry
+from sparse_linear._batch.batch import SparseBatch, trusted_batch
+from sparse_linear._batch.coordinates import row_of_each_entry
+from sparse_linear._training import backlog as _deferred
 
 
 def compiled_product(

@@ -10,7 +10,8 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import sparse_linear as sl
-from sparse_linear import _deferred, _traced
+from sparse_linear._ops import compiled as _traced
+from sparse_linear._training import backlog as _deferred
 
 # PyTorch's compiler and forward AD warn about what they themselves do.
 pytestmark = pytest.mark.filterwarnings(

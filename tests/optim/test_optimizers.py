@@ -8,7 +8,7 @@ import pytest
 import torch
 from support import DTYPES, ROOT, assert_equal, batch_of, shifted
 from torch import nn
-from training import Twins, random_gradient, row_sparse
+from twins import Twins, random_gradient, row_sparse
 
 import sparse_linear as sl
 

@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 
 from sparse_linear._backends import backend_for
-from sparse_linear._batch import trusted_batch
-from sparse_linear._functional import WEIGHT_TYPES
-from sparse_linear._memory import plain
+from sparse_linear._backends.arguments import WEIGHT_TYPES, RowSparse
+from sparse_linear._batch.batch import trusted_batch
+from sparse_linear._batch.memory import plain
+from sparse_linear._batch.validation import check_extent, check_indices
+from sparse_linear._compat import coo_indices, coo_values
 from sparse_linear._native import cpu_module
-from sparse_linear._torch_private import coo_indices, coo_values
-from sparse_linear._update import RowSparse
-from sparse_linear._validation import check_extent, check_indices
 
 
 def as_matrix(tensor: Tensor) -> Tensor:

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparse_linear import _coordinates
-from sparse_linear._memory import from_numpy, plain
+from sparse_linear._batch.coordinates import offsets_of_lengths, row_of_each_entry
+from sparse_linear._batch.memory import from_numpy, plain
+from sparse_linear._batch.validation import check_extent
+from sparse_linear._compat import is_transforming
 from sparse_linear._native import cpu_module
-from sparse_linear._torch_private import is_transforming
-from sparse_linear._validation import check_extent
 
 _BAD_OFFSETS = "offsets must ascend within the stored entries, but those of a chosen row do not"
 
@@ -68,12 +68,12 @@ def _gather_with_torch(
     offsets: Tensor, indices: Tensor, values: Tensor, rows: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     starts, ends = offsets[rows].long(), offsets[rows + 1].long()
-    out_offsets = _coordinates.offsets_of_lengths(ends - starts)
+    out_offsets = offsets_of_lengths(ends - starts)
     is_bad = ((starts < 0) | (ends < starts) | (ends > len(indices))).any()
     nnz, bad = torch.stack([out_offsets[-1], is_bad]).tolist()
     if bad:
         raise ValueError(_BAD_OFFSETS)
     check_extent(nnz, "stored entries")
-    shifts = (starts - out_offsets[:-1])[_coordinates.row_of_each_entry(out_offsets, nnz)]
+    shifts = (starts - out_offsets[:-1])[row_of_each_entry(out_offsets, nnz)]
     entries = shifts + torch.arange(nnz, device=rows.device)
     return out_offsets, indices[entries], values[entries]

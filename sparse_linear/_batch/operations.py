@@ -10,10 +10,12 @@ import scipy.sparse as sp
 import torch
 from torch import Tensor
 
-from sparse_linear import _coordinates, _dense, _validation
-from sparse_linear._batch import SparseBatch, trusted_batch
-from sparse_linear._convert import Input, as_batch
-from sparse_linear._gather import gather_rows
+from sparse_linear._batch.batch import SparseBatch, trusted_batch
+from sparse_linear._batch.conversion import Input, as_batch
+from sparse_linear._batch.coordinates import add_up, offsets_of_lengths, row_of_each_entry
+from sparse_linear._batch.dense import as_tensor, is_sparse_frame
+from sparse_linear._batch.gather import gather_rows
+from sparse_linear._batch.validation import check_extent, checked_shape
 
 
 def cat(parts: Iterable[Any], dim: int = 0) -> SparseBatch:
@@ -24,13 +26,13 @@ def cat(parts: Iterable[Any], dim: int = 0) -> SparseBatch:
     dim = _checked_dim(batches, dim)
     sizes = [x.shape[dim] for x in batches]
     first, is_features = batches[0], dim == len(batches[0].shape) - 1
-    shape = _validation.checked_shape((*first.shape[:dim], sum(sizes), *first.shape[dim + 1 :]))
-    _validation.check_extent(sum(x.nnz for x in batches), "stored entries")
+    shape = checked_shape((*first.shape[:dim], sum(sizes), *first.shape[dim + 1 :]))
+    check_extent(sum(x.nnz for x in batches), "stored entries")
 
     # First the parts go one below another.
     shifts = itertools.accumulate(sizes, initial=0) if is_features else itertools.repeat(0)
     dtype = functools.reduce(torch.promote_types, (x.dtype for x in batches))
-    offsets = _coordinates.offsets_of_lengths(torch.cat([x.offsets.diff() for x in batches]))
+    offsets = offsets_of_lengths(torch.cat([x.offsets.diff() for x in batches]))
     indices = torch.cat([x.indices.long() + by for x, by in zip(batches, shifts, strict=False)])
     values = torch.cat([x.values.to(dtype) for x in batches])
     if dim == 0 and not is_features:
@@ -59,7 +61,7 @@ def normalize(x: Input, p: float = 2.0) -> SparseBatch:
         raise ValueError(f"p must be positive, but is {p}")
     batch = as_batch(x)
     batch = batch.to(_floats(batch.values[:0]).dtype).coalesce()
-    rows, count = _coordinates.row_of_each_entry(batch.offsets, batch.nnz), len(batch.offsets) - 1
+    rows, count = row_of_each_entry(batch.offsets, batch.nnz), len(batch.offsets) - 1
     values = batch.values.to(torch.promote_types(batch.dtype, torch.float32))
 
     # Dividing by the largest first keeps the powers from overflowing or vanishing.
@@ -67,9 +69,7 @@ def normalize(x: Input, p: float = 2.0) -> SparseBatch:
     values = values / _ones_for_zeros(largest)[rows]
     if p != math.inf:
         powers = _ones_for_zeros(values).abs() ** p * (values != 0)
-        values = (
-            values / (_ones_for_zeros(_coordinates.add_up(powers, rows, count)) ** (1 / p))[rows]
-        )
+        values = values / (_ones_for_zeros(add_up(powers, rows, count)) ** (1 / p))[rows]
     return batch.with_values(values.to(batch.dtype))
 
 
@@ -82,10 +82,10 @@ def _ones_for_zeros(tensor: Tensor) -> Tensor:
 
 
 def _as_part(part: Any, number: int) -> SparseBatch:
-    if _dense.is_sparse_frame(part):
+    if is_sparse_frame(part):
         part = part.sparse.to_coo()
     if not isinstance(part, SparseBatch) and not sp.issparse(part):
-        part = _dense.as_tensor(part, f"part {number}")
+        part = as_tensor(part, f"part {number}")
         if part.layout == torch.strided and part.requires_grad:  # its zeros need gradients too
             return as_batch(torch.ones_like(part)).with_values(part.flatten())
     return as_batch(part)

@@ -4,7 +4,7 @@ import functools
 import importlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,7 +16,17 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 __all__ = ["GetAttrKey", "default_collate_fn_map", "register_pytree_node"]  # only passed on
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Callable = TypeVar("_Callable", bound=Callable[..., Any])
+
+
+class Function(torch.autograd.Function):
+    """An autograd Function with one result, whose `apply` has a type."""
+
+    if TYPE_CHECKING:
+
+        @classmethod
+        def apply(cls, *arguments: Any) -> Tensor: ...
+
 
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
@@ -37,7 +47,7 @@ _is_jit_tracing = torch._C._is_tracing
 not_compiled = torch._compile._disable_dynamo
 
 
-def never_entered_by_compiler(function: _Function) -> _Function:
+def never_entered_by_compiler(function: _Callable) -> _Callable:
     """Keeps Dynamo out of a function that uncompiled code calls, at no cost to the call."""
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP

@@ -7,7 +7,7 @@ import torch
 from torch.autograd import forward_ad
 
 import sparse_linear as sl
-from sparse_linear import _torch_private as private
+from sparse_linear import _compat as private
 
 
 def test_autocast_is_detected():

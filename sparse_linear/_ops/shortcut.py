@@ -9,9 +9,9 @@ from torch import Tensor
 
 from sparse_linear._backends import ORDINARY_TYPES, by_device, cpu
 from sparse_linear._batch import SparseBatch
-from sparse_linear._memory import HUGE_PAGES_FROM
+from sparse_linear._batch.memory import HUGE_PAGES_FROM
+from sparse_linear._compat import is_any_autocast_enabled, is_transforming
 from sparse_linear._native import cpu_module
-from sparse_linear._torch_private import is_any_autocast_enabled, is_transforming
 
 _CPU = torch.device("cpu")
 

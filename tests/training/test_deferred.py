@@ -10,10 +10,10 @@ import torch
 from support import assert_equal, batch_of, densified
 from torch import nn
 from torch.nn.utils import prune
-from training import Twins, random_gradient, row_sparse
+from twins import Twins, random_gradient, row_sparse
 
 import sparse_linear as sl
-from sparse_linear import _deferred
+from sparse_linear._training import backlog as _deferred
 from sparse_linear.optim import _deferral
 
 PAYS = _deferral.pays

@@ -11,10 +11,18 @@ import scipy.sparse as sp
 import torch
 from torch import Tensor
 
-from sparse_linear import _coordinates, _parts, _validation
-from sparse_linear._batch import SparseBatch, trusted_batch
-from sparse_linear._function import Function
-from sparse_linear._torch_private import (
+from sparse_linear._batch.batch import SparseBatch, trusted_batch
+from sparse_linear._batch.coordinates import flatten, offsets_of_rows, row_of_each_entry, unflatten
+from sparse_linear._batch.parts import Array, index_vector, values_for
+from sparse_linear._batch.validation import (
+    check_extent,
+    check_indices,
+    check_offset_count,
+    check_structure,
+    checked_shape,
+)
+from sparse_linear._compat import (
+    Function,
     coo_indices,
     coo_values,
     never_entered_by_compiler,
@@ -51,7 +59,7 @@ _eager_as_batch = not_compiled(as_batch)
 def _from_scipy(x: Any) -> SparseBatch:
     if x.format == "csr":
         return SparseBatch(x.indptr, x.indices, x.data, x.shape)
-    shape = _validation.checked_shape(x.shape)
+    shape = checked_shape(x.shape)
     if x.format == "csc":
         return _from_blocks(x.indptr, x.indices, x.data, shape, (1, 1), by_column=True)
     if x.format == "bsr":
@@ -64,7 +72,7 @@ def _from_scipy(x: Any) -> SparseBatch:
 def _from_torch(x: Tensor) -> SparseBatch:
     if x.is_nested:
         raise TypeError("nested tensors are not supported; build a SparseBatch from the rows")
-    shape = _validation.checked_shape(x.shape)
+    shape = checked_shape(x.shape)
     if x.layout == torch.strided:
         coordinates = x.nonzero(as_tuple=True)
         return _from_coordinates(coordinates, x[coordinates], shape)
@@ -118,14 +126,14 @@ def _from_blocks(
     major, minor = ("column", "row") if by_column else ("row", "column")
     kind = "" if block == (1, 1) else "block "
 
-    offsets, _ = _parts.index_vector("offsets", offsets)
-    indices, _ = _parts.index_vector("indices", indices)
-    _validation.check_extent(len(indices) * height * width, "stored entries")
-    _validation.check_offset_count(offsets, math.prod(shape[:-2]) * grid[major], kind + major)
-    _validation.check_structure(offsets, indices, grid[minor], kind + minor)
+    offsets, _ = index_vector("offsets", offsets)
+    indices, _ = index_vector("indices", indices)
+    check_extent(len(indices) * height * width, "stored entries")
+    check_offset_count(offsets, math.prod(shape[:-2]) * grid[major], kind + major)
+    check_structure(offsets, indices, grid[minor], kind + minor)
 
-    lines = _coordinates.row_of_each_entry(offsets, len(indices))
-    *matrix, line = _coordinates.unflatten(lines, (*shape[:-2], grid[major]))
+    lines = row_of_each_entry(offsets, len(indices))
+    *matrix, line = unflatten(lines, (*shape[:-2], grid[major]))
     place = {major: line, minor: indices.long()}
     within = torch.arange(height * width, device=indices.device)
     coordinates = [
@@ -137,16 +145,16 @@ def _from_blocks(
 
 
 def _from_coordinates(
-    coordinates: Sequence[_parts.Array], values: _parts.Array, shape: torch.Size
+    coordinates: Sequence[Array], values: Array, shape: torch.Size
 ) -> SparseBatch:
-    axes = [_parts.index_vector("indices", axis)[0] for axis in coordinates]
+    axes = [index_vector("indices", axis)[0] for axis in coordinates]
     names = [*["position"] * len(shape), "row", "column"][-len(shape) :]
     for axis, size, name in zip(axes, shape, names, strict=True):
-        values, _ = _parts.values_for(axis, values)
-        _validation.check_indices(axis, size, name)
+        values, _ = values_for(axis, values)
+        check_indices(axis, size, name)
     assert isinstance(values, Tensor)
-    rows, order = _coordinates.flatten(axes[:-1], shape[:-1], like=axes[-1]).sort(stable=True)
-    offsets = _coordinates.offsets_of_rows(rows, math.prod(shape[:-1]))
+    rows, order = flatten(axes[:-1], shape[:-1], like=axes[-1]).sort(stable=True)
+    offsets = offsets_of_rows(rows, math.prod(shape[:-1]))
     return trusted_batch(offsets, axes[-1][order], values[order], shape)
 
 
@@ -163,7 +171,7 @@ class _StoredValues(Function):
     def backward(ctx: Any, upstream: Tensor) -> Tensor:
         # Repeats of an entry have equal gradients, and the matrix's own gradient is one of them.
         (indices,) = ctx.saved_tensors
-        positions, order = _coordinates.flatten(list(indices), ctx.shape, like=upstream).sort()
+        positions, order = flatten(list(indices), ctx.shape, like=upstream).sort()
         kept = order[positions.diff(prepend=positions.new_full((1,), -1)) != 0]
         return torch.sparse_coo_tensor(
             indices[:, kept], upstream[kept], ctx.shape, is_coalesced=True, check_invariants=False

@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparse_linear import _coordinates, _dense, _validation
-from sparse_linear._batch import SparseBatch, trusted_batch
-from sparse_linear._memory import from_numpy
+from sparse_linear._batch.batch import SparseBatch, trusted_batch
+from sparse_linear._batch.coordinates import offsets_of_lengths, unflatten
+from sparse_linear._batch.dense import as_tensor, is_column, is_pandas
+from sparse_linear._batch.memory import from_numpy
+from sparse_linear._batch.validation import check_extent, check_real, checked_shape
 
 
 def one_hot(ids: Any, num_classes: int, *, ignore_index: int = -1) -> SparseBatch:
@@ -22,7 +24,7 @@ def one_hot(ids: Any, num_classes: int, *, ignore_index: int = -1) -> SparseBatc
     """
     numbers, present = _as_ids(ids)
     lengths = torch.ones(numbers.numel(), dtype=torch.int64, device=numbers.device)
-    shape = _validation.checked_shape((*numbers.shape, num_classes))
+    shape = checked_shape((*numbers.shape, num_classes))
     return _encode(numbers.flatten(), present, None, lengths, shape, ignore_index, is_multi=False)
 
 
@@ -36,15 +38,15 @@ def multi_hot(
     """
     flat, leading, lengths = _as_bags(ids)
     numbers, present = _as_ids(flat)
-    shape = _validation.checked_shape((*leading, num_classes))
+    shape = checked_shape((*leading, num_classes))
     if values is not None:
         flat, values_leading, values_lengths = _as_bags(values)
         if values_leading != leading or not torch.equal(values_lengths, lengths):
             raise ValueError("values must be shaped like ids, with one value for each id")
         if isinstance(flat, Tensor) and flat.device != numbers.device:
             raise ValueError(f"values are on {flat.device} but ids are on {numbers.device}")
-        values = _dense.as_tensor(flat, "values").to(numbers.device).flatten()
-        _validation.check_real(values)
+        values = as_tensor(flat, "values").to(numbers.device).flatten()
+        check_real(values)
     lengths = lengths.to(numbers.device)
     return _encode(numbers.flatten(), present, values, lengths, shape, ignore_index, is_multi=True)
 
@@ -62,35 +64,35 @@ def _encode(
     kept = ids != operator.index(ignore_index)
     if present is not None:
         kept &= present.flatten()
-    starts = _coordinates.offsets_of_lengths(lengths)
+    starts = offsets_of_lengths(lengths)
     is_bad = kept & ((ids < 0) | (ids >= shape[-1]))
     if is_bad.any():
         at = is_bad.nonzero()[0]
         row = torch.searchsorted(starts, at, right=True) - 1
-        place = _coordinates.unflatten(row, shape[:-1]) + [at - starts[row]] * is_multi
+        place = unflatten(row, shape[:-1]) + [at - starts[row]] * is_multi
         raise IndexError(
             f"id {int(ids[at])} at position {[int(i) for i in place]} is outside [0, {shape[-1]}). "
             f"Raise num_classes, or replace unknown ids with ignore_index, {ignore_index}."
         )
     indices = ids[kept]
-    _validation.check_extent(len(indices), "stored entries")
+    check_extent(len(indices), "stored entries")
     values = torch.ones(len(indices), device=ids.device) if values is None else values[kept]
-    return trusted_batch(_coordinates.offsets_of_lengths(kept)[starts], indices, values, shape)
+    return trusted_batch(offsets_of_lengths(kept)[starts], indices, values, shape)
 
 
 def _as_ids(ids: Any) -> tuple[Tensor, Tensor | None]:
     """As int64, and which are present if pandas knows."""
     present = None
-    if _dense.is_pandas(ids, "DataFrame"):
+    if is_pandas(ids, "DataFrame"):
         if any(dtype.name == "category" for dtype in ids.dtypes):
             raise TypeError("each categorical column has its own codes; sl.cat their one_hots")
         columns = [_as_ids(column)[0] for _, column in ids.items()]
         return torch.stack(columns, 1), from_numpy(ids.notna().to_numpy())
-    if _dense.is_column(ids):
+    if is_column(ids):
         present = from_numpy(~np.asarray(ids.isna()))
         if ids.dtype.kind in "iu":
             ids = ids.fillna(0)
-    ids = _dense.as_tensor(ids, "ids")
+    ids = as_tensor(ids, "ids")
     if ids.numel() > 0 and (ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool):
         advice = "Cast them to int64, or in pandas to 'Int64', which allows missing values."
         if ids.dim() > 0 and ((ids == 0) | (ids == 1)).all():
@@ -103,7 +105,7 @@ def _as_ids(ids: Any) -> tuple[Tensor, Tensor | None]:
 
 def _as_bags(data: Any) -> tuple[Any, tuple[int, ...], Tensor]:
     """The items of all bags, the shape that the bags are in, and the length of each."""
-    if _dense.is_column(data) and data.dtype == object:
+    if is_column(data) and data.dtype == object:
         data = [() if gap else bag for bag, gap in zip(data, data.isna(), strict=True)]
     if hasattr(data, "shape") and getattr(data, "dtype", None) != np.dtype(object) and data.shape:
         *leading, length = data.shape

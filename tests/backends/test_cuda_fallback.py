@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from sparse_linear import _backends
-from sparse_linear._backends import cuda, cuda_check
+from sparse_linear._backends import cuda, self_check
 
 GPU = torch.device("cuda", 0)
 
@@ -20,7 +20,7 @@ def backend(monkeypatch):
     emulated = emulation.EmulatedBackend()
     monkeypatch.setattr(_backends, "by_device", {})
     monkeypatch.setattr(_backends, "CudaBackend", lambda module, device: emulated)
-    monkeypatch.setattr(cuda_check, "is_capturing", lambda device: False)
+    monkeypatch.setattr(self_check, "is_capturing", lambda device: False)
     monkeypatch.setitem(sys.modules, "sparse_linear._cuda", emulated.module)
     return emulated
 
@@ -39,8 +39,8 @@ def test_working_kernels_are_kept_and_draw_no_random_numbers(backend):
 
 
 def test_the_check_is_put_off_during_a_capture(backend, monkeypatch):
-    monkeypatch.setattr(cuda_check, "is_capturing", lambda device: True)
-    monkeypatch.delattr(cuda_check, "self_check")
+    monkeypatch.setattr(self_check, "is_capturing", lambda device: True)
+    monkeypatch.delattr(self_check, "check")
     assert _backends._first_use(GPU) is backend
     assert GPU not in _backends.by_device
 
@@ -48,7 +48,7 @@ def test_the_check_is_put_off_during_a_capture(backend, monkeypatch):
 def test_not_built(backend, monkeypatch):
     monkeypatch.setitem(sys.modules, "sparse_linear._cuda", None)
     assert_falls_back("were not built")
-    assert "were not built" in cuda_check.status()
+    assert "were not built" in self_check.status()
 
 
 def test_rocm(backend, monkeypatch):

@@ -14,14 +14,14 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from sparse_linear._backends import ORDINARY_TYPES, backend_for
-from sparse_linear._native import cpu_module
-from sparse_linear._torch_private import (
+from sparse_linear._backends.arguments import Missed, RowSparse, Rule, Trained
+from sparse_linear._compat import (
     is_transforming,
     not_compiled,
     outside_transforms,
     running_data_parallel,
 )
-from sparse_linear._update import Missed, RowSparse, Rule, Trained
+from sparse_linear._native import cpu_module
 
 _DRIFT_NUMBERS = 9
 

@@ -7,13 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from sparse_linear import _deferred
-from sparse_linear._coordinates import offsets_of_lengths
+from sparse_linear._batch.coordinates import offsets_of_lengths
+from sparse_linear._compat import DataParallelWithSparse
 from sparse_linear._layer import SparseLinear
-from sparse_linear._torch_private import DataParallelWithSparse
-from sparse_linear.optim._gradient import rows_of, sum_by_column
-
-__all__ = ["DistributedDataParallel"]
+from sparse_linear._training import backlog as _deferred
+from sparse_linear._training.row_gradient import rows_of, sum_by_column
 
 
 class DistributedDataParallel(DataParallelWithSparse):

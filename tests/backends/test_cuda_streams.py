@@ -9,7 +9,7 @@ from support import assert_equal, batch_of, computed, expected, operands
 import sparse_linear as sl
 from sparse_linear import _backends
 from sparse_linear._backends.cuda import CudaBackend
-from sparse_linear._torch_private import current_stream_handle
+from sparse_linear._compat import current_stream_handle
 
 LENGTHS = [3, 0, 2000, 40]
 
