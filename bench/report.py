@@ -15,7 +15,8 @@ import torch
 from workloads import positive
 
 import sparse_linear as sl
-from sparse_linear._backends import backend_for, reference
+from sparse_linear._backends import backend_for
+from sparse_linear._backends.reference import REFERENCE
 from sparse_linear._native import cpu_module
 
 Row = dict[str, Any]
@@ -32,7 +33,7 @@ def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
         parser.error("--device cuda needs a GPU and a CUDA build of PyTorch")
     if options.json is not None and (options.json.is_dir() or not options.json.parent.is_dir()):
         parser.error(f"--json must name a file in a folder that exists, but is {options.json}")
-    if backend_for(torch.empty(0, device=options.device)) is reference:
+    if backend_for(torch.empty(0, device=options.device)) is REFERENCE:
         parser.error(f"no native kernels run on {options.device}; see `python -m sparse_linear`")
     torch.set_num_threads(options.threads)
     return options

@@ -1,8 +1,9 @@
+# The functions that Python calls by name. NativeBackend reaches the rest through its device.
 from collections.abc import Callable
 
 from torch import Tensor
 
-from sparse_linear._backends.arguments import Rule, Trained
+from sparse_linear._backends.arguments import Rule
 
 class MalformedBatch(ValueError): ...
 
@@ -28,39 +29,6 @@ def forward(
     threads: int,
     /,
 ) -> None: ...
-def weight_gradient(
-    offsets: Tensor,
-    indices: Tensor,
-    values: Tensor,
-    features: int,
-    upstream: Tensor,
-    out: Tensor,
-    alpha: float,
-    threads: int,
-    /,
-) -> None: ...
-def sparse_weight_gradient(
-    offsets: Tensor,
-    indices: Tensor,
-    values: Tensor,
-    features: int,
-    upstream: Tensor,
-    allocate: Callable[[int], tuple[Tensor, Tensor]],
-    alpha: float,
-    threads: int,
-    /,
-) -> tuple[Tensor, Tensor]: ...
-def values_gradient(
-    offsets: Tensor,
-    indices: Tensor,
-    upstream: Tensor,
-    weight: Tensor,
-    out: Tensor,
-    alpha: float,
-    threads: int,
-    /,
-) -> None: ...
-def bias_gradient(upstream: Tensor, out: Tensor, beta: float, threads: int, /) -> None: ...
 def gather_rows(
     offsets: Tensor,
     indices: Tensor,
@@ -71,20 +39,7 @@ def gather_rows(
     /,
 ) -> tuple[Tensor, Tensor]: ...
 def increment(counter: Tensor, /) -> float: ...
-def is_ascending(columns: Tensor, rows: int, /) -> bool: ...
-def update(
-    trained: Trained, columns: Tensor, rows: Tensor, rule: Rule, every_row: bool, threads: int, /
-) -> None: ...
-def catch_up(
-    trained: Trained,
-    indices: Tensor | None,
-    stamps: Tensor,
-    drifts: Tensor,
-    steps: int,
-    mark: int,
-    threads: int,
-    /,
-) -> None: ...
+def is_ascending(row_ids: Tensor, rows: int, /) -> bool: ...
 def instruction_sets() -> list[str]: ...
 def instruction_set() -> str: ...
 def use_instruction_set(name: str, /) -> None: ...

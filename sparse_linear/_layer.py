@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from sparse_linear._backends.arguments import WEIGHT_TYPES
+from sparse_linear._backends.devices import on_huge_pages
 from sparse_linear._batch.conversion import Input
-from sparse_linear._batch.memory import on_huge_pages
 from sparse_linear._batch.validation import check_extent
 from sparse_linear._compat import DataParallelWithSparse, running_data_parallel
 from sparse_linear._ops.addmm import addmm

@@ -2,14 +2,15 @@
 
 import importlib
 
+import emulation
 import pytest
 import torch
-from emulation import EmulatedBackend
 from hypothesis import HealthCheck, settings
 from support import ROOT
 
 from sparse_linear import _backends
-from sparse_linear._backends.cuda import CudaBackend
+from sparse_linear._backends.native import NativeBackend
+from sparse_linear._backends.reference import REFERENCE
 from sparse_linear._native import cpu_module
 
 settings.register_profile(
@@ -40,12 +41,12 @@ def _fresh_state():
 
 def select(name, monkeypatch):
     if name == "reference":
-        monkeypatch.setitem(_backends.by_device, CPU, _backends.reference)
+        monkeypatch.setitem(_backends.by_device, CPU, REFERENCE)
     elif name == "emulator":
-        monkeypatch.setitem(_backends.by_device, CPU, EmulatedBackend())
+        monkeypatch.setitem(_backends.by_device, CPU, emulation.backend())
     elif name == "cuda":
         gpu = torch.device("cuda", torch.cuda.current_device())
-        assert isinstance(_backends.backend_for(torch.empty(0, device=gpu)), CudaBackend)
+        assert isinstance(_backends.backend_for(torch.empty(0, device=gpu)), NativeBackend)
         return gpu
     elif name != "cpu":
         cpu_module.use_instruction_set(name)

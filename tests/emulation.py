@@ -12,7 +12,8 @@ import pybind11
 import torch
 from support import ROOT
 
-from sparse_linear._backends.cuda import CudaBackend
+from sparse_linear._backends.devices import Gpu
+from sparse_linear._backends.native import NativeBackend
 
 TOOLS_PATH = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
 
@@ -44,15 +45,25 @@ def module(name):
     return loaded
 
 
-class EmulatedBackend(CudaBackend):
+def poisoned(tensor):
+    """So that an element which no kernel writes reads as NaN or -1."""
+    tensor.untyped_storage().fill_(0xFF)
+    return tensor
+
+
+class EmulatedGpu(Gpu):
     def __init__(self):
         super().__init__(module("_cuda"), torch.device("cpu"))
 
-    def empty(self, shape, dtype):
-        """Poisoned, so that an element which no kernel writes reads as NaN or -1."""
-        tensor = super().empty(shape, dtype)
-        tensor.untyped_storage().fill_(0xFF)
-        return tensor
+    def new_result(self, like, shape):
+        return poisoned(super().new_result(like, shape))
 
-    def queue(self, kernel, *arguments):
-        return kernel(*arguments, (0, 0, self.workspace))
+    def new_workspace(self, words):
+        return poisoned(super().new_workspace(words))
+
+    def run(self, kernel, *arguments):
+        return kernel(*arguments, (0, 0, self.new_workspace))
+
+
+def backend():
+    return NativeBackend(EmulatedGpu())

@@ -13,7 +13,7 @@ import time
 import torch
 from support import DTYPES, batch_of, integers
 
-from sparse_linear._backends.arguments import Rule, Trained
+from sparse_linear._backends.arguments import Rule, WeightAndMoments
 from sparse_linear._native import cpu_module
 
 REFUSALS = (
@@ -47,10 +47,10 @@ class Case:
     def matrix(self, rows, dtype=None):
         return torch.zeros(rows, self.width, dtype=dtype or self.dtype)
 
-    def trained(self):
+    def tensors(self):
         wide = torch.promote_types(self.dtype, torch.float32)
         moments = [self.rng.choice([None, self.matrix(self.features, wide)]) for _ in range(2)]
-        return Trained(self.matrix(self.features), *moments)
+        return WeightAndMoments(self.matrix(self.features), *moments)
 
     def allocator(self, make):
         """It lies now and then."""
@@ -98,12 +98,12 @@ def is_ascending(c):
 
 def update(c):
     columns, every_row = c.x.indices.long().unique(), c.rng.random() < 0.5
-    return [c.trained(), columns, c.matrix(len(columns)), Rule(0.1, 1.0), every_row, c.threads]
+    return [c.tensors(), columns, c.matrix(len(columns)), Rule(0.1, 1.0), every_row, c.threads]
 
 
 def catch_up(c):
     stamps, drifts = integers(c.features, dtype=torch.int32), torch.ones(3, 9, dtype=torch.float64)
-    return [c.trained(), c.rng.choice([None, c.x.indices]), stamps, drifts, 3, 4, c.threads]
+    return [c.tensors(), c.rng.choice([None, c.x.indices]), stamps, drifts, 3, 4, c.threads]
 
 
 CALLS = {

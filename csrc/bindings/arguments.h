@@ -73,41 +73,10 @@ class Arguments {
     return x;
   }
 
-  Forward forward(handle offsets, handle indices, handle values, handle weight, handle bias,
-                  handle out, double alpha, double beta) const {
-    Forward op{};
-    op.weight = real_matrix(weight, "weight");
-    const Type type = op.weight.type;
-    op.x = batch(offsets, indices, values, op.weight.rows, type);
-    op.out = matrix(out, "out", type, op.x.rows(), op.weight.width);
-    if (!bias.is_none()) {
-      const int64_t rows = matrix(bias, "bias").rows == 1 ? 1 : op.x.rows();
-      op.bias = matrix(bias, "bias", type, rows, op.weight.width);
-    }
-    op.alpha = alpha;
-    op.beta = beta;
-    return op;
-  }
-
-  WeightGradient weight_gradient(handle offsets, handle indices, handle values, int64_t features,
-                                 handle upstream, double alpha) const {
-    const Matrix view = real_matrix(upstream, "upstream");
-    const Batch x = batch(offsets, indices, values, features, view.type);
-    require(view.rows == x.rows(), "upstream", "have a row for each row of the batch");
-    return {x, view, alpha};
-  }
-
-  ValuesGradient values_gradient(handle offsets, handle indices, handle upstream, handle weight,
-                                 handle out, double alpha) const {
-    const Matrix view = real_matrix(weight, "weight");
-    const Batch x = structure(offsets, indices, view.rows);
-    return {x, matrix(upstream, "upstream", view.type, x.rows(), view.width), view,
-            array(out, "out", view.type, x.nnz()), alpha};
-  }
-
-  RowSparse row_sparse(handle columns, handle rows, Type type, int64_t count, int64_t width) const {
-    return {array(columns, "columns", Type::kInt64, count),
-            matrix(rows, "rows", type, count, width)};
+  RowSparse row_sparse(handle row_ids, handle values, Type type, int64_t count,
+                       int64_t width) const {
+    return {array(row_ids, "row_ids", Type::kInt64, count),
+            matrix(values, "values", type, count, width)};
   }
 
   Array index_array(handle object, const char* name) const {

@@ -1,84 +1,32 @@
-// sparse_linear._cpu. Each function checks its arguments, releases the GIL and calls down.
+// sparse_linear._cpu: the operations that every device has, and what only the host does.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <algorithm>
-
-#include "bindings/optimizer_arguments.h"
-#include "core/history.h"
+#include "bindings/cpu_call.h"
+#include "bindings/operations.h"
+#include "core/optim/history.h"
+#include "cpu/base/memory.h"
+#include "cpu/base/system.h"
 #include "cpu/gather_rows.h"
 #include "cpu/instruction_set.h"
-#include "cpu/memory.h"
 #include "cpu/operations.h"
-#include "cpu/system.h"
 
 namespace py = pybind11;
 
 namespace sl::bindings {
 namespace {
 
-// Lets other Python threads run for as long as it lives.
-class Call {
- public:
-  explicit Call(int requested) : threads(checked(requested)) {}
-  const int threads;
-
- private:
-  static constexpr int kMostThreads = 256;  // OpenMP ends the process if it cannot make a team
-
-  static int checked(int requested) {
-    require(requested > 0, "threads", "be positive");
-    return std::min(requested, kMostThreads);
-  }
-  py::gil_scoped_release unlocked_;
-};
-
 void validate(handle offsets, handle indices, int64_t features, int threads) {
-  const Batch x = Arguments().structure(offsets, indices, features);
-  cpu::validate(x.offsets, x.indices, features, Call(threads).threads);
-}
-
-void forward(handle offsets, handle indices, handle values, handle weight, handle bias, handle out,
-             double alpha, double beta, int threads) {
-  const Forward op = Arguments().forward(offsets, indices, values, weight, bias, out, alpha, beta);
-  cpu::forward(op, Call(threads).threads);
-}
-
-void weight_gradient(handle offsets, handle indices, handle values, int64_t features,
-                     handle upstream, handle out, double alpha, int threads) {
-  const Arguments read;
-  const auto op = read.weight_gradient(offsets, indices, values, features, upstream, alpha);
-  const Matrix view = read.matrix(out, "out", op.upstream.type, features, op.upstream.width);
-  cpu::weight_gradient(op, view, Call(threads).threads);
-}
-
-// Returns the tensors that allocate(count of distinct columns) gave, filled in.
-py::tuple sparse_weight_gradient(handle offsets, handle indices, handle values, int64_t features,
-                                 handle upstream, const py::function& allocate, double alpha,
-                                 int threads) {
-  const Arguments read;
-  const auto op = read.weight_gradient(offsets, indices, values, features, upstream, alpha);
-  py::tuple tensors;
-  const auto allocate_views = [&](int64_t count) {
-    const py::gil_scoped_acquire locked;
-    tensors = allocate(count);
-    return read.row_sparse(tensors[0], tensors[1], op.upstream.type, count, op.upstream.width);
-  };
-  cpu::sparse_weight_gradient(op, allocate_views, Call(threads).threads);
-  return tensors;
-}
-
-void values_gradient(handle offsets, handle indices, handle upstream, handle weight, handle out,
-                     double alpha, int threads) {
-  const auto op = Arguments().values_gradient(offsets, indices, upstream, weight, out, alpha);
-  cpu::values_gradient(op, Call(threads).threads);
+  const CpuCall call(threads);
+  const Batch x = call.read.structure(offsets, indices, features);
+  call.run([&](const auto& context) { cpu::validate(x.offsets, x.indices, features, context); });
 }
 
 void bias_gradient(handle upstream, handle out, double beta, int threads) {
-  const Arguments read;
-  const Matrix view = read.real_matrix(upstream, "upstream");
-  const Array sums = read.array(out, "out", view.type, view.width);
-  cpu::bias_gradient(view, sums, beta, Call(threads).threads);
+  const CpuCall call(threads);
+  const Matrix view = call.read.real_matrix(upstream, "upstream");
+  const Array sums = call.read.array(out, "out", view.type, view.width);
+  call.run([&](const auto& context) { cpu::bias_gradient(view, sums, beta, context); });
 }
 
 cpu::Bytes bytes_of(handle vector, const char* name) {
@@ -121,22 +69,10 @@ py::tuple gather_rows(handle offsets, handle indices, handle values, handle rows
   return tensors;
 }
 
-bool is_ascending(handle columns, int64_t rows) {
+bool is_ascending(handle row_ids, int64_t rows) {
   const Arguments read;
-  const int64_t count = read.matrix(columns, "columns").width;
-  return cpu::is_ascending(read.array(columns, "columns", Type::kInt64, count), rows);
-}
-
-void update(const py::tuple& trained, handle columns, handle rows, const py::tuple& rule,
-            bool every_row, int threads) {
-  const Update op = read_update(Arguments(), trained, columns, rows, rule, every_row);
-  cpu::update(op, Call(threads).threads);
-}
-
-void catch_up(const py::tuple& trained, handle indices, handle stamps, handle drifts, int32_t steps,
-              int32_t mark, int threads) {
-  const CatchUp op = read_catch_up(Arguments(), trained, indices, stamps, drifts, steps, mark);
-  cpu::catch_up(op, Call(threads).threads);
+  const int64_t count = read.matrix(row_ids, "row_ids").width;
+  return cpu::is_ascending(read.array(row_ids, "row_ids", Type::kInt64, count), rows);
 }
 
 // In a small step, this is much quicker than a PyTorch operation.
@@ -150,9 +86,9 @@ float increment(handle counter) {
 
 cpu::Block new_block(int64_t bytes, bool zeroed, int threads) {
   require(bytes >= 0, "bytes", "not be negative");
-  const Call call(threads);
+  const CpuCall call(threads);
   cpu::Block block(bytes);
-  if (zeroed) block.fill_with_zeros(call.threads);
+  if (zeroed) call.run([&](const auto& context) { block.fill_with_zeros(context.threads); });
   return block;
 }
 
@@ -166,20 +102,14 @@ void advise_huge_pages(handle tensor) {
 
 PYBIND11_MODULE(_cpu, module) {
   using namespace sl;
-  dlpack::connect();
+  bindings::bind_operations<bindings::CpuCall>(module);
   py::register_exception<cpu::MalformedBatch>(module, "MalformedBatch", PyExc_ValueError);
 
   module.def("validate", bindings::validate);
-  module.def("forward", bindings::forward);
-  module.def("weight_gradient", bindings::weight_gradient);
-  module.def("sparse_weight_gradient", bindings::sparse_weight_gradient);
-  module.def("values_gradient", bindings::values_gradient);
   module.def("bias_gradient", bindings::bias_gradient);
   module.def("gather_rows", bindings::gather_rows);
   module.def("is_ascending", bindings::is_ascending);
   module.def("increment", bindings::increment);
-  module.def("update", bindings::update);
-  module.def("catch_up", bindings::catch_up);
 
   py::class_<History>(module, "History", py::buffer_protocol())
       .def(py::init<bool>())

@@ -14,7 +14,9 @@ namespace sl::bindings {
 // PyTorch gives their memory only to later work on the same stream.
 class CudaCall {
  public:
-  explicit CudaCall(const pybind11::tuple& place)
+  using Place = const pybind11::tuple&;
+
+  explicit CudaCall(Place place)
       : read({cuda::kIsEmulated ? dlpack::kCpu : dlpack::kCuda, place[0].cast<int>()}),
         device_(place[0].cast<int>()),
         stream_{bit_cast<void*>(place[1].cast<uintptr_t>())},
@@ -23,7 +25,8 @@ class CudaCall {
   // Calls body(context) with the device current and the GIL released.
   template <class Body>
   void run(const Body& body) {
-    const cuda::Context context{stream_, [this](int64_t bytes) { return allocate(bytes); }};
+    const cuda::Context context{stream_, [this](int64_t bytes) { return allocate(bytes); },
+                                [this] { return new_counter(); }};
     const pybind11::gil_scoped_release unlocked;
     cuda::use_device(device_);
     body(context);
@@ -37,6 +40,17 @@ class CudaCall {
     const int64_t words = ceil_div(bytes, 4);
     workspace_.push_back(allocate_(words));
     return read.array(workspace_.back(), "workspace", Type::kInt32, words).as<std::byte>();
+  }
+
+  // PyTorch does the waiting, so that its profiler and its debug modes see it.
+  cuda::Counter new_counter() {
+    const pybind11::gil_scoped_acquire locked;
+    auto* on_device = reinterpret_cast<int32_t*>(allocate(sizeof(int32_t)));
+    const handle tensor = workspace_.back();
+    return {on_device, [tensor] {
+              const pybind11::gil_scoped_acquire relocked;
+              return tensor.attr("item")().cast<int64_t>();
+            }};
   }
 
   int device_;

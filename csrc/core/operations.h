@@ -2,6 +2,10 @@
 // types agree before they build one.
 #pragma once
 
+#include <functional>
+
+#include "core/optim/drift.h"
+#include "core/optim/rule.h"
 #include "core/views.h"
 
 namespace sl {
@@ -32,10 +36,32 @@ struct ValuesGradient {
   double alpha;
 };
 
-// A gradient with one row for each distinct column of a batch, in ascending order.
+// The rows of a weight's gradient that may not be zero: one for each distinct column of a batch.
 struct RowSparse {
-  Array columns;  // int64
-  Matrix rows;
+  Array row_ids;  // int64, ascending
+  Matrix values;
+};
+
+// Gives the memory for that many rows.
+using AllocateRows = std::function<RowSparse(int64_t)>;
+
+// Applies `rule` to the gradient's rows or, as if the others were zeros, to every row.
+struct Update {
+  WeightAndMoments tensors;
+  RowSparse gradient;
+  Rule<double> rule;
+  bool every_row;
+};
+
+// A row with stamp s < steps has missed the steps since, and takes drifts[s]. Each row visited is
+// then stamped `mark`. Indices may repeat; those out of range are passed over.
+struct CatchUp {
+  WeightAndMoments tensors;
+  Array indices;  // with null data, the numbers below its size
+  int32_t* stamps;
+  const Drift<double>* drifts;
+  int32_t steps;
+  int32_t mark;
 };
 
 }  // namespace sl

@@ -1,19 +1,7 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-pybind11_add_module(_cpu
-  ../bindings/cpu_module.cpp
-  ../core/history.cpp
-  bias_gradient.cpp
-  buckets.cpp
-  forward.cpp
-  gather_rows.cpp
-  instruction_set.cpp
-  memory.cpp
-  optimizer.cpp
-  system.cpp
-  validate.cpp
-  values_gradient.cpp
-  weight_gradient.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp base/*.cpp ../core/optim/*.cpp)
+pybind11_add_module(_cpu ../bindings/cpu_module.cpp ${sources})
 target_link_libraries(_cpu PRIVATE OpenMP::OpenMP_CXX)
 
 # Compiles the kernels once more, in namespace `name`, with the remaining arguments as flags.

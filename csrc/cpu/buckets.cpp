@@ -7,20 +7,6 @@
 namespace sl::cpu {
 namespace {
 
-// How many low bits of a column stay within its bucket.
-int choose_shift(const Rows& x) {
-  constexpr int64_t kEntriesInABucket = 1024;
-  constexpr int64_t kLeastEntriesInABucket = 16;
-  constexpr int64_t kMostBuckets = 1024;  // each is a stream of writes, which needs a cached line
-  const int64_t for_bitmaps = std::min(ceil_div(x.features, int64_t{1} << kMostBitmapShift),
-                                       x.nnz() / kLeastEntriesInABucket);
-  const int64_t wanted =
-      std::clamp<int64_t>(std::max(x.nnz() / kEntriesInABucket, for_bitmaps), 1, kMostBuckets);
-  int shift = 0;
-  while (x.features > wanted << shift) ++shift;
-  return shift;
-}
-
 int64_t entry_bytes(Type type) {
   return with_real_type(type, []<class T>(T) -> int64_t { return sizeof(Entry<T>); });
 }
@@ -43,9 +29,9 @@ int64_t rank_by_sorting(const Bucket& bucket) {
 }  // namespace
 
 Buckets::Buckets(const Rows& x, int threads)
-    : threads_(threads_for(x.nnz(), threads)),
+    : threads_(threads),
       type_(x.values.type),
-      shift_(choose_shift(x)),
+      shift_(plan_bucket_shift(x)),
       count_(ceil_div(x.features, int64_t{1} << shift_)),
       entries_before_(count_ + 1),
       distinct_before_(count_ + 1),
@@ -99,10 +85,9 @@ void Buckets::distribute(const Rows& x) {
 }
 
 void Buckets::find_columns() {
-  constexpr int64_t kMostBitsPerEntry = 2048;
   const Scratch<int64_t> counts(count_);
   for_each([&](const Bucket& bucket, int64_t /*part*/) {
-    if (shift_ <= kMostBitmapShift && int64_t{1} << shift_ <= kMostBitsPerEntry * bucket.size) {
+    if (ranks_with_bitmap(shift_, bucket.size)) {
       counts[bucket.number] = kernels().rank(bucket, shift_);
     } else {
       counts[bucket.number] =

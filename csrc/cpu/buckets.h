@@ -2,8 +2,8 @@
 
 #include <cstddef>
 
+#include "cpu/base/parallel.h"
 #include "cpu/kernels/table.h"
-#include "cpu/parallel.h"
 
 namespace sl::cpu {
 

@@ -4,7 +4,7 @@
 
 namespace sl::cpu {
 
-// Chooses the plan's blocking and prefetching, and runs it. The weight gradient uses this too.
-void run_forward(ForwardPlan plan, int threads);
+// Chooses the plan's strategy, and runs it. The weight gradient uses this too.
+void run_forward(ForwardPlan plan, const Context& context);
 
 }  // namespace sl::cpu

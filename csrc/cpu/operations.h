@@ -2,35 +2,34 @@
 // and gives the same bits for any number of threads.
 #pragma once
 
-#include <functional>
-
-#include "core/update.h"
+#include "core/operations.h"
+#include "cpu/context.h"
 #include "cpu/rows.h"
 
 namespace sl::cpu {
 
-void validate(const Array& offsets, const Array& indices, int64_t features, int threads);
+void validate(const Array& offsets, const Array& indices, int64_t features, const Context& context);
 
-void forward(const Forward& op, int threads);
+void forward(const Forward& op, const Context& context);
 
 // `out` has a row for every feature and must hold zeros.
-void weight_gradient(const WeightGradient& op, const Matrix& out, int threads);
+void weight_gradient(const WeightGradient& op, const Matrix& out, const Context& context);
 
 // Calls `allocate` once, with the number of distinct columns, and fills what it returns.
-void sparse_weight_gradient(const WeightGradient& op,
-                            const std::function<RowSparse(int64_t)>& allocate, int threads);
+void sparse_weight_gradient(const WeightGradient& op, const AllocateRows& allocate,
+                            const Context& context);
 
-void values_gradient(const ValuesGradient& op, int threads);
+void values_gradient(const ValuesGradient& op, const Context& context);
 
 // out = beta * the sum of the rows of `upstream`
-void bias_gradient(const Matrix& upstream, const Array& out, double beta, int threads);
+void bias_gradient(const Matrix& upstream, const Array& out, double beta, const Context& context);
 
-// Whether int64 columns are distinct, in order, and all in [0, rows).
-bool is_ascending(const Array& columns, int64_t rows);
+// Whether int64 ids are distinct, in order, and all in [0, rows).
+bool is_ascending(const Array& row_ids, int64_t rows);
 
-// Python has checked the columns, with is_ascending. One gone bad since is passed over.
-void update(const Update& op, int threads);
+// Python has checked the row ids, with is_ascending. One gone bad since is passed over.
+void update(const Update& op, const Context& context);
 
-void catch_up(const CatchUp& op, int threads);
+void catch_up(const CatchUp& op, const Context& context);
 
 }  // namespace sl::cpu

@@ -6,9 +6,9 @@
 #include <exception>
 
 #include "core/views.h"
-#include "cpu/memory.h"
-#include "cpu/range.h"
-#include "cpu/system.h"
+#include "cpu/base/memory.h"
+#include "cpu/base/range.h"
+#include "cpu/base/system.h"
 
 namespace sl::cpu {
 

@@ -1,6 +1,6 @@
+#include "cpu/base/parallel.h"
 #include "cpu/kernels/table.h"
 #include "cpu/operations.h"
-#include "cpu/parallel.h"
 
 namespace sl::cpu {
 
@@ -9,9 +9,11 @@ CheckedBatch::CheckedBatch(const Batch& x)
   if (!kernels().copy_offsets(x.offsets, x.nnz(), offsets_.data())) throw MalformedBatch();
 }
 
-void validate(const Array& offsets, const Array& indices, int64_t features, int threads) {
+void validate(const Array& offsets, const Array& indices, int64_t features,
+              const Context& context) {
   const CheckedBatch checked({offsets, indices, {}, features});
-  threads = threads_for(indices.size * size_of(indices.type) / kCacheLine, threads);
+  const int threads =
+      threads_for(indices.size * size_of(indices.type) / kCacheLine, context.threads);
   const auto check = [&](int64_t part) {
     return kernels().indices_in_range(indices, even_part(indices.size, part, threads), features);
   };

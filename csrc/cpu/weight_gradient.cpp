@@ -11,17 +11,8 @@
 namespace sl::cpu {
 namespace {
 
-// The scatter sums in the output, which rules out 16-bit types and scaling afterwards.
-bool can_scatter(const WeightGradient& op) {
-  const Matrix& upstream = op.upstream;
-  return upstream.type == sum_type(upstream.type) && op.alpha == 1 && upstream.width > 0 &&
-         upstream.row_bytes() <= kScatterRowBytes;
-}
-
 // `out` must hold zeros.
 void scatter(const Rows& x, const Matrix& upstream, const Matrix& out, int threads) {
-  // Every thread reads every entry, so more threads help only with cache misses and page faults.
-  threads = out.bytes() > core_cache_bytes() ? threads_for(x.nnz(), threads) : 1;
   const auto run = [&](int64_t part) {
     return kernels().scatter({x, upstream, out}, even_part(x.features, part, threads));
   };
@@ -45,7 +36,7 @@ void transpose_bucket(const Bucket& bucket, int32_t* ends, int32_t* rows, T* val
 
 // Writes a row of `out` for each distinct column: one after another or, if `is_dense`, in its own.
 void multiply_transposed(const WeightGradient& op, const Buckets& buckets, const Matrix& out,
-                         bool is_dense, int threads) {
+                         bool is_dense, const Context& context) {
   const int64_t nnz = op.x.nnz();
   const Scratch<int32_t> offsets(buckets.distinct() + 1);
   const Scratch<int32_t> columns(is_dense ? buckets.distinct() : 0);
@@ -69,15 +60,14 @@ void multiply_transposed(const WeightGradient& op, const Buckets& buckets, const
                .out = out,
                .alpha = op.alpha,
                .out_rows = is_dense ? columns.data() : nullptr},
-              threads);
+              context);
 }
 
-void multiply(const WeightGradient& op, const Buckets& buckets, const Matrix& out, bool is_dense,
-              int threads) {
+void multiply(const WeightGradient& op, Summing summing, const Buckets& buckets, const Matrix& out,
+              bool is_dense, const Context& context) {
   if (out.width == 0) return;
-  if (out.width * size_of(sum_type(out.type)) > kNarrowSumBytes) {
-    return multiply_transposed(op, buckets, out, is_dense, threads);
-  }
+  if (summing == Summing::kTransposed)
+    return multiply_transposed(op, buckets, out, is_dense, context);
   std::vector<int64_t> starts(buckets.parts() + 1);
   for (int part = 0; part < buckets.parts(); ++part) {
     starts[part + 1] = starts[part] + buckets.most_distinct(part) * kNarrowSumBytes;
@@ -91,23 +81,27 @@ void multiply(const WeightGradient& op, const Buckets& buckets, const Matrix& ou
 
 }  // namespace
 
-void weight_gradient(const WeightGradient& op, const Matrix& out, int threads) {
+void weight_gradient(const WeightGradient& op, const Matrix& out, const Context& context) {
   const CheckedBatch x(op.x);
-  if (can_scatter(op)) return scatter(x.rows(), op.upstream, out, threads);
-  multiply(op, Buckets(x.rows(), threads), out, true, threads);
+  const auto [summing, threads] =
+      plan_weight_gradient(x.rows(), op.upstream, op.alpha, true, context);
+  if (summing == Summing::kScatter) return scatter(x.rows(), op.upstream, out, threads);
+  multiply(op, summing, Buckets(x.rows(), threads), out, true, context);
 }
 
-void sparse_weight_gradient(const WeightGradient& op,
-                            const std::function<RowSparse(int64_t)>& allocate, int threads) {
+void sparse_weight_gradient(const WeightGradient& op, const AllocateRows& allocate,
+                            const Context& context) {
   const CheckedBatch x(op.x);
+  const auto [summing, threads] =
+      plan_weight_gradient(x.rows(), op.upstream, op.alpha, false, context);
   const Buckets buckets(x.rows(), threads);
   const RowSparse out = allocate(buckets.distinct());
   if (buckets.distinct() == 0) return;
   buckets.for_each([&](const Bucket& bucket, int64_t /*part*/) {
     std::copy_n(bucket.columns, bucket.distinct,
-                out.columns.as<int64_t>() + bucket.distinct_before);
+                out.row_ids.as<int64_t>() + bucket.distinct_before);
   });
-  multiply(op, buckets, out.rows, false, threads);
+  multiply(op, summing, buckets, out.values, false, context);
 }
 
 }  // namespace sl::cpu

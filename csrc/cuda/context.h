@@ -9,11 +9,18 @@
 
 namespace sl::cuda {
 
+// A number that a kernel writes and the host needs.
+struct Counter {
+  int32_t* on_device;
+  std::function<int64_t()> wait_and_read;
+};
+
 // Where a call's kernels run, and where their workspace comes from.
 struct Context {
   Stream stream;
   // Memory that is the call's until its kernels have run, aligned for any type.
   std::function<std::byte*(int64_t bytes)> allocate;
+  std::function<Counter()> new_counter;
 
   // One buffer of each size, from a single allocation.
   template <class... Sizes>

@@ -3,9 +3,7 @@
 // Bad offsets give meaningless numbers. Neither leads out of bounds.
 #pragma once
 
-#include <functional>
-
-#include "core/update.h"
+#include "core/operations.h"
 #include "cuda/context.h"
 
 namespace sl::cuda {
@@ -15,10 +13,9 @@ void forward(const Forward& op, const Context& context);
 // `out` has a row for every feature and must hold zeros.
 void weight_gradient(const WeightGradient& op, const Matrix& out, const Context& context);
 
-// Queues the writing of the number of distinct columns to `count`, then calls `allocate`, which
-// is to wait for that number, and fills what it returns.
-void sparse_weight_gradient(const WeightGradient& op, int32_t* count,
-                            const std::function<RowSparse()>& allocate, const Context& context);
+// Waits for the number of distinct columns, calls `allocate` with it, and fills what that returns.
+void sparse_weight_gradient(const WeightGradient& op, const AllocateRows& allocate,
+                            const Context& context);
 
 void values_gradient(const ValuesGradient& op, const Context& context);
 

@@ -1,10 +1,4 @@
 # What both the CUDA module and the emulator in the tests are built from.
-set(cuda_sources
-  ../bindings/cuda_module.cpp
-  forward.cu
-  optimizer.cu
-  plan.cpp
-  transpose.cu
-  values_gradient.cu
-  weight_gradient.cpp)
-list(TRANSFORM cuda_sources PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
+file(GLOB cuda_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.cpp ${CMAKE_CURRENT_LIST_DIR}/*.cu)
+list(FILTER cuda_sources EXCLUDE REGEX "/platform[.]cu$")
+list(APPEND cuda_sources ${CMAKE_CURRENT_LIST_DIR}/../bindings/cuda_module.cpp)

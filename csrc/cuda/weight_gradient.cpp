@@ -30,15 +30,20 @@ void weight_gradient(const WeightGradient& op, const Matrix& out, const Context&
   run_forward(product, context);
 }
 
-void sparse_weight_gradient(const WeightGradient& op, int32_t* count,
-                            const std::function<RowSparse()>& allocate, const Context& context) {
-  if (is_empty(op.x)) throw std::invalid_argument("the batch must have entries");
-  Transposed transposed = transpose(op.x, count, context);
-  const RowSparse out = allocate();
-  if (out.columns.size > transposed.x.rows()) throw std::invalid_argument("too many columns");
-  transposed.x.offsets.size = out.columns.size + 1;
-  copy_columns(transposed, out.columns, context);
-  run_forward(product_of(transposed.x, op, out.rows), context);
+void sparse_weight_gradient(const WeightGradient& op, const AllocateRows& allocate,
+                            const Context& context) {
+  if (is_empty(op.x)) {
+    allocate(0);
+    return;
+  }
+  const Counter distinct = context.new_counter();
+  Transposed transposed = transpose(op.x, distinct.on_device, context);
+  const int64_t count = distinct.wait_and_read();
+  if (!in_range(count, transposed.x.rows() + 1)) throw std::invalid_argument("too many columns");
+  const RowSparse out = allocate(count);
+  transposed.x.offsets.size = count + 1;
+  copy_columns(transposed, out.row_ids, context);
+  run_forward(product_of(transposed.x, op, out.values), context);
 }
 
 }  // namespace sl::cuda

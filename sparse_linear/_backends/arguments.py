@@ -1,4 +1,4 @@
-"""The arguments of the optimizer kernels. csrc/core/update.h reads the fields in this order."""
+"""The arguments of the kernels. csrc/bindings/operations.h reads them by position."""
 
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ class Rule(NamedTuple):
     nesterov: bool = False
 
 
-class Trained(NamedTuple):
+class WeightAndMoments(NamedTuple):
     """A contiguous matrix and its moments, which are float32 if it is a 16-bit type."""
 
     weight: Tensor
@@ -35,16 +35,16 @@ class Trained(NamedTuple):
 class RowSparse(NamedTuple):
     """The rows of a gradient that may not be zero."""
 
-    columns: Tensor  # of the input, and so rows of the weight: int64, distinct and ascending
-    rows: Tensor
+    row_ids: Tensor  # int64, distinct and ascending
+    values: Tensor
 
     def to_coo(self, shape: tuple[int, ...]) -> Tensor:
         return torch.sparse_coo_tensor(
-            self.columns.unsqueeze(0), self.rows, shape, is_coalesced=True, check_invariants=False
+            self.row_ids.unsqueeze(0), self.values, shape, is_coalesced=True, check_invariants=False
         )
 
 
-class Missed(NamedTuple):
+class MissedSteps(NamedTuple):
     """A row with stamp `s < steps` has missed the steps since, which amount to `drifts[s]`."""
 
     stamps: Tensor

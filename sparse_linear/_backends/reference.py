@@ -9,104 +9,123 @@ import math
 import torch
 from torch import Tensor
 
-from sparse_linear._backends.arguments import Missed, RowSparse, Rule, Trained
+from sparse_linear._backends.arguments import MissedSteps, RowSparse, Rule, WeightAndMoments
 from sparse_linear._batch import SparseBatch
 from sparse_linear._batch.coordinates import add_up, row_of_each_entry
 
 
-def forward(
-    x: SparseBatch, weight: Tensor, bias: Tensor | None, alpha: float, beta: float
-) -> Tensor:
-    rows, columns, valid = _entries(x)
-    values = torch.where(valid, _widen(x.values), math.nan)
-    terms = values[:, None] * _widen(weight.index_select(0, columns))
-    out = add_up(terms, rows, x.offsets.shape[0] - 1).view(*x.shape[:-1], weight.shape[1]) * alpha
-    if bias is not None:
-        out = out + _widen(bias) * beta
-    return out.to(weight.dtype)
+class Backend:
+    """Arguments are checked: shapes fit, and real tensors share one type and one device."""
 
-
-def weight_gradient(x: SparseBatch, upstream: Tensor, alpha: float) -> Tensor:
-    rows, columns, valid = _entries(x)
-    terms = torch.where(valid[:, None], _gradient_terms(x.values, upstream, rows), 0)
-    return (add_up(terms, columns, x.shape[-1]) * alpha).to(upstream.dtype)
-
-
-def sparse_weight_gradient(x: SparseBatch, upstream: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
-    rows, columns, valid = _entries(x)
-    touched, slots = columns[valid].unique(return_inverse=True)
-    terms = _gradient_terms(x.values[valid], upstream, rows[valid])
-    return touched, (add_up(terms, slots, touched.shape[0]) * alpha).to(upstream.dtype)
-
-
-def values_gradient(x: SparseBatch, upstream: Tensor, weight: Tensor, alpha: float) -> Tensor:
-    rows, columns, valid = _entries(x)
-    terms = _widen(_as_matrix(upstream).index_select(0, rows)) * _widen(
-        weight.index_select(0, columns)
-    )
-    return torch.where(valid, terms.sum(1) * alpha, math.nan).to(weight.dtype)
-
-
-def bias_gradient(upstream: Tensor, beta: float) -> Tensor:
-    wide = torch.promote_types(upstream.dtype, torch.float32)
-    sums = _as_matrix(upstream).sum(0, dtype=wide)
-    return (sums if beta == 1 else sums * beta).to(upstream.dtype)
-
-
-def update(trained: Trained, gradient: RowSparse, rule: Rule, every_row: bool) -> None:
-    chosen = slice(None) if every_row else gradient.columns
-    weight, first, second, largest = _rows_of(trained, chosen)
-    slope = rule.sign * _widen(gradient.rows)
-    if every_row:
-        slope = torch.zeros_like(weight).index_copy_(0, gradient.columns, slope)
-    if rule.decay != 0:
-        slope = slope + rule.decay * weight
-    direction = slope
-    if first is not None:
-        first = rule.first_keep * first + rule.first_gain * slope
-        direction = slope + rule.first_keep * first if rule.nesterov else first
-    if second is not None:
-        scale = second = rule.second_keep * second + rule.second_gain * slope * slope
-        if largest is not None:
-            scale = largest = torch.maximum(largest, second)
-        direction = direction / (scale.sqrt() + rule.eps)
-    weight = rule.shrink * weight - rule.rate * direction
-    _put_rows(trained, chosen, Trained(weight, first, second, largest))
-
-
-def catch_up(trained: Trained, indices: Tensor | None, missed: Missed, mark: int) -> None:
-    count = len(missed.stamps)
-    rows = torch.arange(count, device=missed.stamps.device) if indices is None else indices.unique()
-    rows = rows[(rows >= 0) & (rows < count)]
-    due = rows[missed.stamps[rows] < missed.steps]
-    weight, first, second, _ = _rows_of(trained, due)
-    drifts = missed.drifts[missed.stamps[due]].to(weight.dtype).T[:, :, None]
-    keep, from_first, from_weight, first_keep, second_keep = drifts[:5]
-    if first is None:
-        weight = keep * weight
-    elif second is None:
-        weight, first = (
-            keep * weight + from_first * first,
-            from_weight * weight + first_keep * first,
+    def forward(
+        self, x: SparseBatch, weight: Tensor, bias: Tensor | None, alpha: float, beta: float
+    ) -> Tensor:
+        """`alpha * x @ weight + beta * bias`, for a bias of one row or of the result's shape."""
+        rows, columns, valid = _entries(x)
+        values = torch.where(valid, _widen(x.values), math.nan)
+        terms = values[:, None] * _widen(weight.index_select(0, columns))
+        out = (
+            add_up(terms, rows, x.offsets.shape[0] - 1).view(*x.shape[:-1], weight.shape[1]) * alpha
         )
-    else:
-        pull = (drifts[5:7] / (second.sqrt() + drifts[7:9])).sum(0)
-        weight, first, second = (
-            keep * weight - pull * first,
-            first_keep * first,
-            second_keep * second,
+        if bias is not None:
+            out = out + _widen(bias) * beta
+        return out.to(weight.dtype)
+
+    def weight_gradient(self, x: SparseBatch, upstream: Tensor, alpha: float) -> Tensor:
+        """`alpha * x.T @ upstream`."""
+        rows, columns, valid = _entries(x)
+        terms = torch.where(valid[:, None], _gradient_terms(x.values, upstream, rows), 0)
+        return (add_up(terms, columns, x.shape[-1]) * alpha).to(upstream.dtype)
+
+    def sparse_weight_gradient(self, x: SparseBatch, upstream: Tensor, alpha: float) -> RowSparse:
+        """The rows of the weight gradient for the distinct columns of `x`."""
+        rows, columns, valid = _entries(x)
+        touched, slots = columns[valid].unique(return_inverse=True)
+        terms = _gradient_terms(x.values[valid], upstream, rows[valid])
+        return RowSparse(touched, (add_up(terms, slots, len(touched)) * alpha).to(upstream.dtype))
+
+    def values_gradient(
+        self, x: SparseBatch, upstream: Tensor, weight: Tensor, alpha: float
+    ) -> Tensor:
+        """`alpha * upstream @ weight.T` at the stored entries of `x`, whose values are unused."""
+        rows, columns, valid = _entries(x)
+        terms = _widen(_as_matrix(upstream).index_select(0, rows)) * _widen(
+            weight.index_select(0, columns)
         )
-    _put_rows(trained, due, Trained(weight, first, second))
-    missed.stamps.data[rows] = mark
+        return torch.where(valid, terms.sum(1) * alpha, math.nan).to(weight.dtype)
+
+    def bias_gradient(self, upstream: Tensor, beta: float) -> Tensor:
+        """`beta` times the sum of the rows of `upstream`."""
+        wide = torch.promote_types(upstream.dtype, torch.float32)
+        sums = _as_matrix(upstream).sum(0, dtype=wide)
+        return (sums if beta == 1 else sums * beta).to(upstream.dtype)
+
+    def update(
+        self, tensors: WeightAndMoments, gradient: RowSparse, rule: Rule, every_row: bool
+    ) -> None:
+        """Steps the gradient's rows or, with zeros for the others, every row."""
+        chosen = slice(None) if every_row else gradient.row_ids
+        weight, first, second, largest = _rows_of(tensors, chosen)
+        slope = rule.sign * _widen(gradient.values)
+        if every_row:
+            slope = torch.zeros_like(weight).index_copy_(0, gradient.row_ids, slope)
+        if rule.decay != 0:
+            slope = slope + rule.decay * weight
+        direction = slope
+        if first is not None:
+            first = rule.first_keep * first + rule.first_gain * slope
+            direction = slope + rule.first_keep * first if rule.nesterov else first
+        if second is not None:
+            scale = second = rule.second_keep * second + rule.second_gain * slope * slope
+            if largest is not None:
+                scale = largest = torch.maximum(largest, second)
+            direction = direction / (scale.sqrt() + rule.eps)
+        weight = rule.shrink * weight - rule.rate * direction
+        _put_rows(tensors, chosen, WeightAndMoments(weight, first, second, largest))
+
+    def catch_up(
+        self, tensors: WeightAndMoments, indices: Tensor | None, missed: MissedSteps, mark: int
+    ) -> None:
+        """Applies their drift, once, to the indexed rows or to all, and stamps them `mark`."""
+        count = len(missed.stamps)
+        rows = (
+            torch.arange(count, device=missed.stamps.device)
+            if indices is None
+            else indices.unique()
+        )
+        rows = rows[(rows >= 0) & (rows < count)]
+        due = rows[missed.stamps[rows] < missed.steps]
+        weight, first, second, _ = _rows_of(tensors, due)
+        drifts = missed.drifts[missed.stamps[due]].to(weight.dtype).T[:, :, None]
+        keep, from_first, from_weight, first_keep, second_keep = drifts[:5]
+        if first is None:
+            weight = keep * weight
+        elif second is None:
+            weight, first = (
+                keep * weight + from_first * first,
+                from_weight * weight + first_keep * first,
+            )
+        else:
+            pull = (drifts[5:7] / (second.sqrt() + drifts[7:9])).sum(0)
+            weight, first, second = (
+                keep * weight - pull * first,
+                first_keep * first,
+                second_keep * second,
+            )
+        _put_rows(tensors, due, WeightAndMoments(weight, first, second))
+        missed.stamps.data[rows] = mark
 
 
-def _rows_of(trained: Trained, rows: Tensor | slice) -> Trained:
-    moments = (None if moment is None else moment[rows] for moment in trained[1:])
-    return Trained(_widen(trained.weight.data[rows]), *moments)
+REFERENCE = Backend()
 
 
-def _put_rows(trained: Trained, rows: Tensor | slice, results: Trained) -> None:
-    for whole, result in zip(trained, results, strict=True):
+def _rows_of(tensors: WeightAndMoments, rows: Tensor | slice) -> WeightAndMoments:
+    moments = (None if moment is None else moment[rows] for moment in tensors[1:])
+    return WeightAndMoments(_widen(tensors.weight.data[rows]), *moments)
+
+
+def _put_rows(tensors: WeightAndMoments, rows: Tensor | slice, results: WeightAndMoments) -> None:
+    for whole, result in zip(tensors, results, strict=True):
         if whole is not None and result is not None:
             whole.data[rows] = result.to(whole.dtype)  # as in native code, the version stays
 

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_linear._backends import reference
-from sparse_linear._backends.cuda import CudaBackend
+from sparse_linear._backends.devices import Gpu
+from sparse_linear._backends.native import NativeBackend
+from sparse_linear._backends.reference import REFERENCE, Backend
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
 
 
@@ -34,7 +35,7 @@ def is_capturing(device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def check(backend: CudaBackend) -> None:
+def check(backend: NativeBackend, device: torch.device) -> None:
     """Runs every kernel on small integers, a long row and a hot column among them."""
     numbers = torch.arange(1200, device="cpu")
     values = (numbers % 5 - 2).float()
@@ -44,7 +45,7 @@ def check(backend: CudaBackend) -> None:
     weight = values[: features * width].view(features, width)
     upstream = values.repeat(2)[: rows * width].view(rows, width)
 
-    def results(of: Any, x: SparseBatch, weight: Tensor, upstream: Tensor) -> list[Tensor]:
+    def results(of: Backend, x: SparseBatch, weight: Tensor, upstream: Tensor) -> list[Tensor]:
         return [
             of.forward(x, weight, weight[1], 2.0, 3.0),
             of.weight_gradient(x, upstream, 2.0),
@@ -52,16 +53,15 @@ def check(backend: CudaBackend) -> None:
             of.values_gradient(x, upstream, weight, 2.0),
         ]
 
-    device = backend.device
     try:
         got = results(backend, x.to(device), weight.to(device), upstream.to(device))
         got = [result.cpu() for result in got]
     except torch.OutOfMemoryError:
         raise  # says nothing about the kernels
     except (RuntimeError, ValueError, BufferError) as error:
-        built = backend.module.build_description()
+        built = backend.kernels.build_description()
         raise UnusableError(f"the kernels, built with {built}, do not run ({error})") from error
-    if not all(map(torch.equal, got, results(reference, x, weight, upstream))):
+    if not all(map(torch.equal, got, results(REFERENCE, x, weight, upstream))):
         raise UnusableError("the CUDA kernels gave a wrong answer in their self-check")
 
 
@@ -74,7 +74,7 @@ def status() -> str:
             cause = "PyTorch sees no GPU" if torch.version.cuda else "this PyTorch has no CUDA"
             return f"not in use: {cause} ({built})"
         device = torch.device("cuda", torch.cuda.current_device())
-        check(CudaBackend(module, device))
+        check(NativeBackend(Gpu(module, device)), device)
     except UnusableError as error:
         return f"not in use: {error}"
     return f"in use on {torch.cuda.get_device_name(device)} ({built})"

@@ -1,4 +1,4 @@
-"""Getting tensors into the form, and the kind of memory, that native code wants."""
+"""Getting tensors into the form that native code wants."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -8,33 +8,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sparse_linear._native import cpu_module
-
-HUGE_PAGES_FROM = 4 << 20
-_REUSED_FROM = 256 << 10
-
 
 def plain(tensor: Tensor) -> Tensor:
     """The tensor, or a copy, whose memory holds exactly its elements in order."""
     if tensor.is_contiguous() and not tensor.is_neg():
         return tensor
     return tensor.resolve_neg().contiguous()
-
-
-def on_huge_pages(unwritten: Tensor) -> Tensor:
-    """Asks for huge pages under a new CPU tensor, which spares it most page faults."""
-    if unwritten.nbytes >= HUGE_PAGES_FROM:
-        cpu_module.advise_huge_pages(unwritten)
-    return unwritten
-
-
-def new_gradient(like: Tensor, rows: int, width: int, *, zeroed: bool) -> Tensor:
-    """A CPU matrix. A training loop frees and needs one on every step, so large ones are reused."""
-    size = rows * width * like.element_size()
-    if size < _REUSED_FROM:
-        return like.new_zeros((rows, width)) if zeroed else like.new_empty((rows, width))
-    block = cpu_module.Block(size, zeroed, torch.get_num_threads())
-    return torch.frombuffer(block, dtype=like.dtype).resize_(rows, width)
 
 
 def is_shareable(array: NDArray[Any]) -> bool:

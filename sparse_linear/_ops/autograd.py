@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from sparse_linear._backends import backend_for, reference
+from sparse_linear._backends import backend_for
 from sparse_linear._backends.arguments import RowSparse
+from sparse_linear._backends.reference import REFERENCE
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._compat import (
     Function,
@@ -39,7 +40,7 @@ def product(
     if _deferred.backlogs:
         _deferred.catch_up(weight, x.indices)
     if is_transforming():
-        return reference.forward(x, weight, bias, options.alpha, beta)
+        return REFERENCE.forward(x, weight, bias, options.alpha, beta)
     if _needs_graph(weight, x.values, bias):
         return _Product.apply(x.values, weight, bias, x, beta, options)
     return backend_for(weight, x.values, bias).forward(x, weight, bias, options.alpha, beta)
@@ -50,7 +51,7 @@ def _traced_product(
 ) -> Tensor:
     if is_exporting() or is_under_func():  # an operator would give tangents of zero
         _deferred.flush(weight)
-        compute = _traced.exported_product if is_exporting() else reference.forward
+        compute = _traced.exported_product if is_exporting() else REFERENCE.forward
         return compute(x, weight, bias, options.alpha, beta)
     if options.sparse_grad and _needs_graph(weight):  # a graph cannot add sparse gradients
         return _eager_product(x, weight, bias, beta, options)
@@ -62,7 +63,7 @@ _eager_product = not_compiled(product)
 
 def _weight_gradient(x: SparseBatch, upstream: Tensor, options: Options) -> Tensor:
     if is_transforming():
-        return reference.weight_gradient(x, upstream, options.alpha)
+        return REFERENCE.weight_gradient(x, upstream, options.alpha)
     needs_graph = _needs_graph(x.values, upstream)
     backend = backend_for(upstream, x.values)
     if not options.sparse_grad:
@@ -85,7 +86,7 @@ def _weight_gradient(x: SparseBatch, upstream: Tensor, options: Options) -> Tens
 
 def _values_gradient(x: SparseBatch, upstream: Tensor, weight: Tensor, options: Options) -> Tensor:
     if is_transforming():
-        return reference.values_gradient(x, upstream, weight, options.alpha)
+        return REFERENCE.values_gradient(x, upstream, weight, options.alpha)
     if _needs_graph(upstream, weight):
         return _ValuesGradient.apply(upstream, weight, x, options)
     return backend_for(upstream, weight).values_gradient(x, upstream, weight, options.alpha)
@@ -93,7 +94,7 @@ def _values_gradient(x: SparseBatch, upstream: Tensor, weight: Tensor, options: 
 
 def _bias_gradient(upstream: Tensor, beta: float) -> Tensor:
     differentiable = is_transforming() or _needs_graph(upstream)
-    return (reference if differentiable else backend_for(upstream)).bias_gradient(upstream, beta)
+    return (REFERENCE if differentiable else backend_for(upstream)).bias_gradient(upstream, beta)
 
 
 def _needs_graph(*tensors: Tensor | None) -> bool:

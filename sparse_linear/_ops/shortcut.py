@@ -7,9 +7,9 @@ again anyway, so this calls it first, and leaves whatever it refuses for `addmm`
 import torch
 from torch import Tensor
 
-from sparse_linear._backends import ORDINARY_TYPES, by_device, cpu
+from sparse_linear._backends import NATIVE_CPU, ORDINARY_TYPES, by_device
+from sparse_linear._backends.devices import HUGE_PAGES_FROM
 from sparse_linear._batch import SparseBatch
-from sparse_linear._batch.memory import HUGE_PAGES_FROM
 from sparse_linear._compat import is_any_autocast_enabled, is_transforming
 from sparse_linear._native import cpu_module
 
@@ -29,7 +29,7 @@ def try_forward(x: SparseBatch, weight: Tensor, bias: Tensor | None) -> Tensor |
         and (
             bias is None or (type(bias) in ORDINARY_TYPES and bias.ndim == 1 and not bias.is_neg())
         )
-        and by_device.get(_CPU) is cpu
+        and by_device.get(_CPU) is NATIVE_CPU
     ):
         return None
     try:

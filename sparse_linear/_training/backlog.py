@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from sparse_linear._backends import ORDINARY_TYPES, backend_for
-from sparse_linear._backends.arguments import Missed, RowSparse, Rule, Trained
+from sparse_linear._backends.arguments import MissedSteps, RowSparse, Rule, WeightAndMoments
 from sparse_linear._compat import (
     is_transforming,
     not_compiled,
@@ -32,11 +32,11 @@ backlogs: dict[int, "Backlog"] = {}
 class Backlog:
     """The missed steps of one weight, from when every row was up to date until `flush`."""
 
-    def __init__(self, trained: Trained, optimizer: torch.optim.Optimizer) -> None:
-        parameter = trained.weight
-        self.trained = trained._replace(weight=parameter.detach())
+    def __init__(self, tensors: WeightAndMoments, optimizer: torch.optim.Optimizer) -> None:
+        parameter = tensors.weight
+        self.tensors = tensors._replace(weight=parameter.detach())
         self.optimizer = weakref.ref(optimizer)
-        self._history = cpu_module.History(trained.second is not None)
+        self._history = cpu_module.History(tensors.second is not None)
         self._drifts = torch.frombuffer(self._history, dtype=torch.float64).view(-1, _DRIFT_NUMBERS)
         self._device_drifts = self._drifts.to(parameter.device)
         self._copied_steps = 0
@@ -52,23 +52,23 @@ class Backlog:
         backlogs[self._address] = self
         _watch_other_optimizers()
 
-    def follows(self, trained: Trained) -> bool:
+    def follows(self, tensors: WeightAndMoments) -> bool:
         """Whether this can take another step, on the same memory."""
         if self._is_within_a_step:
             return False
-        ours = self.trained
-        same_moments = ours.first is trained.first and ours.second is trained.second
-        return self.is_open and same_moments and ours.weight.data_ptr() == trained.weight.data_ptr()
+        ours = self.tensors
+        same_moments = ours.first is tensors.first and ours.second is tensors.second
+        return self.is_open and same_moments and ours.weight.data_ptr() == tensors.weight.data_ptr()
 
     def step(self, gradient: RowSparse, rule: Rule) -> bool:
         """Updates the gradient's rows and defers the rest, unless the history refuses the step."""
         with self._lock:
             self._is_within_a_step = True
-            self._catch_up(gradient.columns, mark=self._history.steps + 1)
+            self._catch_up(gradient.row_ids, mark=self._history.steps + 1)
             if not self._history.record(rule):
                 return False
             self._copy_drifts_to_device()
-            backend_for(self.trained.weight).update(self.trained, gradient, rule, False)
+            backend_for(self.tensors.weight).update(self.tensors, gradient, rule, False)
             self._is_within_a_step = False
         return True
 
@@ -97,8 +97,8 @@ class Backlog:
                 stream.wait_stream(self._stream)
                 self._stream = stream
         self._copy_drifts_to_device()  # if Ctrl-C kept the step from it
-        missed = Missed(self._stamps, self._device_drifts, self._history.steps)
-        backend_for(self.trained.weight, indices).catch_up(self.trained, indices, missed, mark)
+        missed = MissedSteps(self._stamps, self._device_drifts, self._history.steps)
+        backend_for(self.tensors.weight, indices).catch_up(self.tensors, indices, missed, mark)
 
     def _copy_drifts_to_device(self) -> None:
         if not self._device_drifts.is_cpu and (steps := self._history.steps) != self._copied_steps:
@@ -111,7 +111,7 @@ def catch_up(weight: Tensor, indices: Tensor) -> None:
     backlog = _backlog_of(weight)
     if backlog is None:
         return
-    if weight.shape == backlog.trained.weight.shape and weight.is_contiguous():
+    if weight.shape == backlog.tensors.weight.shape and weight.is_contiguous():
         backlog.is_undisturbed &= torch.is_grad_enabled() and running_data_parallel() is not None
         backlog.catch_up(indices)
     else:

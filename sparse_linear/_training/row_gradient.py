@@ -30,35 +30,35 @@ def rows_of(gradient: Tensor) -> RowSparse:
         return RowSparse(torch.arange(len(rows), device=rows.device), rows)
 
     indices, values, count = coo_indices(gradient), coo_values(gradient), gradient.shape[0]
-    columns = plain(indices[0])
-    if indices.shape[0] == 1 and _is_ascending(columns, count):  # is_coalesced() may be wrong
-        return RowSparse(columns, plain(as_matrix(values)))
+    row_ids = plain(indices[0])
+    if indices.shape[0] == 1 and _is_ascending(row_ids, count):  # is_coalesced() may be wrong
+        return RowSparse(row_ids, plain(as_matrix(values)))
     for axis, size in zip(indices, gradient.shape, strict=False):
         check_indices(axis, size, "gradient row")
     if indices.shape[0] > 1:
-        columns, slots = columns.unique(return_inverse=True)
-        rows = values.new_zeros((len(columns), *gradient.shape[1:]))
-        return RowSparse(columns, as_matrix(rows.index_put_((slots, *indices[1:]), values, True)))
+        row_ids, slots = row_ids.unique(return_inverse=True)
+        rows = values.new_zeros((len(row_ids), *gradient.shape[1:]))
+        return RowSparse(row_ids, as_matrix(rows.index_put_((slots, *indices[1:]), values, True)))
 
     check_extent(count, "features")
-    offsets = torch.arange(len(columns) + 1, device=columns.device)
-    return sum_by_column(offsets, columns, as_matrix(values), count, 1.0)
+    offsets = torch.arange(len(row_ids) + 1, device=row_ids.device)
+    return sum_by_row_id(offsets, row_ids, as_matrix(values), count, 1.0)
 
 
-def sum_by_column(
-    offsets: Tensor, columns: Tensor, rows: Tensor, count: int, scale: float
+def sum_by_row_id(
+    offsets: Tensor, row_ids: Tensor, rows: Tensor, count: int, scale: float
 ) -> RowSparse:
-    """Adds up the rows of each column, as the weight gradient of a one-hot batch.
+    """Adds up the rows of each id, as the weight gradient of a one-hot batch.
 
-    A row to which `offsets` gives no column is left out.
+    A row to which `offsets` gives no id is left out.
     """
     shape = torch.Size((len(rows), count))
-    one_hot = trusted_batch(offsets, columns, rows.new_ones(len(columns)), shape)
-    return RowSparse(*backend_for(rows).sparse_weight_gradient(one_hot, rows, scale))
+    one_hot = trusted_batch(offsets, row_ids, rows.new_ones(len(row_ids)), shape)
+    return backend_for(rows).sparse_weight_gradient(one_hot, rows, scale)
 
 
-def _is_ascending(columns: Tensor, count: int) -> bool:
-    if columns.is_cpu:
-        return cpu_module.is_ascending(columns, count)
-    fenced = torch.cat([columns.new_full((1,), -1), columns, columns.new_full((1,), count)])
+def _is_ascending(row_ids: Tensor, count: int) -> bool:
+    if row_ids.is_cpu:
+        return cpu_module.is_ascending(row_ids, count)
+    fenced = torch.cat([row_ids.new_full((1,), -1), row_ids, row_ids.new_full((1,), count)])
     return bool((fenced[1:] > fenced[:-1]).all())

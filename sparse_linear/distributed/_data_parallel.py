@@ -11,7 +11,7 @@ from sparse_linear._batch.coordinates import offsets_of_lengths
 from sparse_linear._compat import DataParallelWithSparse
 from sparse_linear._layer import SparseLinear
 from sparse_linear._training import backlog as _deferred
-from sparse_linear._training.row_gradient import rows_of, sum_by_column
+from sparse_linear._training.row_gradient import rows_of, sum_by_row_id
 
 
 class DistributedDataParallel(DataParallelWithSparse):
@@ -67,9 +67,9 @@ class DistributedDataParallel(DataParallelWithSparse):
 
 def _mean_over_ranks(gradient: Tensor, parameter: Tensor, group: Any) -> Tensor:
     """Each rank gathers all the rows and adds them in rank order, so all get the same bits."""
-    columns, rows = rows_of(gradient)
+    row_ids, rows = rows_of(gradient)
     notes = _all_gather(
-        columns.new_tensor([len(columns), _deferred.is_undisturbed(parameter)]), 2, group
+        row_ids.new_tensor([len(row_ids), _deferred.is_undisturbed(parameter)]), 2, group
     )
     counts, are_undisturbed = notes.T
     if not are_undisturbed.all():
@@ -78,11 +78,11 @@ def _mean_over_ranks(gradient: Tensor, parameter: Tensor, group: Any) -> Tensor:
 
     most = max(int(counts.max()), 1)
     is_real = (torch.arange(most, device=counts.device) < counts[:, None]).flatten()
-    all_columns = _all_gather(columns, most, group).flatten()[is_real]
+    all_ids = _all_gather(row_ids, most, group).flatten()[is_real]
     all_rows = _all_gather(rows, most, group).flatten(0, 1)
 
-    offsets = offsets_of_lengths(is_real)  # padding has no column
-    mean = sum_by_column(offsets, all_columns, all_rows, len(gradient), 1 / len(counts))
+    offsets = offsets_of_lengths(is_real)  # padding has no id
+    mean = sum_by_row_id(offsets, all_ids, all_rows, len(gradient), 1 / len(counts))
     return mean.to_coo(gradient.shape)
 
 

@@ -44,19 +44,19 @@ class _Gradient:
 
     def __init__(self, parameter: Tensor, gradient: Tensor) -> None:
         self.parameter, self.values = parameter, gradient
-        self.columns: Tensor | None = None
+        self.row_ids: Tensor | None = None
         if gradient.is_sparse:
-            self.columns, rows = rows_of(gradient)
+            self.row_ids, rows = rows_of(gradient)
             self.values = rows.view(len(rows), *gradient.shape[1:])
         self.has_gaps = self.values.shape != gradient.shape
 
     def change(self, operation: Callable[..., Tensor], *arguments: object) -> None:
-        if self.columns is None:
+        if self.row_ids is None:
             operation(self.values, *arguments, out=self.values)
             return
         # Not in place: the sparse gradients of two embeddings may share their values.
         values = operation(self.values, *arguments)
-        self.parameter.grad = RowSparse(self.columns, values).to_coo(self.parameter.shape)
+        self.parameter.grad = RowSparse(self.row_ids, values).to_coo(self.parameter.shape)
 
 
 def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[_Gradient]:

@@ -6,7 +6,7 @@ import weakref
 import torch
 from torch import Tensor, nn
 
-from sparse_linear._backends.arguments import Rule, Trained
+from sparse_linear._backends.arguments import Rule, WeightAndMoments
 from sparse_linear._layer import SparseLinear
 
 # Costs in bytes of a full pass, measured on a CPU. A deferred row is visited twice, out of order.
@@ -47,22 +47,22 @@ def _parameters_of(module: nn.Module) -> dict[str, Tensor]:
     return parameters
 
 
-def has_no_drift(trained: Trained, rule: Rule) -> bool:
+def has_no_drift(tensors: WeightAndMoments, rule: Rule) -> bool:
     """Whether the step leaves a row without a gradient exactly as it is."""
-    is_still = rule.decay == 0 and rule.shrink == 1 and trained.first is None
+    is_still = rule.decay == 0 and rule.shrink == 1 and tensors.first is None
     return is_still and (
-        trained.second is None or (rule.second_keep == 1 and rule.eps > _LEAST_EPS)
+        tensors.second is None or (rule.second_keep == 1 and rule.eps > _LEAST_EPS)
     )
 
 
-def can_defer(trained: Trained, rule: Rule) -> bool:
-    """Whether csrc/core/history.h can follow this step, for a weight that it alone occupies."""
-    weight = trained.weight
+def can_defer(tensors: WeightAndMoments, rule: Rule) -> bool:
+    """Whether the history can follow this step."""
+    weight = tensors.weight
     if weight.dtype not in (torch.float32, torch.float64) or not _has_its_own_memory(weight):
         return False
-    if trained.second is None:
+    if tensors.second is None:
         return True
-    is_plain_adam = trained.first is not None and trained.largest is None and rule.decay == 0
+    is_plain_adam = tensors.first is not None and tensors.largest is None and rule.decay == 0
     return is_plain_adam and rule.shrink > 0 and rule.second_keep > 0.5 and rule.eps > _LEAST_EPS
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from sparse_linear._backends import ORDINARY_TYPES, backend_for
-from sparse_linear._backends.arguments import RowSparse, Rule, Trained
-from sparse_linear._batch.memory import on_huge_pages
+from sparse_linear._backends.arguments import RowSparse, Rule, WeightAndMoments
+from sparse_linear._backends.devices import on_huge_pages
 from sparse_linear._compat import quiet_unless_observed
 from sparse_linear._native import cpu_module
 from sparse_linear._training.backlog import Backlog, backlogs, flush_those_of_others
@@ -48,7 +48,7 @@ class Optimizer(torch.optim.Optimizer):
             self._deferrable = _deferral.Owners()
 
     def _moment_names(self, group: Group) -> Names:
-        """The keys, in a parameter's state, of the moments of `Trained`."""
+        """The keys, in a parameter's state, of the moments of `WeightAndMoments`."""
         raise NotImplementedError
 
     def _initial_moment(self, group: Group) -> float:
@@ -160,18 +160,18 @@ class Optimizer(torch.optim.Optimizer):
         rule = self._rule(group, int(taken) + 1)
         weight = parameter if parameter.is_contiguous() else parameter.contiguous()
         moments = [self._row_moment(group, state, name, weight) for name in names]
-        trained = Trained(as_matrix(weight), *moments)
+        tensors = WeightAndMoments(as_matrix(weight), *moments)
 
-        every_row = group["updates"] != "lazy" and not _deferral.has_no_drift(trained, rule)
+        every_row = group["updates"] != "lazy" and not _deferral.has_no_drift(tensors, rule)
         if (
             every_row
             and group["updates"] == "deferred"
-            and self._defers(parameter, trained, gradient, rule)
+            and self._defers(parameter, tensors, gradient, rule)
         ):
-            self._step_deferred(trained, gradient, rule)
+            self._step_deferred(tensors, gradient, rule)
         else:
             self._stop_deferring(parameter)
-            backend_for(weight).update(trained, gradient, rule, every_row)
+            backend_for(weight).update(tensors, gradient, rule, every_row)
         if weight is not parameter:
             parameter.copy_(weight)
         if counter is not None:  # last, so that a step which found no memory can be tried again
@@ -193,22 +193,24 @@ class Optimizer(torch.optim.Optimizer):
             moment = state[name] = moment.to(dtype).contiguous()
         return as_matrix(moment)
 
-    def _defers(self, parameter: Tensor, trained: Trained, gradient: RowSparse, rule: Rule) -> bool:
+    def _defers(
+        self, parameter: Tensor, tensors: WeightAndMoments, gradient: RowSparse, rule: Rule
+    ) -> bool:
         is_deferring = parameter.data_ptr() in backlogs
-        if trained.weight is not parameter or type(parameter) not in ORDINARY_TYPES:
+        if tensors.weight is not parameter or type(parameter) not in ORDINARY_TYPES:
             return False
-        if not _deferral.pays(parameter, gradient.columns.shape[0], is_deferring):
+        if not _deferral.pays(parameter, gradient.row_ids.shape[0], is_deferring):
             return False
         if self._deferrable is None:
             self._deferrable = _deferral.Owners()
-        return self._deferrable.is_only_our_weight(parameter) and _deferral.can_defer(trained, rule)
+        return self._deferrable.is_only_our_weight(parameter) and _deferral.can_defer(tensors, rule)
 
-    def _step_deferred(self, trained: Trained, gradient: RowSparse, rule: Rule) -> None:
-        parameter = trained.weight
+    def _step_deferred(self, tensors: WeightAndMoments, gradient: RowSparse, rule: Rule) -> None:
+        parameter = tensors.weight
         backlog = self._backlogs.get(parameter)
-        if backlog is None or not (backlog.follows(trained) and backlog.step(gradient, rule)):
+        if backlog is None or not (backlog.follows(tensors) and backlog.step(gradient, rule)):
             self._stop_deferring(parameter)
-            backlog = self._backlogs[parameter] = Backlog(trained, self)
+            backlog = self._backlogs[parameter] = Backlog(tensors, self)
             backlog.step(gradient, rule)
 
     def _stop_deferring(self, parameter: Tensor) -> None:

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from sparse_linear import _backends
-from sparse_linear._backends import cuda, self_check
+from sparse_linear._backends import devices, self_check
+from sparse_linear._backends.reference import REFERENCE
 
 GPU = torch.device("cuda", 0)
 
@@ -17,18 +18,20 @@ GPU = torch.device("cuda", 0)
 @pytest.fixture
 def backend(monkeypatch):
     """What the first use of a GPU will be given, in place of real kernels."""
-    emulated = emulation.EmulatedBackend()
+    emulated = emulation.backend()
     monkeypatch.setattr(_backends, "by_device", {})
-    monkeypatch.setattr(_backends, "CudaBackend", lambda module, device: emulated)
+    check = self_check.check
+    monkeypatch.setattr(_backends, "NativeBackend", lambda device: emulated)
+    monkeypatch.setattr(self_check, "check", lambda backend, _: check(backend, torch.device("cpu")))
     monkeypatch.setattr(self_check, "is_capturing", lambda device: False)
-    monkeypatch.setitem(sys.modules, "sparse_linear._cuda", emulated.module)
+    monkeypatch.setitem(sys.modules, "sparse_linear._cuda", emulated.kernels)
     return emulated
 
 
 def assert_falls_back(cause):
     with pytest.warns(UserWarning, match=f"plain PyTorch on cuda:0: .*{cause}"):
-        assert _backends._first_use(GPU) is _backends.reference
-    assert _backends.by_device[GPU] is _backends.reference  # so it warns only once
+        assert _backends._first_use(GPU) is REFERENCE
+    assert _backends.by_device[GPU] is REFERENCE  # so it warns only once
 
 
 def test_working_kernels_are_kept_and_draw_no_random_numbers(backend):
@@ -60,7 +63,7 @@ def test_a_driver_that_is_too_old(backend):
     def refuse(*arguments):
         raise RuntimeError("CUDA error: CUDA driver version is insufficient")
 
-    backend.queue = refuse
+    backend.device.run = refuse
     assert_falls_back("driver version is insufficient")
 
 
@@ -83,7 +86,7 @@ def test_kernels_get_the_stream_of_their_device_under_a_guard(monkeypatch, curre
 
     monkeypatch.setattr(torch.cuda, "current_device", lambda: state.current)
     monkeypatch.setattr(torch.cuda, "device", guard)
-    monkeypatch.setattr(cuda, "current_stream_handle", lambda index: 100 + index)
-    backend = cuda.CudaBackend(None, torch.device("cuda", 1))
-    assert backend.queue(lambda place: (state.current, *place[:2])) == (1, 1, 101)
+    monkeypatch.setattr(devices, "current_stream_handle", lambda index: 100 + index)
+    gpu = devices.Gpu(None, torch.device("cuda", 1))
+    assert gpu.run(lambda place: (state.current, *place[:2])) == (1, 1, 101)
     assert state.current == current

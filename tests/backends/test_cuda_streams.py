@@ -8,7 +8,7 @@ from support import assert_equal, batch_of, computed, expected, operands
 
 import sparse_linear as sl
 from sparse_linear import _backends
-from sparse_linear._backends.cuda import CudaBackend
+from sparse_linear._backends.native import NativeBackend
 from sparse_linear._compat import current_stream_handle
 
 LENGTHS = [3, 0, 2000, 40]
@@ -17,7 +17,7 @@ LENGTHS = [3, 0, 2000, 40]
 @pytest.fixture
 def arguments():
     arguments = operands(batch_of(LENGTHS, 50), 24, "cuda")
-    assert isinstance(_backends.backend_for(arguments[1]), CudaBackend)
+    assert isinstance(_backends.backend_for(arguments[1]), NativeBackend)
     return arguments
 
 

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "core/update.h"
+#include "core/operations.h"
 #include "cpu/kernels/vector.h"
 
 namespace sl::cpu::SL_ISA {
@@ -64,7 +64,7 @@ struct Later {
 template <class T, bool kOneWide = false>
 class Elements {
  public:
-  SL_INLINE explicit Elements(const Trained& trained) : trained_(trained) {}
+  SL_INLINE explicit Elements(const WeightAndMoments& tensors) : trained_(tensors) {}
 
   SL_INLINE int64_t width() const { return kOneWide ? 1 : trained_.weight.width; }
 
@@ -139,7 +139,7 @@ class Elements {
     if (trained_.largest != nullptr) way.write(moment(trained_.largest) + at, x.largest);
   }
 
-  Trained trained_;
+  WeightAndMoments trained_;
 };
 
 }  // namespace sl::cpu::SL_ISA

@@ -22,7 +22,8 @@ class ForwardTile {
   bool whole_rows(Range rows) const {
     constexpr int64_t kRowsAhead = 8;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      if (plan_.prefetches_output && row + kRowsAhead < rows.end) prefetch_output(row + kRowsAhead);
+      if (plan_.strategy.prefetches_output && row + kRowsAhead < rows.end)
+        prefetch_output(row + kRowsAhead);
       Sums sums{};
       const Range entries{plan_.x.offsets[row], plan_.x.offsets[row + 1]};
       if (add_entries<true>(sums, entries, plan_.x.features) != entries.end) return false;
@@ -45,9 +46,9 @@ class ForwardTile {
       const int64_t count = end - first;
       std::fill_n(partial, count, Sums{});
       std::copy_n(offsets + first, count, next);
-      const int64_t fetched_by_a_row = ceil_div(plan_.block_columns, count);
+      const int64_t fetched_by_a_row = ceil_div(plan_.strategy.block_columns, count);
       for (int64_t limit = 0; limit < plan_.x.features;) {
-        limit = std::min(limit + plan_.block_columns, plan_.x.features);
+        limit = std::min(limit + plan_.strategy.block_columns, plan_.x.features);
         for (int64_t i = 0; i < count; ++i) {
           prefetch_weights({limit + i * fetched_by_a_row, limit + (i + 1) * fetched_by_a_row});
           prefetch_entries(next[i + 2 < count ? i + 2 : 0]);
@@ -99,7 +100,7 @@ class ForwardTile {
     const T* weight = this->weight();
     const int64_t width = plan_.weight.width;
     const Shape tile = tile_;
-    const int64_t ahead = plan_.prefetch_distance;
+    const int64_t ahead = plan_.strategy.prefetch_distance;
     const int64_t prefetch_end = ahead > 0 ? plan_.x.nnz() - ahead : 0;
     int64_t k = entries.begin;
     for (; k < entries.end; ++k) {
@@ -127,7 +128,8 @@ class ForwardTile {
 template <class T, class Index>
 void prefetch_first_entries(const ForwardPlan& plan, Range rows, Range outputs) {
   const int64_t first = plan.x.offsets[rows.begin];
-  const int64_t end = std::min<int64_t>(first + plan.prefetch_distance, plan.x.offsets[rows.end]);
+  const int64_t end =
+      std::min<int64_t>(first + plan.strategy.prefetch_distance, plan.x.offsets[rows.end]);
   for (int64_t k = first; k < end; ++k) {
     prefetch_row(plan.weight.row<T>(0) + outputs.begin, plan.x.indices.as<Index>()[k],
                  plan.weight.width, outputs.size() * sizeof(T));
@@ -139,13 +141,14 @@ bool forward_typed(const ForwardPlan& plan, Range rows, Range outputs) {
   constexpr int64_t kTileOutputs = kMaxTileVectors * kLanes<T>;
   prefetch_first_entries<T, Index>(plan, rows, outputs);
   if (plan.out.width == 1) return forward_one_output<T, Index>(plan, rows);
-  const bool sweeps = plan.sweeps && outputs.size() > kTileOutputs;
+  const bool sweeps = plan.strategy.sweeps && outputs.size() > kTileOutputs;
   const int64_t step = sweeps ? kMostSweptOutputs : kTileOutputs;
   for (int64_t first = outputs.begin; first < outputs.end; first += step) {
     const Range pass{first, std::min(first + step, outputs.end)};
     const auto in_registers = [&]<class Shape>(Shape tile) {
       const ForwardTile<T, Index, Shape> kernel(plan, first, tile);
-      return plan.block_columns > 0 ? kernel.by_column_blocks(rows) : kernel.whole_rows(rows);
+      return plan.strategy.block_columns > 0 ? kernel.by_column_blocks(rows)
+                                             : kernel.whole_rows(rows);
     };
     const bool is_done = sweeps ? ForwardSweep<T, Index>(plan, pass).run(rows)
                                 : with_tile<T>(pass.size(), in_registers);

@@ -19,7 +19,7 @@ bool forward_one_output(const ForwardPlan& plan, Range rows) {
   const auto* indices = x.indices.as<Index>();
   const T* weight = plan.weight.row<T>(0);
   const int64_t last = x.offsets[rows.end];
-  const int64_t ahead = plan.prefetch_distance;
+  const int64_t ahead = plan.strategy.prefetch_distance;
   const int64_t prefetch_end = ahead > 0 ? x.nnz() - ahead : 0;
   T fetched[kWindow];
   Range window{0, 0};

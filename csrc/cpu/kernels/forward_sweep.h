@@ -34,7 +34,7 @@ class ForwardSweep {
       if ((end - k) % 2 == 1 && !add<1>(sums, end - 1)) return false;
       write(sums, row);
     }
-    if (plan_.bypasses_cache) finish_streaming();
+    if (plan_.strategy.bypasses_cache) finish_streaming();
     return true;
   }
 
@@ -46,7 +46,8 @@ class ForwardSweep {
     const auto* indices = plan_.x.indices.template as<Index>();
     const T* weight = plan_.weight.template row<T>(0) + outputs_.begin;
     const int64_t width = plan_.weight.width;
-    const int64_t later = std::min(first + plan_.prefetch_distance, plan_.x.nnz() - kCount);
+    const int64_t later =
+        std::min(first + plan_.strategy.prefetch_distance, plan_.x.nnz() - kCount);
     const T* rows[kCount];
     uintptr_t later_rows[kCount];
     Vector<T> values[kCount];
@@ -89,9 +90,10 @@ class ForwardSweep {
   SL_INLINE void write(const Vector<T>* sums, int64_t row) const {
     const Result<T> result(plan_, row, outputs_.begin);
     for (int64_t i = 0, vectors = vectors_; i < vectors; ++i) {
-      result.write_whole(i * kLanes<T>, sums[i], plan_.bypasses_cache);
+      result.write_whole(i * kLanes<T>, sums[i], plan_.strategy.bypasses_cache);
     }
-    if (plan_.bypasses_cache) return result.write_whole(vectors_ * kLanes<T>, sums[vectors_], true);
+    if (plan_.strategy.bypasses_cache)
+      return result.write_whole(vectors_ * kLanes<T>, sums[vectors_], true);
     result.write(vectors_ * kLanes<T>, last_, sums + vectors_);
   }
 

@@ -2,11 +2,12 @@
 #include "cpu/kernels/table.h"
 
 #include "cpu/kernels/buckets.h"
+#include "cpu/kernels/catch_up.h"
 #include "cpu/kernels/forward.h"
-#include "cpu/kernels/optimizer.h"
 #include "cpu/kernels/scatter.h"
 #include "cpu/kernels/sum_bucket.h"
 #include "cpu/kernels/sum_rows.h"
+#include "cpu/kernels/update.h"
 #include "cpu/kernels/validate.h"
 #include "cpu/kernels/values_gradient.h"
 

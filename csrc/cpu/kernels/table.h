@@ -5,7 +5,8 @@
 
 #include <cstdint>
 
-#include "core/update.h"
+#include "core/operations.h"
+#include "cpu/plan.h"
 #include "cpu/rows.h"
 
 namespace sl::cpu {
@@ -18,17 +19,10 @@ struct ForwardPlan {
   double alpha = 1;
   double beta = 1;
   const int32_t* out_rows = nullptr;  // where each row's result goes, if not to the same row
-  int64_t block_columns = 0;          // columns to take at a time; 0 for all
-  int64_t prefetch_distance = 0;      // entries between a prefetch and its use; 0 for none
-  bool prefetches_output = false;
-  bool sweeps = false;          // read a wide weight row from end to end
-  bool bypasses_cache = false;  // a sweep may, if the output's rows are whole cache lines
+  ForwardStrategy strategy{};
 
   SL_INLINE int64_t out_row(int64_t row) const { return out_rows != nullptr ? out_rows[row] : row; }
 };
-
-// The scatter takes float32 or float64 rows of 1 to this many bytes.
-inline constexpr int64_t kScatterRowBytes = 64;
 
 struct ScatterPlan {
   Rows x;
@@ -65,9 +59,6 @@ struct Distribution {
   void* entries;
 };
 
-// A bitmap of one bucket's columns must fit on the stack.
-inline constexpr int kMostBitmapShift = 18;
-
 struct Bucket {
   int64_t number;
   Type type;
@@ -79,9 +70,6 @@ struct Bucket {
   int32_t entries_before;  // in earlier buckets
   int32_t distinct_before;
 };
-
-// sum_bucket takes rows whose sums need at most this many bytes.
-inline constexpr int64_t kNarrowSumBytes = 128;
 
 struct BucketSums {
   Matrix upstream;

@@ -14,7 +14,7 @@
 
 #include SL_SIMD
 #include "core/arithmetic.h"
-#include "cpu/system.h"
+#include "cpu/base/system.h"
 
 namespace sl::cpu::SL_ISA {
 

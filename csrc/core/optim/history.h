@@ -11,7 +11,8 @@
 #include <array>
 #include <vector>
 
-#include "core/update.h"
+#include "core/optim/drift.h"
+#include "core/optim/rule.h"
 
 namespace sl {
 

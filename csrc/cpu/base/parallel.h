@@ -5,14 +5,9 @@
 #include <atomic>
 #include <cstdint>
 
-namespace sl::cpu {
+#include "cpu/base/threads.h"
 
-// One thread for work that is over before others could wake, and otherwise all of them: libgomp
-// ends the threads that a smaller team leaves out, and PyTorch would then have to restart them.
-inline int threads_for(int64_t cache_lines, int threads) {
-  constexpr int64_t kSerialCacheLines = 8192;
-  return cache_lines < kSerialCacheLines ? 1 : threads;
-}
+namespace sl::cpu {
 
 // Calls body(part), which must not throw, for each part in [0, parts). A thread starts on the part
 // with its own number, which its cache may hold from the last loop, then takes whichever is next.

@@ -1,4 +1,4 @@
-#include "cpu/memory.h"
+#include "cpu/base/memory.h"
 
 #include <algorithm>
 #include <array>
@@ -8,9 +8,9 @@
 #include <new>
 
 #include "core/arithmetic.h"
-#include "cpu/parallel.h"
-#include "cpu/range.h"
-#include "cpu/system.h"
+#include "cpu/base/parallel.h"
+#include "cpu/base/range.h"
+#include "cpu/base/system.h"
 
 namespace sl::cpu {
 namespace {

@@ -1,4 +1,4 @@
-#include "cpu/system.h"
+#include "cpu/base/system.h"
 
 #include <omp.h>
 

@@ -1,4 +1,4 @@
-#include "core/history.h"
+#include "core/optim/history.h"
 
 #include <algorithm>
 #include <cmath>

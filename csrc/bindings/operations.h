@@ -1,0 +1,143 @@
+// The operations that every device has, each bound once: check the arguments, then call down.
+//
+// `Call` is CpuCall or CudaCall. It is made from an operation's last argument, and the type of the
+// context that it gives chooses between the functions of cpu/ and cuda/.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include "bindings/arguments.h"
+
+namespace sl::bindings {
+
+using pybind11::tuple;
+
+inline constexpr int64_t kDriftNumbers = sizeof(Drift<double>) / sizeof(double);
+
+// Tuples are those of sparse_linear/_backends/arguments.py.
+inline Rule<double> read_rule(const tuple& rule) {
+  const auto at = [&](size_t i) { return rule[i].cast<double>(); };
+  return {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7), at(8), rule[9].cast<bool>()};
+}
+
+inline WeightAndMoments read_weight_and_moments(const Arguments& read, const tuple& tensors) {
+  const Matrix weight = read.real_matrix(tensors[0], "weight");
+  const auto moment = [&](size_t i) -> void* {
+    if (tensors[i].is_none()) return nullptr;
+    return read.matrix(tensors[i], "a moment", sum_type(weight.type), weight.rows, weight.width)
+        .data;
+  };
+  return {weight, moment(1), moment(2), moment(3)};
+}
+
+inline WeightGradient read_weight_gradient(const Arguments& read, handle offsets, handle indices,
+                                           handle values, int64_t features, handle upstream,
+                                           double alpha) {
+  const Matrix view = read.real_matrix(upstream, "upstream");
+  const Batch x = read.batch(offsets, indices, values, features, view.type);
+  require(view.rows == x.rows(), "upstream", "have a row for each row of the batch");
+  return {x, view, alpha};
+}
+
+template <class Call>
+void call_forward(handle offsets, handle indices, handle values, handle weight, handle bias,
+                  handle out, double alpha, double beta, typename Call::Place place) {
+  Call call(place);
+  Forward op{};
+  op.weight = call.read.real_matrix(weight, "weight");
+  const Type type = op.weight.type;
+  op.x = call.read.batch(offsets, indices, values, op.weight.rows, type);
+  op.out = call.read.matrix(out, "out", type, op.x.rows(), op.weight.width);
+  if (!bias.is_none()) {
+    const int64_t rows = call.read.matrix(bias, "bias").rows == 1 ? 1 : op.x.rows();
+    op.bias = call.read.matrix(bias, "bias", type, rows, op.weight.width);
+  }
+  op.alpha = alpha;
+  op.beta = beta;
+  call.run([&](const auto& context) { forward(op, context); });
+}
+
+template <class Call>
+void call_weight_gradient(handle offsets, handle indices, handle values, int64_t features,
+                          handle upstream, handle out, double alpha, typename Call::Place place) {
+  Call call(place);
+  const auto op =
+      read_weight_gradient(call.read, offsets, indices, values, features, upstream, alpha);
+  const Matrix view = call.read.matrix(out, "out", op.upstream.type, features, op.upstream.width);
+  call.run([&](const auto& context) { weight_gradient(op, view, context); });
+}
+
+// Returns the tensors that allocate(count of distinct columns) gave, filled in.
+template <class Call>
+tuple call_sparse_weight_gradient(handle offsets, handle indices, handle values, int64_t features,
+                                  handle upstream, const pybind11::function& allocate, double alpha,
+                                  typename Call::Place place) {
+  Call call(place);
+  const auto op =
+      read_weight_gradient(call.read, offsets, indices, values, features, upstream, alpha);
+  tuple tensors;
+  const auto allocate_views = [&](int64_t count) {
+    const pybind11::gil_scoped_acquire locked;
+    tensors = allocate(count);
+    return call.read.row_sparse(tensors[0], tensors[1], op.upstream.type, count, op.upstream.width);
+  };
+  call.run([&](const auto& context) { sparse_weight_gradient(op, allocate_views, context); });
+  return tensors;
+}
+
+template <class Call>
+void call_values_gradient(handle offsets, handle indices, handle upstream, handle weight,
+                          handle out, double alpha, typename Call::Place place) {
+  Call call(place);
+  const Matrix view = call.read.real_matrix(weight, "weight");
+  const Batch x = call.read.structure(offsets, indices, view.rows);
+  const ValuesGradient op{x,
+                          call.read.matrix(upstream, "upstream", view.type, x.rows(), view.width),
+                          view, call.read.array(out, "out", view.type, x.nnz()), alpha};
+  call.run([&](const auto& context) { values_gradient(op, context); });
+}
+
+template <class Call>
+void call_update(const tuple& tensors, handle row_ids, handle values, const tuple& rule,
+                 bool every_row, typename Call::Place place) {
+  Call call(place);
+  const WeightAndMoments views = read_weight_and_moments(call.read, tensors);
+  const Matrix& weight = views.weight;
+  const int64_t count = call.read.matrix(row_ids, "row_ids").width;
+  const Update op{views, call.read.row_sparse(row_ids, values, weight.type, count, weight.width),
+                  read_rule(rule), every_row};
+  call.run([&](const auto& context) { update(op, context); });
+}
+
+template <class Call>
+void call_catch_up(const tuple& tensors, handle indices, handle stamps, handle drifts,
+                   int32_t steps, int32_t mark, typename Call::Place place) {
+  Call call(place);
+  const Arguments& read = call.read;
+  const WeightAndMoments views = read_weight_and_moments(read, tensors);
+  const int64_t rows = views.weight.rows;
+  const int64_t known = read.matrix(drifts, "drifts").rows;
+  require(views.weight.type == sum_type(views.weight.type), "weight", "be float32 or float64");
+  require(steps >= 0 && steps <= known && mark >= steps, "steps", "each have a drift");
+  const CatchUp op{
+      views,
+      indices.is_none() ? Array{nullptr, Type::kInt64, rows} : read.index_array(indices, "indices"),
+      read.array(stamps, "stamps", Type::kInt32, rows).as<int32_t>(),
+      read.matrix(drifts, "drifts", Type::kFloat64, known, kDriftNumbers).row<Drift<double>>(0),
+      steps,
+      mark};
+  call.run([&](const auto& context) { catch_up(op, context); });
+}
+
+template <class Call>
+void bind_operations(pybind11::module_& module) {
+  dlpack::connect();
+  module.def("forward", call_forward<Call>);
+  module.def("weight_gradient", call_weight_gradient<Call>);
+  module.def("sparse_weight_gradient", call_sparse_weight_gradient<Call>);
+  module.def("values_gradient", call_values_gradient<Call>);
+  module.def("update", call_update<Call>);
+  module.def("catch_up", call_catch_up<Call>);
+}
+
+}  // namespace sl::bindings

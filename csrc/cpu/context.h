@@ -1,0 +1,13 @@
+#pragma once
+
+#include <cstdint>
+
+namespace sl::cpu {
+
+// What a call may use of the machine.
+struct Context {
+  int threads;
+  int64_t cache_bytes;  // of one core's level 2 cache
+};
+
+}  // namespace sl::cpu

@@ -1,0 +1,75 @@
+"""The native kernels, for the CPU and for CUDA alike. This module allocates their results."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparse_linear._backends.arguments import MissedSteps, RowSparse, Rule, WeightAndMoments
+from sparse_linear._backends.devices import Device
+from sparse_linear._backends.reference import Backend
+from sparse_linear._batch import SparseBatch
+from sparse_linear._batch.memory import plain
+from sparse_linear._batch.validation import check_structure
+from sparse_linear._native import cpu_module
+
+
+class NativeBackend(Backend):
+    def __init__(self, device: Device) -> None:
+        self.device, self.kernels = device, device.module
+
+    def forward(
+        self, x: SparseBatch, weight: Tensor, bias: Tensor | None, alpha: float, beta: float
+    ) -> Tensor:
+        out = self.device.new_result(weight, (*x.shape[:-1], weight.shape[1]))
+        bias = None if bias is None else plain(bias)
+        self._run(self.kernels.forward, x, plain(x.values), plain(weight), bias, out, alpha, beta)
+        return out
+
+    def weight_gradient(self, x: SparseBatch, upstream: Tensor, alpha: float) -> Tensor:
+        features, kernel = x.shape[-1], self.kernels.weight_gradient
+        out = self.device.new_gradient(upstream, features, upstream.shape[-1], zeroed=True)
+        self._run(kernel, x, plain(x.values), features, plain(upstream), out, alpha)
+        return out
+
+    def sparse_weight_gradient(self, x: SparseBatch, upstream: Tensor, alpha: float) -> RowSparse:
+        def allocate(count: int) -> RowSparse:
+            values = self.device.new_gradient(upstream, count, upstream.shape[-1], zeroed=False)
+            return RowSparse(upstream.new_empty(count, dtype=torch.int64), values)
+
+        arguments = (plain(x.values), x.shape[-1], plain(upstream), allocate, alpha)
+        gradient: RowSparse = self._run(self.kernels.sparse_weight_gradient, x, *arguments)
+        return gradient
+
+    def values_gradient(
+        self, x: SparseBatch, upstream: Tensor, weight: Tensor, alpha: float
+    ) -> Tensor:
+        out = self.device.new_result(weight, (x.nnz,))
+        self._run(self.kernels.values_gradient, x, plain(upstream), plain(weight), out, alpha)
+        return out
+
+    def bias_gradient(self, upstream: Tensor, beta: float) -> Tensor:
+        if not hasattr(self.kernels, "bias_gradient"):  # on a GPU, torch.sum is reproducible
+            return super().bias_gradient(upstream, beta)
+        out = upstream.new_empty(upstream.shape[-1])
+        self.device.run(self.kernels.bias_gradient, plain(upstream), out, beta)
+        return out
+
+    def update(
+        self, tensors: WeightAndMoments, gradient: RowSparse, rule: Rule, every_row: bool
+    ) -> None:
+        self.device.run(self.kernels.update, tensors, *gradient, rule, every_row)
+
+    def catch_up(
+        self, tensors: WeightAndMoments, indices: Tensor | None, missed: MissedSteps, mark: int
+    ) -> None:
+        self.device.run(self.kernels.catch_up, tensors, indices, *missed, mark)
+
+    def _run(self, kernel: Callable[..., Any], x: SparseBatch, *arguments: object) -> Any:
+        try:
+            return self.device.run(kernel, x.offsets, x.indices, *arguments)
+        except cpu_module.MalformedBatch as error:
+            unexplained = error
+        check_structure(x.offsets, x.indices, x.shape[-1])
+        raise unexplained
