@@ -42,7 +42,7 @@ class Arguments {
 
   Matrix real_matrix(handle object, const char* name) const {
     const Matrix view = matrix(object, name);
-    require(!is_index(view.type), name, "be of a floating-point type");
+    require(is_real(view.type), name, "be of a floating-point type");
     return view;
   }
 

@@ -12,6 +12,8 @@
 #define SL_INLINE inline __attribute__((always_inline))
 #endif
 
+#define SL_NEVER_INLINE inline __attribute__((noinline, cold))
+
 // Arrays of vectors stay in registers only if every loop over them is unrolled.
 #if defined(__CUDA_ARCH__) || defined(__clang__)
 #define SL_UNROLL _Pragma("unroll")

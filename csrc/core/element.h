@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <stdexcept>
 #include <type_traits>
 
 #include "core/compiler.h"
@@ -18,9 +19,25 @@ struct BFloat16 {
 
 enum class Type : uint8_t { kFloat16, kBFloat16, kFloat32, kFloat64, kInt32, kInt64 };
 
+// It names every type, so that the compiler asks what a new one is.
 SL_INLINE constexpr int64_t size_of(Type type) {
-  if (type == Type::kFloat16 || type == Type::kBFloat16) return 2;
-  return type == Type::kFloat32 || type == Type::kInt32 ? 4 : 8;
+  switch (type) {
+    case Type::kFloat16:
+    case Type::kBFloat16:
+      return 2;
+    case Type::kFloat32:
+    case Type::kInt32:
+      return 4;
+    case Type::kFloat64:
+    case Type::kInt64:
+      break;
+  }
+  return 8;
+}
+
+constexpr bool is_real(Type type) {
+  return type == Type::kFloat16 || type == Type::kBFloat16 || type == Type::kFloat32 ||
+         type == Type::kFloat64;
 }
 
 constexpr bool is_index(Type type) { return type == Type::kInt32 || type == Type::kInt64; }
@@ -31,18 +48,33 @@ using Sum = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 constexpr Type sum_type(Type type) { return type == Type::kFloat64 ? type : Type::kFloat32; }
 
-// Calls `body` with a zero of the C++ type that `type` names.
+// The bindings check types first, so this marks a fault of ours.
+[[noreturn]] SL_NEVER_INLINE void refuse_type() {
+  throw std::logic_error("a kernel was given an element type that it does not take");
+}
+
+// Each calls `body` with a zero of the C++ type that `type` names.
 template <class Body>
 auto with_real_type(Type type, const Body& body) {
   if (type == Type::kFloat32) return body(float{});
   if (type == Type::kFloat64) return body(double{});
   if (type == Type::kFloat16) return body(Float16{});
+  if (type != Type::kBFloat16) refuse_type();
   return body(BFloat16{});
 }
 
 template <class Body>
+auto with_sum_type(Type type, const Body& body) {
+  if (type == Type::kFloat32) return body(float{});
+  if (type != Type::kFloat64) refuse_type();
+  return body(double{});
+}
+
+template <class Body>
 auto with_index_type(Type type, const Body& body) {
-  return type == Type::kInt32 ? body(int32_t{}) : body(int64_t{});
+  if (type == Type::kInt32) return body(int32_t{});
+  if (type != Type::kInt64) refuse_type();
+  return body(int64_t{});
 }
 
 SL_INLINE float widen(float x) { return x; }

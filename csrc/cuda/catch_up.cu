@@ -40,6 +40,8 @@ void launch_for(Pack<T, kPack> /*kind*/, const CatchUp& op, Stream stream) {
     const Team team = team_across(op.tensors.weight.width / kPack);
     launch(catch_up_rows<T, kPack>, ceil_div(op.indices.size, team.in_block()), 0, stream, op,
            team);
+  } else {
+    refuse_type();
   }
 }
 

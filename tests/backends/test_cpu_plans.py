@@ -1,4 +1,4 @@
-"""The choice of a CPU strategy."""
+"""The choice of a CPU strategy, and of the type that a kernel runs on."""
 
 import itertools
 from types import SimpleNamespace
@@ -100,3 +100,21 @@ def test_a_bitmap_is_used_only_if_small_and_well_filled():
     assert plans().ranks_with_bitmap(18, 128)
     assert not plans().ranks_with_bitmap(18, 127)
     assert not plans().ranks_with_bitmap(19, 10**6)
+
+
+@pytest.mark.parametrize(
+    ("choose", "sizes"),
+    [
+        ("with_real_type", {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}),
+        ("with_sum_type", {"float32": 4, "float64": 8}),
+        ("with_index_type", {"int32": 4, "int64": 8}),
+    ],
+)
+def test_no_type_is_taken_for_another(choose, sizes):
+    choose = getattr(plans(), choose)
+    for name, kind in (plans().Type.__members__ | {"unknown": plans().Type(99)}).items():
+        if name in sizes:
+            assert choose(kind) == sizes[name]
+        else:
+            with pytest.raises(RuntimeError, match="element type"):
+                choose(kind)

@@ -1,4 +1,4 @@
-// Gives the tests the shipped choice of CPU strategies.
+// Gives the tests the shipped choice of CPU strategies, and of C++ types.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -63,4 +63,9 @@ PYBIND11_MODULE(_cpu_plans, module) {
     return plan_bucket_shift(rows_of({0, nnz}, features));
   });
   module.def("ranks_with_bitmap", ranks_with_bitmap);
+
+  const auto bytes = [](auto zero) { return sizeof(zero); };
+  module.def("with_real_type", [=](Type type) { return with_real_type(type, bytes); });
+  module.def("with_sum_type", [=](Type type) { return with_sum_type(type, bytes); });
+  module.def("with_index_type", [=](Type type) { return with_index_type(type, bytes); });
 }

@@ -54,11 +54,10 @@ SL_FLATTEN void catch_up_typed(const CatchUp op, Range entries) {
 }
 
 inline void catch_up(const CatchUp& op, Range entries) {
-  const auto run = [&]<class T>(T) {
+  with_sum_type(op.tensors.weight.type, [&]<class T>(T) {
     return op.tensors.weight.width == 1 ? catch_up_typed<T, true>(op, entries)
                                         : catch_up_typed<T, false>(op, entries);
-  };
-  return op.tensors.weight.type == Type::kFloat32 ? run(float{}) : run(double{});
+  });
 }
 
 }  // namespace sl::cpu::SL_ISA

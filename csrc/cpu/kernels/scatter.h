@@ -66,8 +66,7 @@ bool scatter_typed(const ScatterPlan& plan, Range columns) {
 }
 
 inline bool scatter(const ScatterPlan& plan, Range columns) {
-  return plan.out.type == Type::kFloat32 ? scatter_typed<float>(plan, columns)
-                                         : scatter_typed<double>(plan, columns);
+  return with_sum_type(plan.out.type, [&]<class T>(T) { return scatter_typed<T>(plan, columns); });
 }
 
 }  // namespace sl::cpu::SL_ISA
