@@ -27,3 +27,11 @@ if(SPARSE_LINEAR_SANITIZE)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${host_flags}>")
 include_directories(${CMAKE_CURRENT_LIST_DIR})
+
+# The package refuses a module that was built from other sources than the checkout's.
+file(GLOB_RECURSE every_source CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${every_source})
+execute_process(COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_LIST_DIR}/source_digest.py
+  OUTPUT_VARIABLE digest OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+file(CONFIGURE OUTPUT generated/source_digest.h CONTENT "#define SL_SOURCE_DIGEST \"@digest@\"\n")
+include_directories(${CMAKE_BINARY_DIR}/generated)

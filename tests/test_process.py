@@ -1,12 +1,14 @@
 """Importing, diagnostics, Python threads and forked workers."""
 
 import multiprocessing
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
-from support import batch_of, computed, expected, operands, run_python
+from support import ROOT, batch_of, computed, expected, operands, run_python
 
 import sparse_linear as sl
 from sparse_linear._native import cpu_module
@@ -43,6 +45,30 @@ def test_an_unknown_instruction_set_is_refused():
 def test_a_missing_native_module_says_how_to_build_it():
     code = "import sys; sys.modules['sparse_linear._cpu'] = None; import sparse_linear"
     assert "`pip install .`" in run_python("-c", code, check=False).stderr
+
+
+@pytest.mark.parametrize(
+    ("is_in_place", "command"), [(False, "`pip install .`"), (True, "`pip install -e .`")]
+)
+def test_a_module_built_from_other_sources_is_refused(tmp_path, is_in_place, command):
+    checkout, site = tmp_path / "checkout", tmp_path / "site"
+    for folder in (checkout, site):
+        python_only = shutil.ignore_patterns("*.so", "*.pyd")
+        shutil.copytree(Path(sl.__file__).parent, folder / "sparse_linear", ignore=python_only)
+    shutil.copytree(ROOT / "csrc", checkout / "csrc")
+    shutil.copy(cpu_module.__file__, (checkout if is_in_place else site) / "sparse_linear")
+
+    def failure():
+        code = "import sparse_linear"
+        return run_python("-c", code, cwd=checkout, check=False, PYTHONPATH=str(site)).stderr
+
+    (checkout / "csrc/cpu/plan.cpp~").write_text("an editor's backup")
+    assert failure() == ""
+    with (checkout / "csrc/cpu/plan.cpp").open("a") as source:
+        source.write("\n")
+    assert f"Rebuild it with {command} in {checkout}" in failure()
+    shutil.rmtree(checkout / "csrc")
+    assert ("other sources" in failure()) is not is_in_place
 
 
 def test_calls_from_several_threads(problem):

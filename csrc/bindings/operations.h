@@ -7,6 +7,7 @@
 #include <pybind11/pybind11.h>
 
 #include "bindings/arguments.h"
+#include "source_digest.h"
 
 namespace sl::bindings {
 
@@ -132,6 +133,7 @@ void call_catch_up(const tuple& tensors, handle indices, handle stamps, handle d
 template <class Call>
 void bind_operations(pybind11::module_& module) {
   dlpack::connect();
+  module.attr("source_digest") = SL_SOURCE_DIGEST;
   module.def("forward", call_forward<Call>);
   module.def("weight_gradient", call_weight_gradient<Call>);
   module.def("sparse_weight_gradient", call_sparse_weight_gradient<Call>);

@@ -10,6 +10,7 @@ from sparse_linear._backends.devices import Gpu
 from sparse_linear._backends.native import NativeBackend
 from sparse_linear._backends.reference import REFERENCE, Backend
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
+from sparse_linear._native import check_sources
 
 
 class UnusableError(Exception):
@@ -20,7 +21,8 @@ def native_module() -> Any:
     if torch.version.hip is not None:
         raise UnusableError("this PyTorch is for ROCm")
     try:
-        return importlib.import_module("sparse_linear._cuda")
+        module = importlib.import_module("sparse_linear._cuda")
+        check_sources(module)
     except ModuleNotFoundError:
         raise UnusableError(
             "the CUDA kernels were not built (install again with nvcc on the path; "
@@ -28,6 +30,7 @@ def native_module() -> Any:
         ) from None
     except ImportError as error:
         raise UnusableError(f"the CUDA module does not load ({error})") from error
+    return module
 
 
 def is_capturing(device: torch.device) -> bool:

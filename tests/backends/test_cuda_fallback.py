@@ -11,6 +11,7 @@ import torch
 from sparse_linear import _backends
 from sparse_linear._backends import devices, self_check
 from sparse_linear._backends.reference import REFERENCE
+from sparse_linear._native import cpu_module
 
 GPU = torch.device("cuda", 0)
 
@@ -25,6 +26,7 @@ def backend(monkeypatch):
     monkeypatch.setattr(self_check, "check", lambda backend, _: check(backend, torch.device("cpu")))
     monkeypatch.setattr(self_check, "is_capturing", lambda device: False)
     monkeypatch.setitem(sys.modules, "sparse_linear._cuda", emulated.kernels)
+    monkeypatch.setattr(emulated.kernels, "__file__", cpu_module.__file__)
     return emulated
 
 
@@ -52,6 +54,11 @@ def test_not_built(backend, monkeypatch):
     monkeypatch.setitem(sys.modules, "sparse_linear._cuda", None)
     assert_falls_back("were not built")
     assert "were not built" in self_check.status()
+
+
+def test_built_from_other_sources(backend, monkeypatch):
+    monkeypatch.setattr(backend.kernels, "source_digest", "0")
+    assert_falls_back("other sources .* `pip install")
 
 
 def test_rocm(backend, monkeypatch):
