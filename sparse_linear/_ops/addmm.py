@@ -5,15 +5,16 @@ from numbers import Real
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from sparse_linear._backends.arguments import WEIGHT_TYPES
+from sparse_linear._backends.reference import REFERENCE
 from sparse_linear._batch import SparseBatch
 from sparse_linear._batch.conversion import Input, as_batch
 from sparse_linear._batch.validation import check_real
 from sparse_linear._compat import is_any_autocast_enabled
-from sparse_linear._ops.autograd import Options, product
-from sparse_linear._ops.shortcut import try_forward
+from sparse_linear._ops import autograd, compiled, exported
+from sparse_linear._ops.native import try_forward
+from sparse_linear._ops.route import Route, choose_route
 from sparse_linear._training import backlog as _deferred
 
 
@@ -41,10 +42,15 @@ def addmm(
     """
     if type(alpha) is not int or type(beta) is not int:
         alpha, beta = _as_float("alpha", alpha), _as_float("beta", beta)
-    if type(x) is SparseBatch and alpha == beta == 1 and not torch.is_grad_enabled():
-        out = None if is_compiling() or _deferred.backlogs else try_forward(x, weight, bias)
-        if out is not None:
-            return out
+    route = choose_route(weight, sparse_grad)
+    is_usual = route is Route.NATIVE and type(x) is SparseBatch and alpha == beta == 1
+    if (
+        is_usual
+        and not torch.is_grad_enabled()
+        and not _deferred.backlogs
+        and (out := try_forward(x, weight, bias)) is not None
+    ):
+        return out
 
     _check_weight(weight)
     if isinstance(x, SparseBatch):
@@ -64,7 +70,16 @@ def addmm(
         batch = batch.to(dtype=weight.dtype)
     if bias is not None:
         bias = _fitted_bias(bias, batch.shape, weight, beta)
-    out = product(batch, weight, bias, beta, Options(alpha, sparse_grad))
+    if route is Route.NATIVE:
+        out = autograd.product(batch, weight, bias, beta, autograd.Options(alpha, sparse_grad))
+    elif route is Route.COMPILED:
+        out = compiled.product(batch, weight, bias, alpha, beta)
+    elif route is Route.EXPORTED:
+        _deferred.flush(weight)
+        out = exported.product(batch, weight, bias, alpha, beta)
+    else:
+        _deferred.flush(weight)
+        out = REFERENCE.forward(batch, weight, bias, alpha, beta)
     # Casting the weight, as autocast does for nn.Linear, would cost more than the product.
     lower = _autocast_type(weight) if is_any_autocast_enabled() else None
     return out if lower is None else out.to(lower)

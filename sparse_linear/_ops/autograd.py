@@ -16,15 +16,12 @@ from sparse_linear._backends.reference import REFERENCE
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._compat import (
     Function,
-    is_exporting,
-    is_transforming,
-    is_under_func,
     is_zero_tensor,
     never_entered_by_compiler,
     not_compiled,
 )
-from sparse_linear._ops import compiled as _traced
-from sparse_linear._training import backlog as _deferred
+from sparse_linear._ops import native
+from sparse_linear._ops.route import Route, choose_route
 
 
 class Options(NamedTuple):
@@ -36,64 +33,60 @@ def product(
     x: SparseBatch, weight: Tensor, bias: Tensor | None, beta: float, options: Options
 ) -> Tensor:
     if is_compiling():
-        return _traced_product(x, weight, bias, beta, options)
-    if _deferred.backlogs:
-        _deferred.catch_up(weight, x.indices)
-    if is_transforming():
-        return REFERENCE.forward(x, weight, bias, options.alpha, beta)
+        return _outside_the_graph(x, weight, bias, beta, options)
     if _needs_graph(weight, x.values, bias):
         return _Product.apply(x.values, weight, bias, x, beta, options)
-    return backend_for(weight, x.values, bias).forward(x, weight, bias, options.alpha, beta)
+    return native.forward(x, weight, bias, options.alpha, beta)
 
 
-def _traced_product(
-    x: SparseBatch, weight: Tensor, bias: Tensor | None, beta: float, options: Options
-) -> Tensor:
-    if is_exporting() or is_under_func():  # an operator would give tangents of zero
-        _deferred.flush(weight)
-        compute = _traced.exported_product if is_exporting() else REFERENCE.forward
-        return compute(x, weight, bias, options.alpha, beta)
-    if options.sparse_grad and _needs_graph(weight):  # a graph cannot add sparse gradients
-        return _eager_product(x, weight, bias, beta, options)
-    return _traced.compiled_product(x, weight, bias, options.alpha, beta)
+_outside_the_graph = not_compiled(product)
 
 
-_eager_product = not_compiled(product)
+def _gradient_product(x: SparseBatch, weight: Tensor, options: Options, route: Route) -> Tensor:
+    if route is not Route.NATIVE:
+        return REFERENCE.forward(x, weight, None, options.alpha, 0.0)
+    return product(x, weight, None, 0.0, options)
 
 
-def _weight_gradient(x: SparseBatch, upstream: Tensor, options: Options) -> Tensor:
-    if is_transforming():
+def _weight_gradient(x: SparseBatch, upstream: Tensor, options: Options, route: Route) -> Tensor:
+    if route is not Route.NATIVE:
         return REFERENCE.weight_gradient(x, upstream, options.alpha)
-    needs_graph = _needs_graph(x.values, upstream)
+    is_recorded = _needs_graph(x.values, upstream)
     backend = backend_for(upstream, x.values)
     if not options.sparse_grad:
-        if needs_graph:
+        if is_recorded:
             return _WeightGradient.apply(x.values, upstream, x, options)
         return backend.weight_gradient(x, upstream, options.alpha)
 
-    if needs_graph:
-        # The rows are the dense gradient of the batch without its untouched columns.
-        valid = (x.indices >= 0) & (x.indices < x.shape[-1])
-        columns = x.indices[valid].long().unique()
-        slots = torch.where(valid, torch.searchsorted(columns, x.indices.long()), -1)
-        shape = torch.Size((*x.shape[:-1], len(columns)))
-        compact = trusted_batch(x.offsets, slots, x.values, shape)
-        rows = _weight_gradient(compact, upstream, Options(options.alpha, sparse_grad=False))
+    if is_recorded:
+        gradient = _recorded_rows(x, upstream, options.alpha)
     else:
-        columns, rows = backend.sparse_weight_gradient(x, upstream, options.alpha)
-    return RowSparse(columns, rows).to_coo((x.shape[-1], upstream.shape[-1]))
+        gradient = backend.sparse_weight_gradient(x, upstream, options.alpha)
+    return gradient.to_coo((x.shape[-1], upstream.shape[-1]))
 
 
-def _values_gradient(x: SparseBatch, upstream: Tensor, weight: Tensor, options: Options) -> Tensor:
-    if is_transforming():
+def _recorded_rows(x: SparseBatch, upstream: Tensor, alpha: float) -> RowSparse:
+    """The dense gradient of the batch without its untouched columns, which is differentiable."""
+    valid = (x.indices >= 0) & (x.indices < x.shape[-1])
+    columns = x.indices[valid].long().unique()
+    slots = torch.where(valid, torch.searchsorted(columns, x.indices.long()), -1)
+    compact = trusted_batch(x.offsets, slots, x.values, torch.Size((*x.shape[:-1], len(columns))))
+    dense = Options(alpha, sparse_grad=False)
+    return RowSparse(columns, _WeightGradient.apply(x.values, upstream, compact, dense))
+
+
+def _values_gradient(
+    x: SparseBatch, upstream: Tensor, weight: Tensor, options: Options, route: Route
+) -> Tensor:
+    if route is not Route.NATIVE:
         return REFERENCE.values_gradient(x, upstream, weight, options.alpha)
     if _needs_graph(upstream, weight):
         return _ValuesGradient.apply(upstream, weight, x, options)
-    return backend_for(upstream, weight).values_gradient(x, upstream, weight, options.alpha)
+    return native.values_gradient(x, upstream, weight, options.alpha)
 
 
-def _bias_gradient(upstream: Tensor, beta: float) -> Tensor:
-    differentiable = is_transforming() or _needs_graph(upstream)
+def _bias_gradient(upstream: Tensor, beta: float, route: Route) -> Tensor:
+    differentiable = route is not Route.NATIVE or _needs_graph(upstream)
     return (REFERENCE if differentiable else backend_for(upstream)).bias_gradient(upstream, beta)
 
 
@@ -134,21 +127,22 @@ class _Product(Function):
         _save(ctx, x, values, weight, options)
         ctx.beta = beta
         ctx.bias_is_one_row = bias is not None and bias.dim() == 1
-        return backend_for(weight, values, bias).forward(x, weight, bias, options.alpha, beta)
+        return native.forward(x, weight, bias, options.alpha, beta)
 
     @staticmethod
     @never_entered_by_compiler
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        route = choose_route(upstream)
         offsets, indices, values, weight = ctx.saved_tensors
         x, upstream = trusted_batch(offsets, indices, values, ctx.shape), _materialized(upstream)
         of_values = of_weight = of_bias = None
         if ctx.needs_input_grad[0]:
-            of_values = _values_gradient(x, upstream, weight, ctx.options)
+            of_values = _values_gradient(x, upstream, weight, ctx.options, route)
         if ctx.needs_input_grad[1]:
-            of_weight = _weight_gradient(x, upstream, ctx.options)
+            of_weight = _weight_gradient(x, upstream, ctx.options, route)
         if ctx.needs_input_grad[2]:
             one_row = ctx.bias_is_one_row
-            of_bias = _bias_gradient(upstream, ctx.beta) if one_row else upstream * ctx.beta
+            of_bias = _bias_gradient(upstream, ctx.beta, route) if one_row else upstream * ctx.beta
         return of_values, of_weight, of_bias, None, None, None
 
 
@@ -163,14 +157,15 @@ class _WeightGradient(Function):
     @staticmethod
     @never_entered_by_compiler
     def backward(ctx: Any, like_weight: Tensor) -> tuple[Tensor | None, ...]:
+        route = choose_route(like_weight)
         offsets, indices, values, upstream = ctx.saved_tensors
         x = trusted_batch(offsets, indices, values, ctx.shape)
         like_weight = _materialized(like_weight)
         of_values = of_upstream = None
         if ctx.needs_input_grad[0]:
-            of_values = _values_gradient(x, upstream, like_weight, ctx.options)
+            of_values = _values_gradient(x, upstream, like_weight, ctx.options, route)
         if ctx.needs_input_grad[1]:
-            of_upstream = product(x, like_weight, None, 0.0, ctx.options)
+            of_upstream = _gradient_product(x, like_weight, ctx.options, route)
         return of_values, of_upstream, None, None
 
 
@@ -180,16 +175,17 @@ class _ValuesGradient(Function):
         ctx: Any, upstream: Tensor, weight: Tensor, x: SparseBatch, options: Options
     ) -> Tensor:
         _save(ctx, x, upstream, weight, options)
-        return backend_for(upstream, weight).values_gradient(x, upstream, weight, options.alpha)
+        return native.values_gradient(x, upstream, weight, options.alpha)
 
     @staticmethod
     @never_entered_by_compiler
     def backward(ctx: Any, like_values: Tensor) -> tuple[Tensor | None, ...]:
+        route = choose_route(like_values)
         offsets, indices, upstream, weight = ctx.saved_tensors
         x = trusted_batch(offsets, indices, _materialized(like_values), ctx.shape)
         of_upstream = of_weight = None
         if ctx.needs_input_grad[0]:
-            of_upstream = product(x, weight, None, 0.0, ctx.options)
+            of_upstream = _gradient_product(x, weight, ctx.options, route)
         if ctx.needs_input_grad[1]:
-            of_weight = _weight_gradient(x, upstream, ctx.options)
+            of_weight = _weight_gradient(x, upstream, ctx.options, route)
         return of_upstream, of_weight, None, None

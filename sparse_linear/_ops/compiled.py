@@ -1,8 +1,4 @@
-"""The product as compilers see it.
-
-torch.compile gets registered operators over the native kernels. torch.export gets standard
-operators alone, so that its result runs where this package is not installed.
-"""
+"""The product for torch.compile: registered operators over the native kernels."""
 
 from typing import Any
 
@@ -11,11 +7,10 @@ from torch import Tensor
 
 from sparse_linear._backends import backend_for
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
-from sparse_linear._batch.coordinates import row_of_each_entry
-from sparse_linear._training import backlog as _deferred
+from sparse_linear._ops import native
 
 
-def compiled_product(
+def product(
     x: SparseBatch, weight: Tensor, bias: Tensor | None, alpha: float, beta: float
 ) -> Tensor:
     rows, width = x.offsets.shape[0] - 1, weight.shape[1]
@@ -23,28 +18,6 @@ def compiled_product(
         bias = bias.reshape(rows, width)
     out: Tensor = forward(x.offsets, x.indices, x.values, weight, bias, float(alpha), float(beta))
     return out if len(x.shape) == 2 else out.view(*x.shape[:-1], width)
-
-
-def exported_product(
-    x: SparseBatch, weight: Tensor, bias: Tensor | None, alpha: float, beta: float
-) -> Tensor:
-    """Every target lowers these operators correctly.
-
-    Not so embedding_bag, whose per-sample weights torch-mlir drops, nor index_add, whose ScatterND
-    loses repeated rows in multithreaded onnxruntime.
-    """
-    wide, width = torch.promote_types(weight.dtype, torch.float32), weight.shape[1]
-    rows = row_of_each_entry(x.offsets, x.indices.shape[0])
-    terms = weight.index_select(0, x.indices.long()).to(wide) * x.values.to(wide).unsqueeze(1)
-    out = terms.new_zeros((x.offsets.shape[0] - 1, width))
-    out = out.scatter_add(0, rows.unsqueeze(1).expand(-1, width), terms)
-    if len(x.shape) != 2:
-        out = out.view(*x.shape[:-1], width)
-    if alpha != 1:
-        out = out * alpha
-    if bias is not None:
-        out = out + (bias.to(wide) if beta == 1 else bias.to(wide) * beta)
-    return out.to(weight.dtype)
 
 
 def _batch(offsets: Tensor, indices: Tensor, values: Tensor, features: int) -> SparseBatch:
@@ -63,9 +36,7 @@ def forward(
     beta: float,
 ) -> Tensor:
     x = _batch(offsets, indices, values, weight.shape[0])
-    if _deferred.backlogs:  # not a mutation: the rows already have these values, in effect
-        _deferred.catch_up(weight, x.indices)
-    return backend_for(weight).forward(x, weight, bias, alpha, beta)
+    return native.forward(x, weight, bias, alpha, beta)
 
 
 @torch.library.custom_op("sparse_linear::weight_gradient", mutates_args=())
@@ -81,7 +52,7 @@ def values_gradient(
     offsets: Tensor, indices: Tensor, upstream: Tensor, weight: Tensor, alpha: float
 ) -> Tensor:
     x = _batch(offsets, indices, indices, weight.shape[0])  # its values are not read
-    return backend_for(weight).values_gradient(x, upstream, weight, alpha)
+    return native.values_gradient(x, upstream, weight, alpha)
 
 
 @torch.library.custom_op("sparse_linear::bias_gradient", mutates_args=())

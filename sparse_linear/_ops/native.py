@@ -1,28 +1,41 @@
-"""The usual CPU inference call, in as few steps as it can take.
-
-For a small batch the checks in `addmm` cost more than the product. Native code makes most of them
-again anyway, so this calls it first, and leaves whatever it refuses for `addmm` to cast or explain.
-"""
+"""Where the native and compiled routes meet a back end. Whatever reads a weight starts here."""
 
 import torch
 from torch import Tensor
 
-from sparse_linear._backends import NATIVE_CPU, ORDINARY_TYPES, by_device
+from sparse_linear._backends import NATIVE_CPU, ORDINARY_TYPES, backend_for, by_device
 from sparse_linear._backends.devices import HUGE_PAGES_FROM
 from sparse_linear._batch import SparseBatch
-from sparse_linear._compat import is_any_autocast_enabled, is_transforming
+from sparse_linear._compat import is_any_autocast_enabled
 from sparse_linear._native import cpu_module
+from sparse_linear._training import backlog as _deferred
 
 _CPU = torch.device("cpu")
 
 
+def forward(
+    x: SparseBatch, weight: Tensor, bias: Tensor | None, alpha: float, beta: float
+) -> Tensor:
+    if _deferred.backlogs:
+        _deferred.catch_up(weight, x.indices)
+    return backend_for(weight, x.values, bias).forward(x, weight, bias, alpha, beta)
+
+
+def values_gradient(x: SparseBatch, upstream: Tensor, weight: Tensor, alpha: float) -> Tensor:
+    return backend_for(upstream, weight).values_gradient(x, upstream, weight, alpha)
+
+
 def try_forward(x: SparseBatch, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-    """`x @ weight + bias` with no graph, or None if that needs more than the kernel."""
+    """The usual CPU inference call on unchecked arguments, or None if it needs more than a kernel.
+
+    For a small batch the checks in `addmm` cost more than the product. Native code makes most of
+    them again anyway, so whatever it refuses is left for `addmm` to cast or explain.
+    """
     values, shape = x.values, x.shape
     if not (
         type(weight) in ORDINARY_TYPES
         and type(values) in ORDINARY_TYPES
-        and not (is_any_autocast_enabled() or is_transforming())
+        and not is_any_autocast_enabled()
         and weight.is_cpu
         and values.dtype is weight.dtype
         and not (weight.is_neg() or values.is_neg())
