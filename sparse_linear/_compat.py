@@ -1,9 +1,11 @@
 """Every use of a PyTorch name that starts with an underscore and has no public equivalent."""
 
+import enum
 import functools
 import importlib
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -37,10 +39,18 @@ fused_adagrad, fused_adam, fused_adamw = (
     torch._fused_adamw_,
 )
 
-outside_transforms = torch._C._DisableFuncTorch
+is_jit_tracing: Callable[[], bool] = torch.jit._trace.is_tracing  # Dynamo can trace this one
+
+subclasses_ignored = torch._C.DisableTorchFunctionSubclass
+dispatch_ignored = torch._C._DisableTorchDispatch
+no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 _is_functorch_active = torch._C._are_functorch_transforms_active
-_is_jit_tracing = torch._C._is_tracing
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+_has_function_mode = torch._C._is_torch_function_mode_enabled
+
+# As autograd passes them for `is_grads_batched=True` and `jacobian(vectorize=True)`.
+is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
 
 
 # As torch.compiler.disable, which imports the whole compiler as soon as it is applied.
@@ -71,16 +81,106 @@ def is_under_func() -> bool:
     return _is_functorch_active() or forward_ad._current_level >= 0
 
 
+def is_tracing_by_mode() -> bool:
+    """Whether make_fx, or a mode that fakes or functionalizes, needs to see every operation."""
+    if not (_count_dispatch_modes() or _has_function_mode()):
+        return False
+    keys = torch._C._TorchDispatchModeKey
+    return torch._ops._get_dispatch_mode_pre_dispatch(keys.PROXY) is not None or any(
+        torch._C._get_dispatch_mode(key) is not None
+        for key in (keys.PROXY, keys.FAKE, keys.FUNCTIONAL)
+    )
+
+
+def is_tracing() -> bool:
+    """By torch.jit.trace or by a mode. Neither sees what native code does."""
+    return torch._C._is_tracing() or is_tracing_by_mode()
+
+
 def is_transforming() -> bool:
-    """As `is_under_func`, or under torch.jit.trace."""
-    return _is_functorch_active() or forward_ad._current_level >= 0 or _is_jit_tracing()
+    return is_under_func() or is_tracing()
 
 
-def quiet_unless_observed(step: Callable[..., Any], own_hook: object) -> Callable[..., Any]:
-    """Spares an optimizer's `step` PyTorch's wrapper when no hook or profiler would see it.
+def as_if_called_by_user(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls it from the line that led to `__torch_function__`, among that line's variables.
 
-    `own_hook` is a global hook that does not count, because `step` calls it itself.
+    torch.jit.trace records both, runs again on plain tensors, and fails if anything differs.
     """
+    frame: Any = sys._getframe()
+    while frame.f_back is not None and frame.f_code.co_name != "__torch_function__":
+        frame = frame.f_back
+    user = frame.f_back or frame
+    call = compile("__call()", user.f_code.co_filename, "eval")
+    names = {"__call": functools.partial(function, *args, **kwargs)}
+    return eval(call.replace(co_firstlineno=user.f_lineno), names, user.f_locals)
+
+
+@contextmanager
+def outside_transforms() -> Iterator[None]:
+    """Hides work on real tensors from torch.func, and from modes that trace or fake it."""
+    with torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction(), dispatch_ignored():
+        yield
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_inspected_by_compiler() -> bool:
+    """Whether this thread is within Dynamo, which looks at real tensors to make fake ones."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
+class Caller(enum.Enum):
+    PARAMETER = enum.auto()
+    STATE_DICT = enum.auto()
+    PYTREE = enum.auto()
+    JIT_TRACE = enum.auto()
+
+
+_CALLERS: dict[object, Caller] = {
+    ("torch.nn.parameter", "__new__"): Caller.PARAMETER,
+    ("torch.nn.modules.module", "_save_to_state_dict"): Caller.STATE_DICT,
+    "torch.utils._pytree": Caller.PYTREE,
+    "torch.jit._trace": Caller.JIT_TRACE,
+}
+
+
+def caller() -> Caller | None:
+    """Which part of PyTorch called the function that asks."""
+    frame = sys._getframe(2)
+    module = frame.f_globals.get("__name__")
+    return _CALLERS.get(module) or _CALLERS.get((module, frame.f_code.co_name))
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """One for each tensor or NumPy array on it, and one for this Python object."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def has_native_owner(leaf: Any) -> bool:
+    """Whether C++ code holds this very tensor, other than to accumulate its gradient."""
+    if not leaf.requires_grad:
+        return bool(leaf._use_count() > 1)
+    with torch.inference_mode(False):
+        accumulator = torch.autograd.graph.get_gradient_edge(leaf)  # so that there is exactly one
+    return accumulator is not None and bool(leaf._use_count() > 2)
+
+
+def is_allocated_by_pytorch(tensor: Tensor) -> bool:
+    """Not so memory that NumPy, a buffer or a mapped file lends."""
+    if tensor.untyped_storage().resizable():
+        return True
+    try:  # torch.load and .numpy() also fix a storage's size, but leave it PyTorch's to copy
+        torch._lazy_clone(tensor.detach())
+    except RuntimeError:
+        return False
+    tensor.data_ptr()  # takes the memory back from copy-on-write
+    return True
+
+
+def quiet_unless_observed(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Spares an optimizer's `step` PyTorch's wrapper when no hook or profiler would see it."""
     observed = torch.optim.Optimizer.profile_hook_step(step)
     uncompiled = not_compiled(observed)
 
@@ -92,13 +192,18 @@ def quiet_unless_observed(step: Callable[..., Any], own_hook: object) -> Callabl
             optimizer._optimizer_step_pre_hooks
             or optimizer._optimizer_step_post_hooks
             or _global_optimizer_post_hooks
-            or any(hook is not own_hook for hook in _global_optimizer_pre_hooks.values())
+            or _global_optimizer_pre_hooks
             or torch._C._autograd._profiler_enabled()
         )
         return (observed if is_observed else step)(optimizer, *arguments, **options)
 
     choose.hooked = True  # type: ignore[attr-defined]  # tells PyTorch not to wrap it
     return choose
+
+
+def with_class(kind: type[Tensor], tensor: Tensor) -> Tensor:
+    """A detached tensor on the same memory. Unlike `as_subclass`, it takes sparse ones."""
+    return Tensor._make_subclass(kind, tensor)
 
 
 def current_stream_handle(index: int) -> int:

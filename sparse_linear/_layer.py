@@ -6,7 +6,7 @@ import math
 import operator
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +15,12 @@ from typing_extensions import Self
 from sparse_linear._backends.arguments import WEIGHT_TYPES
 from sparse_linear._backends.devices import on_huge_pages
 from sparse_linear._batch.conversion import Input
-from sparse_linear._batch.validation import check_extent
+from sparse_linear._batch.validation import TRACING_ADVICE, check_extent
 from sparse_linear._compat import DataParallelWithSparse, running_data_parallel
 from sparse_linear._ops.addmm import addmm
-from sparse_linear._training import backlog as _deferred
+from sparse_linear._training import guard, views
+
+torch.fx.wrap("addmm")  # torch.fx.symbolic_trace then records the call, whatever its input
 
 # A square weight's shape cannot show which way round it is, so this buffer's presence does.
 _MARKER = "weight_is_in_by_out"
@@ -74,7 +76,6 @@ class SparseLinear(nn.Module):
 
     def reset_parameters(self) -> None:
         """Draws from `nn.Linear`'s distribution: uniform within `1 / sqrt(in_features)`."""
-        self._flush()
         bound = 1 / math.sqrt(self.in_features) if self.in_features else 0
         nn.init.uniform_(self.weight, -bound, bound)
         if self.bias is not None:
@@ -94,6 +95,9 @@ class SparseLinear(nn.Module):
                 "PyTorch's DistributedDataParallel cannot exchange this layer's sparse gradient. "
                 "Use sl.distributed.DistributedDataParallel, or sparse_grad=False."
             )
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError(f"torch.jit.script cannot compile a SparseLinear. {TRACING_ADVICE}")
 
     def extra_repr(self) -> str:
         return (
@@ -150,34 +154,33 @@ class SparseLinear(nn.Module):
 
     def to_linear(self) -> nn.Linear:
         """An `nn.Linear` that computes what this layer does, from a copy of its parameters."""
-        self._flush()
         linear = nn.Linear(self.in_features, self.out_features, self.bias is not None, "meta")
         _copy_transposed(self, linear)
         return linear
 
-    def _flush(self) -> None:
-        """Brings deferred rows up to date. The methods below read or replace the whole weight."""
-        for parameter in self.parameters():
-            _deferred.flush(parameter)
+    def _weights_with_sparse_gradients(self) -> list[Tensor]:
+        """For `sl.distributed`, which asks any module that has this method."""
+        return [self.weight] if self.sparse_grad else []
 
     def train(self, mode: bool = True) -> Self:
-        if not mode:
-            self._flush()
+        if not mode:  # inference is fastest on a weight with nothing pending
+            for parameter in self.parameters():
+                guard.interrupt(parameter, "eval()")
         return super().train(mode)
 
-    def __getstate__(self) -> Any:
-        self._flush()
-        return super().__getstate__()  # type: ignore[no-untyped-call]
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        self._flush()
+        for parameter in self.parameters():  # PyTorch may swap them, which a guard would prevent
+            guard.interrupt(parameter, "to()")
         return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
-        self._flush()
+        for parameter in self.parameters():
+            guard.interrupt(parameter, "state_dict()")
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.sparse_grad and type(weight := destination.get(prefix + "weight")) is Tensor:
+            views.allow(weight)
 
     def _load_from_state_dict(
         self,
@@ -189,7 +192,6 @@ class SparseLinear(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        self._flush()
         key = prefix + "weight"
         weight = state_dict.get(key)
         if isinstance(weight, Tensor) and weight.shape == (self.out_features, self.in_features):

@@ -12,6 +12,7 @@ from sparse_linear import _backends
 from sparse_linear._backends.native import NativeBackend
 from sparse_linear._backends.reference import REFERENCE
 from sparse_linear._native import cpu_module
+from sparse_linear._training import deferral
 
 settings.register_profile(
     "seeded",
@@ -82,3 +83,8 @@ def script(monkeypatch):
     for folder in ("examples", "bench"):
         monkeypatch.syspath_prepend(ROOT / folder)
     return importlib.import_module
+
+
+@pytest.fixture
+def defer_small_weights(monkeypatch):
+    monkeypatch.setattr(deferral, "is_cheaper_to_defer", lambda *_: True)

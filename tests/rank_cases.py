@@ -3,6 +3,7 @@
 import copy
 import os
 import sys
+import warnings
 from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
@@ -16,7 +17,6 @@ from torch.nn.parallel import DistributedDataParallel as StockParallel
 from torch.testing import assert_close
 
 import sparse_linear as sl
-from sparse_linear._training import backlog as _deferred
 from sparse_linear.distributed import DistributedDataParallel
 
 RANK, FOLDER = int(sys.argv[1]), Path(sys.argv[2])
@@ -92,9 +92,31 @@ def deferred_while_one_rank_evaluates_and_saves():
         optimizer.zero_grad()
         parallel(batch(step, RANK, 20_000)).sin().sum().backward()
         optimizer.step()
-        assert _deferred.backlogs
+        assert optimizer.pending_steps(model[0].weight) > 0
         if RANK == 0 and step % 250 in interruptions:
             interruptions[step % 250]()
+    assert_replicas_equal(model)
+
+
+def deferred_while_one_rank_has_a_view_and_then_a_habit():
+    model = model_of(0, 20_000, 16, dtype=torch.float32)
+    parallel, weight = DistributedDataParallel(model), model[0].weight
+    optimizer = sl.optim.AdamW(model.parameters(), 0.01, updates="deferred")
+    pending, views = [], []
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for step in range(120):
+            optimizer.zero_grad()
+            parallel(batch(step, RANK, 20_000)).sin().sum().backward()
+            optimizer.step()
+            pending.append(optimizer.pending_steps(weight))
+            if RANK == 0 and step == 10:
+                views.append(weight[:5])
+            if step == 30:
+                views.clear()
+            if RANK == 1 and 60 <= step < 90:
+                weight.norm()
+    assert [pending[step] > 0 for step in (9, 29, 59, 89, 119)] == [True, False] * 2 + [True]
+    assert ["deferral is off" in str(warning.message) for warning in caught] == [True]
     assert_replicas_equal(model)
 
 

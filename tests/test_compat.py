@@ -5,6 +5,8 @@ import importlib
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
 
 import sparse_linear as sl
 from sparse_linear import _compat as private
@@ -87,3 +89,44 @@ def test_export_keeps_a_size_of_one_dynamic():
     with private.sizes_not_specialized():
         program = torch.export.export(torch.nn.ReLU(), (torch.ones(1),), dynamic_shapes=sizes)
     assert program.module()(torch.ones(3)).shape == (3,)
+
+
+def test_tracers_are_detected():
+    seen = []
+    make_fx(lambda x: seen.append(private.is_tracing()) or x)(torch.ones(1))
+    make_fx(lambda x: seen.append(private.is_tracing()) or x, pre_dispatch=True)(torch.ones(1))
+    with FlopCounterMode(display=False), torch.device("cpu"):
+        seen.append(private.is_tracing())
+    assert seen == [True, True, False]
+
+
+def test_a_backward_pass_is_detected():
+    x, seen = torch.ones((), requires_grad=True), [private.is_in_backward()]
+    x.register_hook(lambda _: seen.append(private.is_in_backward()))
+    x.backward()
+    assert seen == [False, True]
+
+
+def test_the_users_of_memory_are_counted():
+    x = torch.ones(3)
+    alone = private.storage_users(x.untyped_storage())
+    views = [x[1:], x.numpy()]
+    assert private.storage_users(x.untyped_storage()) == alone + len(views)
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_native_owner_is_detected(requires_grad):
+    x = torch.ones(3, requires_grad=requires_grad)
+    assert not private.has_native_owner(x)
+    saving_graph = x * torch.ones(3, requires_grad=True)
+    assert private.has_native_owner(x)
+    del saving_graph
+    assert not private.has_native_owner(x)
+
+
+def test_lent_memory_is_told_from_pytorchs_own():
+    own = torch.ones(3)
+    array, address = own.numpy(), own.data_ptr()
+    assert private.is_allocated_by_pytorch(own)
+    assert own.data_ptr() == address
+    assert not private.is_allocated_by_pytorch(torch.from_numpy(array))

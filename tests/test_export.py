@@ -10,6 +10,7 @@ from support import batch_of, run_python
 from torch import nn
 from torch.export import Dim
 from torch.testing import assert_close
+from twins import raw
 
 import sparse_linear as sl
 
@@ -114,7 +115,7 @@ def test_deferred_rows_are_exported_up_to_date(plain):
     optimizer = sl.optim.AdamW(layer.parameters(), 0.5, weight_decay=1, updates="deferred")
     layer(x).sum().backward()
     optimizer.step()
-    stale = layer.weight.detach().clone()
+    stale = raw(layer.weight)
     program = torch.export.export(layer, (x,)) if plain else sl.export.to_program(layer, x)
     exported = next(iter(program.state_dict.values())).clone()
     assert not torch.equal(exported, stale)

@@ -3,6 +3,7 @@
 import torch
 
 import sparse_linear as sl
+from sparse_linear._training import guard
 
 
 def row_sparse(columns, rows, count):
@@ -38,3 +39,20 @@ class Twins:
     def assert_same(self, weight=None):
         got = (self.weight if weight is None else weight).detach().cpu().double()
         torch.testing.assert_close(got, self.oracle.detach(), rtol=1e-5, atol=2e-5)
+
+    @property
+    def pending(self):
+        return self.ours.pending_steps(self.weight)
+
+
+def behind(device="cpu", shape=(23, 5), dtype=None):
+    """Twins whose raw weights differ by the drift that is still to come."""
+    twins = Twins("AdamW", shape, device, dtype, "deferred", lr=0.05, weight_decay=0.5).train(4)
+    assert twins.pending > 0
+    assert (raw(twins.weight).cpu() - twins.oracle).abs().max() > 0.01
+    return twins
+
+
+def raw(tensor):
+    """A copy of what is in memory, however far behind."""
+    return guard.unguarded(tensor).detach().clone()

@@ -14,12 +14,13 @@ from sparse_linear._batch.coordinates import add_up, offsets_of_rows, row_of_eac
 from sparse_linear._batch.gather import gather_rows, row_numbers
 from sparse_linear._batch.parts import Array, compressed, owned, values_for
 from sparse_linear._batch.validation import (
+    TRACING_ADVICE,
     check_offset_count,
     check_real,
     check_structure,
     checked_shape,
 )
-from sparse_linear._compat import GetAttrKey, register_pytree_node
+from sparse_linear._compat import Caller, GetAttrKey, caller, register_pytree_node
 
 PARTS = ("offsets", "indices", "values")
 
@@ -84,9 +85,11 @@ class SparseBatch:
         return trusted_batch(*parts, chosen.shape + self.shape[1:])
 
     def __repr__(self) -> str:
+        # The tracer refuses an input of this class with a message that quotes this.
+        advice = f" <cannot be traced. {TRACING_ADVICE}>" if caller() is Caller.JIT_TRACE else ""
         return (
             f"SparseBatch(shape={tuple(self.shape)}, nnz={self.nnz}, dtype={self.dtype}, "
-            f"device='{self.device}')"
+            f"device='{self.device}'){advice}"
         )
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -20,6 +20,7 @@ from sparse_linear._batch.validation import (
     check_offset_count,
     check_structure,
     checked_shape,
+    refuse_tracing,
 )
 from sparse_linear._compat import (
     Function,
@@ -70,6 +71,7 @@ def _from_scipy(x: Any) -> SparseBatch:
 
 @never_entered_by_compiler
 def _from_torch(x: Tensor) -> SparseBatch:
+    refuse_tracing("converting a tensor to a SparseBatch")
     if x.is_nested:
         raise TypeError("nested tensors are not supported; build a SparseBatch from the rows")
     shape = checked_shape(x.shape)

@@ -13,7 +13,7 @@ from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._batch.coordinates import offsets_of_lengths, unflatten
 from sparse_linear._batch.dense import as_tensor, is_column, is_pandas
 from sparse_linear._batch.memory import from_numpy
-from sparse_linear._batch.validation import check_extent, check_real, checked_shape
+from sparse_linear._batch.validation import check_extent, check_real, checked_shape, refuse_tracing
 
 
 def one_hot(ids: Any, num_classes: int, *, ignore_index: int = -1) -> SparseBatch:
@@ -82,6 +82,8 @@ def _encode(
 
 def _as_ids(ids: Any) -> tuple[Tensor, Tensor | None]:
     """As int64, and which are present if pandas knows."""
+    if isinstance(ids, Tensor):
+        refuse_tracing("encoding ids")
     present = None
     if is_pandas(ids, "DataFrame"):
         if any(dtype.name == "category" for dtype in ids.dtypes):

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from sparse_linear._batch.coordinates import offsets_of_lengths, row_of_each_entry
 from sparse_linear._batch.memory import from_numpy, plain
-from sparse_linear._batch.validation import check_extent
-from sparse_linear._compat import is_transforming
+from sparse_linear._batch.validation import check_extent, refuse_tracing
+from sparse_linear._compat import is_tracing_by_mode, is_transforming
 from sparse_linear._native import cpu_module
 
 _BAD_OFFSETS = "offsets must ascend within the stored entries, but those of a chosen row do not"
@@ -28,6 +28,8 @@ def row_numbers(key: Any, count: int) -> Tensor:
         if array.dtype.kind not in "biu" and array.size > 0:
             raise TypeError(f"rows must be integers or a mask, but are {array.dtype}")
         key = from_numpy(array)
+    else:
+        refuse_tracing("choosing rows by a tensor")
     if key.dtype == torch.bool:
         if key.shape != (count,):
             raise IndexError(f"a mask for {count:,} rows has shape {tuple(key.shape)}")
@@ -45,6 +47,7 @@ def gather_rows(
     offsets: Tensor, indices: Tensor, values: Tensor, rows: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Copies the rows, keeping gradients to the values. The source may pass 2^31 entries."""
+    refuse_tracing("choosing or interleaving rows", is_tracing_by_mode)
     check_extent(rows.shape[0], "rows")
     rows = plain(rows if rows.device == offsets.device else rows.to(offsets.device))
     if not values.is_cpu or values.requires_grad or type(values) is not Tensor or is_transforming():

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from sparse_linear._batch.memory import from_numpy, is_borrowed, is_shareable, plain
-from sparse_linear._batch.validation import MAX_EXTENT, check_extent, check_real
+from sparse_linear._batch.validation import MAX_EXTENT, check_extent, check_real, refuse_tracing
+from sparse_linear._compat import is_jit_tracing
 
 Array = Tensor | ArrayLike
 
@@ -21,6 +22,8 @@ def compressed(offsets: Array, indices: Array, values: Array) -> tuple[Tensor, T
     """The arrays of a compressed matrix as tensors that the kernels can read."""
     if _are_usual(offsets, indices, values):
         return torch.from_numpy(offsets), torch.from_numpy(indices), torch.from_numpy(values)
+    if isinstance(offsets, Tensor) or isinstance(indices, Tensor):
+        refuse_tracing("building a SparseBatch from tensors", is_jit_tracing)
     offsets, offsets_copied = index_vector("offsets", offsets)
     indices, indices_copied = index_vector("indices", indices)
     values, values_copied = values_for(indices, values)
@@ -89,7 +92,7 @@ def _vector(name: str, array: Any) -> tuple[Tensor, bool]:
             raise TypeError(f"{name} must be real, integer or boolean, but are {array.dtype}")
     if array.ndim != 1:
         raise ValueError(f"{name} must have one dimension, but have shape {tuple(array.shape)}")
-    check_extent(array.shape[0] - (name == "offsets"), _COUNTED[name])
+    check_extent(array.shape[0] - int(name == "offsets"), _COUNTED[name])
 
     if isinstance(array, Tensor):
         tensor = array.contiguous() if is_compiling() else plain(array)

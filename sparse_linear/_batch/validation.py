@@ -2,12 +2,13 @@
 
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import SupportsIndex
 
 import torch
 from torch import Tensor
 
+from sparse_linear._compat import is_tracing, is_tracing_by_mode
 from sparse_linear._native import cpu_module
 
 MAX_EXTENT = 2**31 - 1
@@ -22,6 +23,21 @@ _WAYS_OUT = {
 def check_extent(count: int, what: str) -> None:
     if count > MAX_EXTENT:
         raise ValueError(f"got {count:,} {what}; the limit is {MAX_EXTENT:,}. {_WAYS_OUT[what]}")
+
+
+TRACING_ADVICE = (
+    "Use torch.compile on a SparseBatch, or sl.export.to_program(model, example), whose result "
+    "takes any batch."
+)
+
+
+def refuse_tracing(what: str, is_traced: Callable[[], bool] = is_tracing) -> None:
+    """For work whose sizes depend on the data, or that native code does unseen."""
+    if not torch.compiler.is_compiling() and is_traced():
+        raise RuntimeError(
+            f"{what} cannot be traced by torch.jit.trace or make_fx: the graph would be right "
+            f"only for this example. Do it outside the traced function. {TRACING_ADVICE}"
+        )
 
 
 def checked_shape(shape: Iterable[SupportsIndex]) -> torch.Size:
@@ -66,6 +82,8 @@ def check_offset_count(offsets: Tensor, rows: int, axis: str = "row") -> None:
 
 def check_structure(offsets: Tensor, indices: Tensor, size: int, axis: str = "column") -> None:
     """Checks the numbers in compressed offsets and indices. It waits for their device."""
+    if is_tracing_by_mode() and not type(offsets) is type(indices) is Tensor:
+        return None  # fake tensors have no numbers
     if offsets.is_cpu:
         try:
             return cpu_module.validate(offsets, indices, size, torch.get_num_threads())

@@ -11,11 +11,12 @@ from sparse_linear._backends.reference import REFERENCE
 from sparse_linear._batch import SparseBatch
 from sparse_linear._batch.conversion import Input, as_batch
 from sparse_linear._batch.validation import check_real
-from sparse_linear._compat import is_any_autocast_enabled
+from sparse_linear._compat import is_any_autocast_enabled, is_jit_tracing
 from sparse_linear._ops import autograd, compiled, exported
 from sparse_linear._ops.native import try_forward
 from sparse_linear._ops.route import Route, choose_route
-from sparse_linear._training import backlog as _deferred
+from sparse_linear._training import views
+from sparse_linear._training.guard import unguarded
 
 
 def addmm(
@@ -42,46 +43,48 @@ def addmm(
     """
     if type(alpha) is not int or type(beta) is not int:
         alpha, beta = _as_float("alpha", alpha), _as_float("beta", beta)
+    if not isinstance(weight, Tensor):
+        _check_weight(weight)
     route = choose_route(weight, sparse_grad)
-    is_usual = route is Route.NATIVE and type(x) is SparseBatch and alpha == beta == 1
     if (
-        is_usual
+        route is Route.NATIVE
+        and type(x) is SparseBatch
+        and alpha == beta == 1
         and not torch.is_grad_enabled()
-        and not _deferred.backlogs
         and (out := try_forward(x, weight, bias)) is not None
     ):
         return out
 
-    _check_weight(weight)
+    like = unguarded(weight)
+    _check_weight(like)
+    if route is Route.REFERENCE and is_jit_tracing():
+        views.note_tracing(weight)
     if isinstance(x, SparseBatch):
         batch = x
     elif not isinstance(x, Tensor):
         batch = as_batch(x)
-        if not weight.is_cpu:
-            batch = batch.to(weight.device, weight.dtype)
+        if not like.is_cpu:
+            batch = batch.to(like.device, like.dtype)
     elif x.layout != torch.strided or x.is_nested:
         batch = as_batch(x)
     else:
-        _deferred.flush(weight)
         return _dense_addmm(bias, x, weight, beta, alpha)
 
-    _check_input(batch.shape, batch.values, weight)
-    if batch.values.dtype != weight.dtype:
-        batch = batch.to(dtype=weight.dtype)
+    _check_input(batch.shape, batch.values, like)
+    if batch.values.dtype != like.dtype:
+        batch = batch.to(dtype=like.dtype)
     if bias is not None:
-        bias = _fitted_bias(bias, batch.shape, weight, beta)
+        bias = _fitted_bias(bias, batch.shape, like, beta)
     if route is Route.NATIVE:
         out = autograd.product(batch, weight, bias, beta, autograd.Options(alpha, sparse_grad))
     elif route is Route.COMPILED:
         out = compiled.product(batch, weight, bias, alpha, beta)
     elif route is Route.EXPORTED:
-        _deferred.flush(weight)
         out = exported.product(batch, weight, bias, alpha, beta)
     else:
-        _deferred.flush(weight)
         out = REFERENCE.forward(batch, weight, bias, alpha, beta)
     # Casting the weight, as autocast does for nn.Linear, would cost more than the product.
-    lower = _autocast_type(weight) if is_any_autocast_enabled() else None
+    lower = _autocast_type(like) if is_any_autocast_enabled() else None
     return out if lower is None else out.to(lower)
 
 

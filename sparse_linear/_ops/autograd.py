@@ -21,7 +21,9 @@ from sparse_linear._compat import (
     not_compiled,
 )
 from sparse_linear._ops import native
+from sparse_linear._ops.half_gradient import summable
 from sparse_linear._ops.route import Route, choose_route
+from sparse_linear._training.state import state_of
 
 
 class Options(NamedTuple):
@@ -34,7 +36,9 @@ def product(
 ) -> Tensor:
     if is_compiling():
         return _outside_the_graph(x, weight, bias, beta, options)
-    if _needs_graph(weight, x.values, bias):
+    if _needs_graph(bias, x.values, weight):
+        if options.sparse_grad and (state := state_of(weight)) is not None:
+            state.expects_sparse_gradient = True
         return _Product.apply(x.values, weight, bias, x, beta, options)
     return native.forward(x, weight, bias, options.alpha, beta)
 
@@ -62,7 +66,7 @@ def _weight_gradient(x: SparseBatch, upstream: Tensor, options: Options, route: 
         gradient = _recorded_rows(x, upstream, options.alpha)
     else:
         gradient = backend.sparse_weight_gradient(x, upstream, options.alpha)
-    return gradient.to_coo((x.shape[-1], upstream.shape[-1]))
+    return summable(gradient.to_coo((x.shape[-1], upstream.shape[-1])))
 
 
 def _recorded_rows(x: SparseBatch, upstream: Tensor, alpha: float) -> RowSparse:
@@ -127,7 +131,7 @@ class _Product(Function):
         _save(ctx, x, values, weight, options)
         ctx.beta = beta
         ctx.bias_is_one_row = bias is not None and bias.dim() == 1
-        return native.forward(x, weight, bias, options.alpha, beta)
+        return native.forward(x, weight, bias, options.alpha, beta, is_training=True)
 
     @staticmethod
     @never_entered_by_compiler

@@ -8,6 +8,7 @@ from torch import Tensor
 from sparse_linear._backends import backend_for
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._ops import native
+from sparse_linear._training.uses import NEEDS_NO_ELEMENTS
 
 
 def product(
@@ -59,6 +60,11 @@ def values_gradient(
 def bias_gradient(upstream: Tensor, beta: float) -> Tensor:
     return backend_for(upstream).bias_gradient(upstream, beta)
 
+
+# They bring the rows that they read up to date.
+NEEDS_NO_ELEMENTS.update(
+    (torch.ops.sparse_linear.forward.default, torch.ops.sparse_linear.values_gradient.default)
+)
 
 forward.register_fake(
     lambda offsets, indices, values, weight, *_: weight.new_empty(

@@ -8,20 +8,25 @@ from sparse_linear._backends.devices import HUGE_PAGES_FROM
 from sparse_linear._batch import SparseBatch
 from sparse_linear._compat import is_any_autocast_enabled
 from sparse_linear._native import cpu_module
-from sparse_linear._training import backlog as _deferred
+from sparse_linear._training.state import with_current_rows
 
 _CPU = torch.device("cpu")
 
 
 def forward(
-    x: SparseBatch, weight: Tensor, bias: Tensor | None, alpha: float, beta: float
+    x: SparseBatch,
+    weight: Tensor,
+    bias: Tensor | None,
+    alpha: float,
+    beta: float,
+    is_training: bool = False,
 ) -> Tensor:
-    if _deferred.backlogs:
-        _deferred.catch_up(weight, x.indices)
+    weight = with_current_rows(weight, x.indices, is_training)
     return backend_for(weight, x.values, bias).forward(x, weight, bias, alpha, beta)
 
 
 def values_gradient(x: SparseBatch, upstream: Tensor, weight: Tensor, alpha: float) -> Tensor:
+    weight = with_current_rows(weight, x.indices)
     return backend_for(upstream, weight).values_gradient(x, upstream, weight, alpha)
 
 

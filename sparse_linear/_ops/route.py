@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from sparse_linear._compat import is_exporting, is_transforming, is_under_func
+from sparse_linear._compat import is_batched_gradient, is_exporting, is_transforming, is_under_func
 
 
 class Route(enum.Enum):
@@ -19,7 +19,8 @@ class Route(enum.Enum):
 def choose_route(dense: Tensor, sparse_grad: bool = False) -> Route:
     """`dense` is the weight or, in a backward pass, the upstream gradient."""
     if not is_compiling():
-        return Route.REFERENCE if is_transforming() else Route.NATIVE
+        is_watched = is_transforming() or is_batched_gradient(dense)
+        return Route.REFERENCE if is_watched else Route.NATIVE
     if is_exporting():
         return Route.EXPORTED
     if is_under_func():  # an operator would give tangents of zero

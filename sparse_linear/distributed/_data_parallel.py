@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from sparse_linear._batch.coordinates import offsets_of_lengths
 from sparse_linear._compat import DataParallelWithSparse
-from sparse_linear._layer import SparseLinear
-from sparse_linear._training import backlog as _deferred
 from sparse_linear._training.row_gradient import rows_of, sum_by_row_id
+from sparse_linear._training.state import state_of
 
 
 class DistributedDataParallel(DataParallelWithSparse):
@@ -37,8 +36,11 @@ class DistributedDataParallel(DataParallelWithSparse):
         self._install_hook()
 
     def sparse_parameters(self) -> set[Tensor]:
-        layers = (m for m in self.module.modules() if isinstance(m, SparseLinear))
-        return {layer.weight for layer in layers if layer.sparse_grad}
+        return {
+            weight
+            for module in self.module.modules()
+            for weight in getattr(module, "_weights_with_sparse_gradients", list)()
+        }
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
         """As in PyTorch, for the dense gradients alone."""
@@ -68,13 +70,12 @@ class DistributedDataParallel(DataParallelWithSparse):
 def _mean_over_ranks(gradient: Tensor, parameter: Tensor, group: Any) -> Tensor:
     """Each rank gathers all the rows and adds them in rank order, so all get the same bits."""
     row_ids, rows = rows_of(gradient)
-    notes = _all_gather(
-        row_ids.new_tensor([len(row_ids), _deferred.is_undisturbed(parameter)]), 2, group
-    )
-    counts, are_undisturbed = notes.T
-    if not are_undisturbed.all():
+    state = state_of(parameter)
+    is_in_step = state is not None and state.is_in_step_with_other_ranks()
+    counts, are_in_step = _all_gather(row_ids.new_tensor([len(row_ids), is_in_step]), 2, group).T
+    if state is not None and not are_in_step.all():
         # One rank evaluated or saved. Drift applied at the same step rounds the same on all.
-        _deferred.flush(parameter)
+        state.interrupt("a use of it on one of the ranks")
 
     most = max(int(counts.max()), 1)
     is_real = (torch.arange(most, device=counts.device) < counts[:, None]).flatten()

@@ -23,8 +23,8 @@ _UPDATES_DOC = """
     a sparse gradient leaves out:
 
     - `"dense"`: what torch.optim does with the dense gradient, in one pass over all rows.
-    - `"deferred"`: the same, put off until each row is next used. **Call `flush()` before you read
-      or write a `SparseLinear`'s weight directly**, as in averaging, clamping or logging it.
+    - `"deferred"`: the same, put off until each row is next used. Any other use of the weight or
+      of its state brings all rows up to date first.
     - `"lazy"`: nothing, not even weight decay.
     """
 
@@ -58,7 +58,7 @@ class SGD(Optimizer):
         momentum = float(group["momentum"])
         is_damped = momentum != 0 and step > 1
         return Rule(
-            float(group["lr"]),
+            _rate(group),
             _sign(group),
             decay=float(group["weight_decay"]),
             first_keep=momentum,
@@ -115,7 +115,7 @@ class Adagrad(Optimizer):
         return float(group["initial_accumulator_value"])
 
     def _rule(self, group: Group, step: int) -> Rule:
-        rate = float(group["lr"]) / (1 + (step - 1) * group["lr_decay"])
+        rate = _rate(group) / (1 + (step - 1) * group["lr_decay"])
         return Rule(rate, _sign(group), decay=float(group["weight_decay"]), eps=group["eps"])
 
     def _step_dense(self, group: Group, parameters: list[Tensor], fused: bool | None) -> None:
@@ -133,7 +133,7 @@ class _Adam(Optimizer):
         return "exp_avg", "exp_avg_sq", "max_exp_avg_sq" if group["amsgrad"] else None
 
     def _rule(self, group: Group, step: int) -> Rule:
-        lr, weight_decay = float(group["lr"]), float(group["weight_decay"])
+        lr, weight_decay = _rate(group), float(group["weight_decay"])
         beta1, beta2 = map(float, group["betas"])
         correction = math.sqrt(1 - beta2**step)
         decoupled = group["decoupled_weight_decay"]
@@ -217,6 +217,10 @@ class AdamW(_Adam):
 
 def _arguments(local_names: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in local_names.items() if name not in ("self", "__class__")}
+
+
+def _rate(group: Group) -> float:
+    return max(float(group["lr"]), 0.0)  # the history of missed steps needs rates of one sign
 
 
 def _sign(group: Group) -> float:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sparse_linear._backends.arguments import RowSparse
+from sparse_linear._batch.validation import refuse_tracing
 from sparse_linear._training.row_gradient import rows_of
 
 
@@ -46,6 +47,7 @@ class _Gradient:
         self.parameter, self.values = parameter, gradient
         self.row_ids: Tensor | None = None
         if gradient.is_sparse:
+            refuse_tracing("clipping a sparse gradient")
             self.row_ids, rows = rows_of(gradient)
             self.values = rows.view(len(rows), *gradient.shape[1:])
         self.has_gaps = self.values.shape != gradient.shape

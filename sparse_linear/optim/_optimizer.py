@@ -1,21 +1,23 @@
 """What the optimizers share: routing each parameter, its state, and checkpoints."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from sparse_linear._backends import ORDINARY_TYPES, backend_for
+from sparse_linear._backends import ORDINARY_TYPES
 from sparse_linear._backends.arguments import RowSparse, Rule, WeightAndMoments
 from sparse_linear._backends.devices import on_huge_pages
+from sparse_linear._batch.validation import refuse_tracing
 from sparse_linear._compat import quiet_unless_observed
 from sparse_linear._native import cpu_module
-from sparse_linear._training.backlog import Backlog, backlogs, flush_those_of_others
-from sparse_linear._training.row_gradient import as_matrix, rows_of
-from sparse_linear.optim import _deferral
+from sparse_linear._training import guard, views
+from sparse_linear._training.row_gradient import rows_of
+from sparse_linear._training.state import WeightState, state_of, track
+from sparse_linear._training.update import update_now
 
 Group: TypeAlias = dict[str, Any]
 State: TypeAlias = dict[str, Any]
@@ -23,6 +25,9 @@ Names: TypeAlias = tuple[str | None, str | None, str | None]
 
 _CPU = torch.device("cpu")
 _UPDATES = ("dense", "deferred", "lazy")
+# A schedule that ends at zero may be left a little below it.
+_ROUNDING = 1e-9
+_LEAST = dict.fromkeys(("lr", "weight_decay", "momentum", "lr_decay"), -_ROUNDING) | {"eps": 0.0}
 _HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -41,11 +46,8 @@ class Optimizer(torch.optim.Optimizer):
     ) -> None:
         _check_mode(options | {"updates": updates})
         defaults = like([torch.empty(0, device="cpu")], **options).defaults  # PyTorch checks them
-        self._backlogs: dict[Tensor, Backlog] = {}
-        self._deferrable: _deferral.Owners | None = None
+        self._weight_states: dict[Tensor, WeightState] = {}
         super().__init__(params, defaults | {"updates": updates})
-        if updates == "deferred":  # now, or the first step would seem slow
-            self._deferrable = _deferral.Owners()
 
     def _moment_names(self, group: Group) -> Names:
         """The keys, in a parameter's state, of the moments of `WeightAndMoments`."""
@@ -62,25 +64,45 @@ class Optimizer(torch.optim.Optimizer):
         raise NotImplementedError
 
     def flush(self) -> None:
-        """Brings deferred rows up to date. Call it before reading or writing a weight directly."""
-        for parameter in list(self._backlogs):
-            self._stop_deferring(parameter)
-        flush_those_of_others(self)
+        """Brings every deferred row up to date now, rather than when it is next used."""
+        self._interrupt("flush()")
+
+    def pending_steps(self, weight: Tensor) -> int:
+        """The number of steps since all the rows of this parameter were last up to date."""
+        if not isinstance(weight, Tensor):
+            raise TypeError(f"expected a parameter, but got {type(weight).__name__}")
+        if not any(weight is parameter for parameter in self._parameters()):
+            raise ValueError(
+                f"this tensor of shape {tuple(weight.shape)} is not one of the optimizer's "
+                "parameters. Pass the parameter itself, such as layer.weight."
+            )
+        state = state_of(weight)
+        return 0 if state is None or id(weight) not in guard.posts else state.pending_steps
+
+    def _parameters(self) -> Iterator[Tensor]:
+        return (parameter for group in self.param_groups for parameter in group["params"])
+
+    def _interrupt(self, cause: str) -> None:
+        for parameter in self._parameters():
+            guard.interrupt(parameter, cause)
+
+    def _weight_state(self, parameter: Tensor) -> WeightState:
+        if (state := self._weight_states.get(parameter)) is None:
+            state = self._weight_states[parameter] = track(parameter)
+        return state
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
             _check_mode(self.defaults | param_group)
         super().add_param_group(param_group)
-        self._deferrable = None
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Takes one step. If it raises because of an option or a gradient, nothing has changed."""
+        refuse_tracing("a step of sl.optim")
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if backlogs:
-            flush_those_of_others(self)
         with torch.set_grad_enabled(False):
             for group, sparse, dense in [self._checked_work(group) for group in self.param_groups]:
                 for parameter, gradient in sparse:
@@ -92,9 +114,11 @@ class Optimizer(torch.optim.Optimizer):
                     self._step_dense(group, parameters, fused)
                     changed += parameters
                 torch.autograd.graph.increment_version(changed)  # no fused kernel does
+        for weight, state in self._weight_states.items():  # last, as a warning may be raised
+            state.warn_if_off(weight)
         return loss
 
-    step = quiet_unless_observed(step, flush_those_of_others)
+    step = quiet_unless_observed(step)
 
     def _checked_work(
         self, group: Group
@@ -107,13 +131,14 @@ class Optimizer(torch.optim.Optimizer):
             gradient = parameter.grad
             if gradient is None:
                 continue
-            moments = self.state.get(parameter, {})
+            moments, like = self.state.get(parameter, {}), guard.unguarded(parameter)
             has_wider_state = False
             for name in names:
                 if (moment := moments.get(name)) is not None:
-                    _check_moment(name, moment, parameter)
-                    has_wider_state = moment.dtype != parameter.dtype
-            if gradient.shape != parameter.shape or gradient.dtype != parameter.dtype:
+                    moment = guard.unguarded(moment)
+                    _check_moment(name, moment, like)
+                    has_wider_state = moment.dtype != like.dtype
+            if gradient.shape != like.shape or gradient.dtype != like.dtype:
                 raise ValueError(
                     f"a {parameter.dtype} parameter of shape {tuple(parameter.shape)} has a "
                     f"{gradient.dtype} gradient of shape {tuple(gradient.shape)}"
@@ -121,7 +146,7 @@ class Optimizer(torch.optim.Optimizer):
             if has_wider_state or gradient.layout != torch.strided:
                 sparse.append((parameter, rows_of(gradient)))
             else:
-                dense.setdefault(self._fused(group, parameter, gradient), []).append(parameter)
+                dense.setdefault(self._fused(group, like, gradient), []).append(parameter)
         return group, sparse, dense
 
     def _fused(self, group: Group, parameter: Tensor, gradient: Tensor) -> bool | None:
@@ -137,8 +162,8 @@ class Optimizer(torch.optim.Optimizer):
         return can_fuse or None
 
     def _prepare_dense(self, group: Group, parameter: Tensor, fused: bool | None) -> None:
-        if self._backlogs:
-            self._stop_deferring(parameter)
+        if group["updates"] == "deferred" and parameter.dim() == 2:
+            self._weight_state(parameter).before_dense_step(parameter)
         state = self.state.get(parameter, {})
         for name in self._moment_names(group) if fused and parameter.is_contiguous() else ():
             if (moment := state.get(name)) is not None and not moment.is_contiguous():
@@ -158,22 +183,14 @@ class Optimizer(torch.optim.Optimizer):
         counter = _step_counter(state, _CPU) if self._COUNTS_STEPS else None
         taken = state.get(names[0]) is not None if counter is None else counter.item()
         rule = self._rule(group, int(taken) + 1)
-        weight = parameter if parameter.is_contiguous() else parameter.contiguous()
-        moments = [self._row_moment(group, state, name, weight) for name in names]
-        tensors = WeightAndMoments(as_matrix(weight), *moments)
-
-        every_row = group["updates"] != "lazy" and not _deferral.has_no_drift(tensors, rule)
-        if (
-            every_row
-            and group["updates"] == "deferred"
-            and self._defers(parameter, tensors, gradient, rule)
-        ):
-            self._step_deferred(tensors, gradient, rule)
+        like = guard.unguarded(parameter)
+        moments = [self._row_moment(group, state, name, like) for name in names]
+        del like  # it would count as a view
+        tensors = WeightAndMoments(parameter, *moments)
+        if group["updates"] == "deferred":
+            self._weight_state(parameter).step(tensors, gradient, rule)
         else:
-            self._stop_deferring(parameter)
-            backend_for(weight).update(tensors, gradient, rule, every_row)
-        if weight is not parameter:
-            parameter.copy_(weight)
+            update_now(tensors, gradient, rule, is_lazy=group["updates"] == "lazy")
         if counter is not None:  # last, so that a step which found no memory can be tried again
             cpu_module.increment(counter)
 
@@ -189,37 +206,12 @@ class Optimizer(torch.optim.Optimizer):
             if moment.is_cpu and type(moment) is Tensor and moment.dim() > 0:
                 on_huge_pages(moment)
             moment = state[name] = moment.fill_(self._initial_moment(group))
-        elif moment.dtype != dtype or not moment.is_contiguous():
+        elif (like := guard.unguarded(moment)).dtype != dtype or not like.is_contiguous():
             moment = state[name] = moment.to(dtype).contiguous()
-        return as_matrix(moment)
-
-    def _defers(
-        self, parameter: Tensor, tensors: WeightAndMoments, gradient: RowSparse, rule: Rule
-    ) -> bool:
-        is_deferring = parameter.data_ptr() in backlogs
-        if tensors.weight is not parameter or type(parameter) not in ORDINARY_TYPES:
-            return False
-        if not _deferral.pays(parameter, gradient.row_ids.shape[0], is_deferring):
-            return False
-        if self._deferrable is None:
-            self._deferrable = _deferral.Owners()
-        return self._deferrable.is_only_our_weight(parameter) and _deferral.can_defer(tensors, rule)
-
-    def _step_deferred(self, tensors: WeightAndMoments, gradient: RowSparse, rule: Rule) -> None:
-        parameter = tensors.weight
-        backlog = self._backlogs.get(parameter)
-        if backlog is None or not (backlog.follows(tensors) and backlog.step(gradient, rule)):
-            self._stop_deferring(parameter)
-            backlog = self._backlogs[parameter] = Backlog(tensors, self)
-            backlog.step(gradient, rule)
-
-    def _stop_deferring(self, parameter: Tensor) -> None:
-        if backlog := self._backlogs.get(parameter):
-            backlog.flush()
-            del self._backlogs[parameter]
+        return moment
 
     def state_dict(self) -> dict[str, Any]:
-        self.flush()
+        self._interrupt("state_dict()")
         return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -230,7 +222,7 @@ class Optimizer(torch.optim.Optimizer):
             _check_mode(group | saved_group)
             for parameter, key in zip(group["params"], saved_group["params"], strict=False):
                 saved.append((parameter, state_dict["state"].get(key, {})))
-        self.flush()
+        self._interrupt("load_state_dict()")
         super().load_state_dict(state_dict)
 
         for group, (before, _) in zip(self.param_groups, pairs, strict=True):
@@ -241,14 +233,21 @@ class Optimizer(torch.optim.Optimizer):
                 is_wide = isinstance(moment, Tensor) and moment.dtype == torch.float32
                 if is_wide and name != "step" and parameter.dtype in _HALVES:
                     self.state[parameter][name] = moment.to(parameter.device)
+        for group in self.param_groups:
+            if group["updates"] == "deferred":
+                self._take_over_moments(group)
 
-    def __getstate__(self) -> dict[str, Any]:
-        self.flush()
-        return super().__getstate__()
+    def _take_over_moments(self, group: Group) -> None:
+        """Memory that a file or another library lends could be seen past the guard."""
+        for parameter in group["params"]:
+            state = self.state.get(parameter, {})
+            for name in self._moment_names(group):
+                if type(moment := state.get(name)) is Tensor and not views.is_own(moment):
+                    state[name] = moment.clone()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._backlogs, self._deferrable = {}, None
+        self.__dict__.setdefault("_weight_states", {})
 
 
 def _step_counter(state: State, device: torch.device) -> Tensor:
@@ -275,12 +274,12 @@ def _check_mode(group: Group) -> None:
 
 def _check_numbers(group: Group) -> None:
     """A scheduler or the user may have changed any of them."""
-    for name in ("lr", "eps", "weight_decay", "momentum", "lr_decay"):
-        if name in group and not 0 <= group[name] < math.inf:
+    for name, least in _LEAST.items():
+        if name in group and not least <= group[name] < math.inf:
             raise ValueError(f"{name} must be finite and not negative, but is {group[name]}")
     if "betas" in group:
         first, second = group["betas"]
-        if not (0 <= first < 1 and 0 <= second < 1):
+        if not (-_ROUNDING <= first < 1 and -_ROUNDING <= second < 1):
             raise ValueError(f"betas must be in [0, 1), but are {group['betas']}")
 
 

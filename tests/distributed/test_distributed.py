@@ -13,6 +13,7 @@ CASES = [
     "every_optimizer",
     "copies_and_hooks",
     "deferred_while_one_rank_evaluates_and_saves",
+    "deferred_while_one_rank_has_a_view_and_then_a_habit",
     "stock_wrapper",
     "sharding_with_a_checkpoint",
     "a_bad_batch",

@@ -10,8 +10,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import sparse_linear as sl
-from sparse_linear._ops import compiled as _traced
-from sparse_linear._training import backlog as _deferred
+from sparse_linear._ops import compiled as operators
 
 # PyTorch's compiler and forward AD warn about what they themselves do.
 pytestmark = pytest.mark.filterwarnings(
@@ -75,7 +74,7 @@ def test_opcheck(name):
         "values_gradient": (x.offsets, x.indices, upstream, weight, 2.0),
         "bias_gradient": (upstream, 3.0),
     }[name]
-    assert set(torch.library.opcheck(getattr(_traced, name), arguments).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(getattr(operators, name), arguments).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize(
@@ -110,9 +109,17 @@ def test_sparse_gradients_and_deferred_rows():
     for x in batches:
         compiled_step(model, optimizers[0], x)
         step(twin, optimizers[1], x)
-    assert model[0].weight.data_ptr() in _deferred.backlogs
+    assert optimizers[0].pending_steps(model[0].weight) == 3
+    infer = torch.no_grad()(torch.compile(model, fullgraph=True))
+    for pending in (0, 3):  # PyTorch inspects a graph's first run, which is a use of the weight
+        assert_close(infer(batches[0]), twin(batches[0]))
+        if not pending:
+            optimizers[0].flush(), optimizers[1].flush()
+        assert optimizers[0].pending_steps(model[0].weight) >= pending
+        for x in batches:
+            compiled_step(model, optimizers[0], x)
+            step(twin, optimizers[1], x)
     with torch.no_grad():
-        assert_close(torch.compile(model, fullgraph=True)(batches[0]), twin(batches[0]))
         dense = batches[1].to_dense()
         assert_close(torch.compile(model, backend="aot_eager")(dense), twin(dense))
 

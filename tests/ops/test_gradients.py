@@ -184,3 +184,34 @@ def test_torch_optimizers_take_the_sparse_gradient(device, name):
             optimizer.step()
             optimizer.zero_grad()
     torch.testing.assert_close(layer.weight, table.weight)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("uses", [1, 2, 3])
+@pytest.mark.parametrize("earlier", ["nothing", "zeros", "dense"])
+def test_sparse_gradients_in_16_bits_add_up(device, dtype, uses, earlier):
+    layer = sl.SparseLinear(9, 4, device=device, dtype=dtype, sparse_grad=True)
+    want = torch.zeros(9, 4)
+    if earlier == "zeros":
+        layer(torch.eye(9, device=device).to_sparse()).sum().backward()
+        layer.zero_grad(set_to_none=False)
+    elif earlier == "dense":
+        layer.weight.grad = torch.zeros_like(layer.weight)
+    for _ in range(3):
+        inputs = torch.randint(4, (uses, 2, 9)) * (torch.rand(uses, 2, 9) < 0.3)
+        sum(layer(x.to_sparse().to(device)).sum() for x in inputs).backward()
+        want += inputs.sum((0, 1))[:, None]
+    got = layer.weight.grad
+    assert (type(got), got.dtype, got.is_sparse) == (torch.Tensor, dtype, earlier != "dense")
+    assert torch.equal(got.to_dense().float().cpu(), want)
+
+
+def test_a_float16_gradient_can_be_differentiated_and_saved(tmp_path):
+    layer = sl.SparseLinear(3, 2, dtype=torch.float16, sparse_grad=True)
+    x = torch.eye(3).to_sparse()
+    loss = (layer(x) * layer(x)).sum()
+    (gradient,) = torch.autograd.grad(loss, layer.weight, create_graph=True)
+    torch.save(gradient, tmp_path / "gradient.pt")
+    assert torch.equal(torch.load(tmp_path / "gradient.pt").to_dense(), 2 * layer(x))
+    gradient.to_dense().sum().backward()
+    assert torch.equal(layer.weight.grad.to_dense(), torch.full((3, 2), 2, dtype=torch.float16))

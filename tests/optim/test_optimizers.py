@@ -331,3 +331,41 @@ def test_state_with_other_strides(name, options, is_sparse):
     gradient = random_gradient(twins.weight)
     twins.step(gradient if is_sparse else gradient.to_dense())
     twins.assert_same()
+
+
+@pytest.mark.parametrize("updates", ["dense", "deferred"])
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "AdamW"])
+def test_schedules_that_end_a_rounding_below_zero(name, updates, defer_small_weights):
+    rates = []
+    for steps in range(3, 8):
+        twins = Twins(name, updates=updates, lr=0.03, weight_decay=0.1)
+        schedulers = [
+            torch.optim.lr_scheduler.LinearLR(optimizer, end_factor=0, total_iters=steps)
+            for optimizer in (twins.ours, twins.theirs)
+        ]
+        for _ in range(steps + 2):
+            twins.train(1)
+            for scheduler in schedulers:
+                scheduler.step()
+        rates.append(twins.ours.param_groups[0]["lr"])
+        twins.assert_same()
+    assert min(rates) < 0
+
+
+@pytest.mark.parametrize("updates", ["dense", "deferred"])
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("SGD", {"momentum": -1e-17}),
+        ("SGD", {"weight_decay": -1e-17}),
+        ("AdamW", {"weight_decay": -1e-17}),
+        ("AdamW", {"betas": (-1e-17, 0.999)}),
+    ],
+    ids=str,
+)
+def test_other_numbers_a_rounding_below_zero(name, change, updates, defer_small_weights):
+    options = {"momentum": 0.9} if name == "SGD" else {}
+    twins = Twins(name, updates=updates, lr=0.03, **options).train(2)
+    for optimizer in (twins.ours, twins.theirs):
+        optimizer.param_groups[0].update(change)
+    twins.train(4).assert_same()

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,13 +11,13 @@ import torch
 from support import assert_equal, batch_of, densified
 from torch import nn
 from torch.nn.utils import prune
-from twins import Twins, random_gradient, row_sparse
+from twins import Twins, behind, random_gradient, raw, row_sparse
 
 import sparse_linear as sl
-from sparse_linear._training import backlog as _deferred
-from sparse_linear.optim import _deferral
+from sparse_linear._training import guard
 
-PAYS = _deferral.pays
+pytestmark = pytest.mark.usefixtures("defer_small_weights")
+
 DEFERRED = [
     ("SGD", {"lr": 0.05, "weight_decay": 0.01}),
     ("SGD", {"lr": 0.05, "momentum": 0.9, "dampening": 0.1, "weight_decay": 0.01}),
@@ -29,23 +30,6 @@ DEFERRED = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def _defer_even_small_weights(monkeypatch):
-    monkeypatch.setattr(_deferral, "pays", lambda *_: True)
-
-
-def is_behind(weight):
-    return weight.data_ptr() in _deferred.backlogs
-
-
-def behind(device="cpu", shape=(23, 5)):
-    """Twins whose raw weights differ by the drift that is still to come."""
-    twins = Twins("AdamW", shape, device, updates="deferred", lr=0.05, weight_decay=0.5).train(4)
-    assert is_behind(twins.weight)
-    assert (twins.weight.cpu() - twins.oracle).abs().max() > 0.01
-    return twins
-
-
 def long_run(name, options, schedule, device, dtype, steps=1000):
     """Each row has a gap and a first step of its own, and each column a scale."""
     gaps = torch.tensor([1, 2, 3, 7, 20, 60, 170, 400, 900]).repeat_interleave(7)
@@ -53,21 +37,22 @@ def long_run(name, options, schedule, device, dtype, steps=1000):
     scales = 10.0 ** torch.arange(-9, 0.5, 0.5)
     twins = Twins(name, (len(gaps), len(scales)), device, dtype, "deferred", **options)
     schedulers = [schedule(optimizer, steps) for optimizer in (twins.ours, twins.theirs)]
-    travelled, backlogs = torch.zeros_like(twins.oracle), set()
+    travelled, fresh_starts = torch.zeros_like(twins.oracle), 0
     for step in range(steps):
         columns = ((step >= firsts) & ((step - firsts) % gaps == 0)).nonzero()[:, 0]
         rows = (torch.randn(len(columns), len(scales)) * scales).to(twins.weight)
         before = twins.oracle.detach().clone()
         twins.step(row_sparse(columns, rows, len(gaps)))
         travelled += (twins.oracle.detach() - before).abs()
-        backlogs.add(_deferred.backlogs[twins.weight.data_ptr()])
+        assert twins.pending > 0
+        fresh_starts += twins.pending == 1
         for scheduler in schedulers:
             scheduler.step()
     twins.ours.flush()
     error = (twins.weight.detach().cpu() - twins.oracle.detach()).abs()
     rounding = steps * torch.finfo(dtype).eps * (twins.oracle.detach().abs() + travelled)
     assert (error <= 1e-3 * travelled + rounding).all()
-    return len(backlogs)
+    return fresh_starts
 
 
 def constant(optimizer, steps):
@@ -103,7 +88,7 @@ def test_full_passes_are_rare_and_the_history_is_bounded():
 def test_forward_sees_current_rows_and_leaves_the_rest(device, grad_enabled):
     twins = behind(device)
     x = batch_of([9, 4], 23, columns=torch.randint(10, (13,))).to(device)
-    rest, version = twins.weight[10:].detach().clone(), twins.weight._version
+    rest, version = raw(twins.weight)[10:], twins.weight._version
     x.values.requires_grad_()
     with torch.set_grad_enabled(grad_enabled):
         for _ in range(2):
@@ -111,7 +96,7 @@ def test_forward_sees_current_rows_and_leaves_the_rest(device, grad_enabled):
             torch.testing.assert_close(
                 out.cpu(), (densified(x) @ twins.oracle).float(), atol=1e-4, rtol=0
             )
-    assert_equal(twins.weight[10:], rest)
+    assert_equal(raw(twins.weight)[10:], rest)
     assert twins.weight._version == version
     if grad_enabled:
         (got,) = torch.autograd.grad(out.sum(), x.values)
@@ -181,18 +166,33 @@ def test_drift_outlives_the_optimizer_and_the_parameter():
     gc.collect()
     twins.assert_same(twins.layer(EYE))
     twins = behind()
-    view = twins.weight.detach()
+    kept = twins.layer.state_dict()
+    assert twins.train(3).pending == 3
     del twins.ours, twins.layer, twins.weight
     gc.collect()
-    assert not is_behind(view)
-    twins.assert_same(view)
+    twins.assert_same(kept["weight"])
 
 
-def test_a_weight_pruned_later_is_no_longer_deferred():
+def test_a_dropped_model_frees_its_memory_without_the_collector():
     twins = behind()
-    twins.ours.flush()
+    memory = [weakref.ref(t) for t in (twins.weight, guard.unguarded(twins.weight))]
+    del twins.ours, twins.layer, twins.weight
+    assert [reference() for reference in memory] == [None, None]
+
+
+def test_a_weight_pruned_later():
+    twins = behind()
     prune.identity(twins.layer, "weight")
-    twins.train(2).assert_same()
+    twins.train(2).assert_same(twins.layer(EYE))
+
+
+def test_the_values_gradient_catches_up_by_itself():
+    twins = behind()
+    parts = (EYE.offsets, EYE.indices, torch.ones(23, 5), twins.weight, 1.0)
+    with torch.no_grad():
+        got = torch.ops.sparse_linear.values_gradient.default(*parts)
+    assert twins.pending == 4
+    torch.testing.assert_close(got, twins.oracle.sum(1).float(), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -232,7 +232,7 @@ def test_resuming_gives_the_uninterrupted_run():
         layer.weight.grad = random_gradient(layer.weight)
         optimizer.step()
         twins.step(layer.weight.grad)
-    assert is_behind(layer.weight)
+    assert optimizer.pending_steps(layer.weight) == 4
     assert_equal(layer.state_dict()["weight"], twins.layer.state_dict()["weight"])
 
 
@@ -249,36 +249,60 @@ def test_resuming_gives_the_uninterrupted_run():
     ids=str,
 )
 def test_other_options_leave_nothing_pending(name, options):
-    Twins(name, updates="deferred", lr=0.05, **options).train(4).assert_same()
-
-
-def tied_to_an_embedding():
-    model = nn.ModuleList([sl.SparseLinear(23, 5), nn.Embedding(23, 5, sparse=True)])
-    model[1].weight = model[0].weight
-    return copy.deepcopy(model)
+    twins = Twins(name, updates="deferred", lr=0.05, **options).train(4)
+    assert twins.pending == 0
+    twins.assert_same()
 
 
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: nn.Embedding(23, 5, sparse=True),
-        tied_to_an_embedding,
-        lambda: nn.ParameterList([torch.ones(23, 5)]),
-        lambda: sl.SparseLinear(23, 5, dtype=torch.bfloat16),
-        lambda: sl.SparseLinear(23, 5).share_memory(),
+        lambda: torch.ones(23, 5, dtype=torch.bfloat16),
+        lambda: torch.ones(23, 5).share_memory_(),
+        lambda: torch.ones(24, 5)[1:],
+        lambda: torch.ones(5, 23).T,
+        lambda: torch.ones(23, 5, 2),
     ],
 )
 def test_other_weights_leave_nothing_pending(make):
-    model = make()
-    weight = next(model.parameters())
+    weight = nn.Parameter(make())
     weight.grad = random_gradient(weight)
-    sl.optim.AdamW(model.parameters(), updates="deferred").step()
-    assert not is_behind(weight)
+    optimizer = sl.optim.AdamW([weight], updates="deferred")
+    optimizer.step()
+    assert (optimizer.pending_steps(weight), type(weight)) == (0, nn.Parameter)
+
+
+@pytest.mark.parametrize("kind", [nn.Parameter, torch.Tensor.requires_grad_])
+def test_a_bare_parameter_defers(kind):
+    weight = kind(torch.randn(23, 5))
+    oracle, made_as = weight.detach().clone().requires_grad_(), type(weight)
+    ours, theirs = (
+        sl.optim.AdamW([weight], 0.05, updates="deferred"),
+        torch.optim.AdamW([oracle], 0.05),
+    )
+    for x in [batch_of([2, 1], 23) for _ in range(5)]:
+        ours.zero_grad(), theirs.zero_grad()
+        sl.addmm(None, x, weight, sparse_grad=True).sin().sum().backward()
+        (x.to_dense() @ oracle).sin().sum().backward()
+        ours.step(), theirs.step()
+    assert ours.pending_steps(weight) == 5
+    torch.testing.assert_close(weight, oracle, atol=1e-4, rtol=0)
+    assert type(weight) is made_as
+
+
+def test_pending_steps_takes_only_the_optimizers_parameters():
+    twins = behind()
+    with pytest.raises(ValueError, match="not one of the optimizer's parameters"):
+        twins.ours.pending_steps(twins.oracle)
+    with pytest.raises(TypeError, match="expected a parameter, but got SparseLinear"):
+        twins.ours.pending_steps(twins.layer)
+    assert twins.pending == 4
+    assert Twins("AdamW").train(2).pending == 0
 
 
 def test_the_full_pass_is_taken_when_most_rows_are_touched(monkeypatch):
-    monkeypatch.setattr(_deferral, "pays", PAYS)
+    monkeypatch.undo()
     twins = Twins("AdamW", (20_000, 64), updates="deferred")
-    assert is_behind(twins.train(2, fraction=0.05).weight)
-    assert not is_behind(twins.train(1, fraction=0.9).weight)
+    assert twins.train(2, fraction=0.05).pending == 2
+    assert twins.train(1, fraction=0.9).pending == 0
     twins.assert_same()

@@ -16,7 +16,6 @@ from support import batch_of
 
 import sparse_linear as sl
 from sparse_linear._native import cpu_module
-from sparse_linear.optim import _deferral
 
 PACKAGE = str(Path(sl.__file__).parent)
 
@@ -70,17 +69,8 @@ def source_line(frame):
 
 
 @pytest.fixture
-def batches(monkeypatch):
-    monkeypatch.setattr(_deferral, "pays", lambda *_: True)
-    monkeypatch.setattr(_deferral, "Owners", Everything)
+def batches(defer_small_weights):
     return [batch_of([3, 2], 30) for _ in range(8)]
-
-
-class Everything:
-    """Spares each of the many runs a search of the heap."""
-
-    def is_only_our_weight(self, _):
-        return True
 
 
 @pytest.mark.parametrize("updates", ["dense", "deferred", "lazy"])

@@ -1,0 +1,188 @@
+"""Tells a tensor's keeper before anything reads or writes its elements.
+
+A guarded tensor is the same object with another class, whose `__torch_function__` sees each use.
+The keeper answers by bringing the elements up to date and releasing the tensor.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from sparse_linear._compat import (
+    Caller,
+    as_if_called_by_user,
+    caller,
+    is_inspected_by_compiler,
+    is_jit_tracing,
+    never_entered_by_compiler,
+    not_compiled,
+    subclasses_ignored,
+)
+from sparse_linear._training import views
+from sparse_linear._training.uses import (
+    NEEDS_NO_ELEMENTS,
+    READS_ONLY_SELF,
+    UNANNOUNCED_METHODS,
+    name_of,
+)
+
+
+class Keeper(Protocol):
+    def interrupt(self, cause: str) -> None: ...
+
+
+class Post(NamedTuple):
+    tensor: "weakref.ref[Tensor]"
+    plain: Tensor  # the same memory, unguarded
+    keeper: Keeper
+
+
+# By the tensor's id. An attribute on the tensor would make a cycle, and be copied with it.
+posts: dict[int, Post] = {}
+
+
+def protect(tensor: Tensor, plain: Tensor, keeper: Keeper) -> None:
+    key = id(tensor)
+    posts[key] = Post(weakref.ref(tensor, lambda _: posts.pop(key, None)), plain, keeper)
+    tensor.__class__ = GuardedParameter if type(tensor) is nn.Parameter else GuardedTensor
+
+
+def release(keys: Iterable[int], keeper: Keeper) -> None:
+    for key in keys:
+        if (post := posts.get(key)) is not None and post.keeper is keeper:
+            _restore_class(post.tensor())
+            posts.pop(key, None)
+
+
+def interrupt(tensor: object, cause: str) -> None:
+    """If the tensor is guarded, has it brought up to date and released."""
+    if (post := posts.get(id(tensor))) is not None:
+        post.keeper.interrupt(cause)
+    _restore_class(tensor)
+
+
+def unguarded(tensor: Tensor) -> Tensor:
+    """The same memory, whose shape and type are quick to ask for. Its rows may be behind."""
+    if is_compiling() or (post := posts.get(id(tensor))) is None:
+        return tensor
+    return post.plain
+
+
+def _restore_class(tensor: object) -> None:
+    if isinstance(tensor, GuardedTensor):
+        plain: Any = nn.Parameter if isinstance(tensor, GuardedParameter) else Tensor
+        tensor.__class__ = plain
+
+
+def _interrupt_all(cause: str) -> None:
+    for post in list(posts.values()):
+        post.keeper.interrupt(cause)
+
+
+def _guarded_within(argument: object) -> list[Tensor]:
+    if isinstance(argument, dict):
+        argument = list(argument.values())
+    elif isinstance(argument, slice):
+        argument = (argument.start, argument.stop, argument.step)
+    if isinstance(argument, list | tuple):
+        return [tensor for item in argument for tensor in _guarded_within(item)]
+    return [argument] if isinstance(argument, GuardedTensor) else []
+
+
+@not_compiled
+def _use(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if is_inspected_by_compiler():  # it reads no elements, and expects the class to stay
+        with subclasses_ignored():
+            return function(*args, **kwargs)
+    if function is torch.autograd.grad and not kwargs.get("materialize_grads"):
+        args = (args[0], _as_edges(args[1]))
+    elif function is torch.autograd.backward and kwargs.get("inputs"):
+        kwargs = kwargs | {"inputs": _as_edges(kwargs["inputs"])}
+    elif not _guarded_within((args, kwargs)):  # it lies in some other container
+        _interrupt_all(name_of(function))
+    for tensor in _guarded_within((args, kwargs)):
+        if is_jit_tracing():
+            views.note_tracing(tensor)
+        interrupt(tensor, name_of(function))
+    if is_jit_tracing():
+        return as_if_called_by_user(function, *args, **kwargs)
+    return function(*args, **kwargs)
+
+
+def _as_edges(inputs: Iterable[Any]) -> tuple[Any, ...]:
+    """Autograd needs only their place in the graph."""
+    with subclasses_ignored():
+        return tuple(
+            torch.autograd.graph.get_gradient_edge(x)
+            if isinstance(x, GuardedTensor) and x.requires_grad
+            else x
+            for x in inputs
+        )
+
+
+class _GuardedType(type(nn.Parameter)):  # type: ignore[misc]
+    def __hash__(cls) -> int:
+        # torch.func wraps its arguments in C++. Before that it only looks up their types.
+        if caller() is Caller.PYTREE and not is_inspected_by_compiler():
+            _interrupt_all("torch.func, or another user of pytrees")
+        return id(cls) >> 4
+
+
+class GuardedTensor(Tensor, metaclass=_GuardedType):
+    """A tensor with deferred updates. It turns back into a plain one when it is used."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """`type(weight)(data)` is a common way to make another like it."""
+        return (nn.Parameter if issubclass(cls, nn.Parameter) else Tensor)(*args, **kwargs)
+
+    @classmethod
+    @never_entered_by_compiler
+    def __torch_function__(
+        cls,
+        function: Any,
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        reads_nothing = function in NEEDS_NO_ELEMENTS or (
+            function in READS_ONLY_SELF and type(args[0]) is Tensor
+        )
+        if reads_nothing and not is_jit_tracing():
+            with subclasses_ignored():
+                return function(*args, **(kwargs or {}))
+        return _use(function, args, kwargs or {})
+
+    @never_entered_by_compiler
+    def detach(self) -> Tensor:
+        if is_compiling():
+            return Tensor.detach(self)
+        interrupt(self, "detach")
+        detached, called_by = self.detach(), caller()
+        if called_by is Caller.STATE_DICT:
+            views.allow(detached)
+        elif called_by is Caller.PARAMETER and type(self) is nn.Parameter:
+            return nn.Parameter(detached)  # it insists on the type of its argument
+        return detached
+
+
+class GuardedParameter(GuardedTensor, nn.Parameter):  # type: ignore[metaclass]
+    """A parameter with deferred updates. It turns back into a plain one when it is used."""
+
+
+def _announced(name: str) -> Callable[..., Any]:
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return _use(
+            getattr(nn.Parameter if isinstance(args[0], nn.Parameter) else Tensor, name),
+            args,
+            kwargs,
+        )
+
+    return method
+
+
+for _name in UNANNOUNCED_METHODS:
+    setattr(GuardedTensor, _name, _announced(_name))
