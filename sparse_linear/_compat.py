@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.multiprocessing.reductions import shared_cache
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._pytree import GetAttrKey, register_pytree_node
@@ -136,6 +137,7 @@ class Caller(enum.Enum):
     STATE_DICT = enum.auto()
     PYTREE = enum.auto()
     JIT_TRACE = enum.auto()
+    COLLECTIVE = enum.auto()
 
 
 _CALLERS: dict[object, Caller] = {
@@ -143,6 +145,8 @@ _CALLERS: dict[object, Caller] = {
     ("torch.nn.modules.module", "_save_to_state_dict"): Caller.STATE_DICT,
     "torch.utils._pytree": Caller.PYTREE,
     "torch.jit._trace": Caller.JIT_TRACE,
+    "torch.distributed.distributed_c10d": Caller.COLLECTIVE,
+    ("torch._utils", "_handle_complex"): Caller.COLLECTIVE,  # for nn.DataParallel
 }
 
 
@@ -156,6 +160,11 @@ def caller() -> Caller | None:
 def storage_users(storage: torch.UntypedStorage) -> int:
     """One for each tensor or NumPy array on it, and one for this Python object."""
     return torch._C._storage_Use_Count(storage._cdata)
+
+
+def was_sent_to_another_process(storage: torch.UntypedStorage) -> bool:
+    """`is_shared()` cannot tell, since it is true of all CUDA memory."""
+    return any(sent.cdata == storage._cdata for sent in list(shared_cache.values()))
 
 
 def has_native_owner(leaf: Any) -> bool:

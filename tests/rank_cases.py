@@ -120,6 +120,32 @@ def deferred_while_one_rank_has_a_view_and_then_a_habit():
     assert_replicas_equal(model)
 
 
+def collectives_on_a_deferred_weight():
+    def ones():
+        return torch.ones(20_000, 16)
+
+    collectives = [
+        lambda w, out: dist.all_reduce(w),
+        lambda w, out: dist.broadcast(w, 1),
+        lambda w, out: dist.all_gather([w, out], ones()),
+        lambda w, out: dist.gather(ones(), [w, out] if RANK == 0 else None),
+        lambda w, out: dist.scatter(out, [w, w] if RANK == 0 else None),
+        lambda w, out: dist.reduce_scatter(out, [w, w]),
+    ]
+    for collective in collectives:
+        results = []
+        for updates in ("deferred", "dense"):
+            layer, out = model_of(0, 20_000, 16, dtype=torch.float32)[0], ones()
+            optimizer = sl.optim.AdamW(layer.parameters(), 0.1, weight_decay=1, updates=updates)
+            layer(batch(0, RANK, 20_000)).sum().backward()
+            optimizer.step()
+            assert optimizer.pending_steps(layer.weight) == (updates == "deferred")
+            with torch.no_grad():
+                collective(layer.weight, out)
+            results.append((layer.weight, out))
+        assert_close(*results)
+
+
 def stock_wrapper():
     alone, parallel = (
         model_of(0, sparse_grad=False),

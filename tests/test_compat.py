@@ -1,6 +1,7 @@
 """Each of these fails if PyTorch changes a private name that the package relies on."""
 
 import importlib
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -130,3 +131,10 @@ def test_lent_memory_is_told_from_pytorchs_own():
     assert private.is_allocated_by_pytorch(own)
     assert own.data_ptr() == address
     assert not private.is_allocated_by_pytorch(torch.from_numpy(array))
+
+
+def test_memory_sent_to_another_process_is_known():
+    sent, kept = torch.ones(3), torch.ones(3)
+    ForkingPickler.dumps(sent)
+    assert private.was_sent_to_another_process(sent.untyped_storage())
+    assert not private.was_sent_to_another_process(kept.untyped_storage())

@@ -6,11 +6,13 @@ The keeper answers by bringing the elements up to date and releasing the tensor.
 
 import weakref
 from collections.abc import Callable, Iterable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.multiprocessing.reductions import reduce_tensor
 
 from sparse_linear._compat import (
     Caller,
@@ -94,7 +96,9 @@ def _guarded_within(argument: object) -> list[Tensor]:
 
 
 @not_compiled
-def _use(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _flush_deferred_rows_and_call(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     if is_inspected_by_compiler():  # it reads no elements, and expects the class to stay
         with subclasses_ignored():
             return function(*args, **kwargs)
@@ -128,7 +132,7 @@ class _GuardedType(type(nn.Parameter)):  # type: ignore[misc]
     def __hash__(cls) -> int:
         # torch.func wraps its arguments in C++. Before that it only looks up their types.
         if caller() is Caller.PYTREE and not is_inspected_by_compiler():
-            _interrupt_all("torch.func, or another user of pytrees")
+            _interrupt_all("a call that is given it, such as torch.func's or checkpoint")
         return id(cls) >> 4
 
 
@@ -151,16 +155,18 @@ class GuardedTensor(Tensor, metaclass=_GuardedType):
         reads_nothing = function in NEEDS_NO_ELEMENTS or (
             function in READS_ONLY_SELF and type(args[0]) is Tensor
         )
-        if reads_nothing and not is_jit_tracing():
+        # A collective asks for the type of a tensor in a list, and then hands it to C++.
+        is_prelude = not is_compiling() and (is_jit_tracing() or caller() is Caller.COLLECTIVE)
+        if reads_nothing and not is_prelude:
             with subclasses_ignored():
                 return function(*args, **(kwargs or {}))
-        return _use(function, args, kwargs or {})
+        return _flush_deferred_rows_and_call(function, args, kwargs or {})
 
     @never_entered_by_compiler
     def detach(self) -> Tensor:
         if is_compiling():
             return Tensor.detach(self)
-        interrupt(self, "detach")
+        interrupt(self, "detach(), as in weight averaging")
         detached, called_by = self.detach(), caller()
         if called_by is Caller.STATE_DICT:
             views.allow(detached)
@@ -175,7 +181,7 @@ class GuardedParameter(GuardedTensor, nn.Parameter):  # type: ignore[metaclass]
 
 def _announced(name: str) -> Callable[..., Any]:
     def method(*args: Any, **kwargs: Any) -> Any:
-        return _use(
+        return _flush_deferred_rows_and_call(
             getattr(nn.Parameter if isinstance(args[0], nn.Parameter) else Tensor, name),
             args,
             kwargs,
@@ -186,3 +192,12 @@ def _announced(name: str) -> Callable[..., Any]:
 
 for _name in UNANNOUNCED_METHODS:
     setattr(GuardedTensor, _name, _announced(_name))
+
+
+def _reduce_for_another_process(tensor: Tensor) -> Any:
+    interrupt(tensor, "sending it to another process")
+    return reduce_tensor(tensor)
+
+
+for _kind in (GuardedTensor, GuardedParameter):  # multiprocessing goes by the exact class
+    ForkingPickler.register(_kind, _reduce_for_another_process)

@@ -7,7 +7,12 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from sparse_linear._compat import has_native_owner, is_allocated_by_pytorch, storage_users
+from sparse_linear._compat import (
+    has_native_owner,
+    is_allocated_by_pytorch,
+    storage_users,
+    was_sent_to_another_process,
+)
 
 _of_state_dicts: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 _traced_ids: set[int] = set()
@@ -35,7 +40,8 @@ def allowed_views(weight: Tensor) -> list[Tensor]:
 def is_private(tensor: Tensor) -> bool:
     """Whether it is all of its storage, and no other process has that."""
     storage = tensor.untyped_storage()
-    return storage.nbytes() == tensor.nbytes and not (tensor.is_cpu and storage.is_shared())
+    is_shared = storage.is_shared() if tensor.is_cpu else was_sent_to_another_process(storage)
+    return storage.nbytes() == tensor.nbytes and not is_shared
 
 
 def is_own(tensor: Tensor) -> bool:

@@ -5,6 +5,7 @@ import warnings
 import pytest
 import torch
 from support import assert_equal, batch_of, computed, expected, operands
+from twins import behind
 
 import sparse_linear as sl
 from sparse_linear import _backends
@@ -92,3 +93,10 @@ def test_a_cuda_weight_of_more_than_two_to_the_31_elements():
     assert_equal(got.out, torch.full((1, width), 6))
     assert_equal(got.of_weight[-2:], torch.tensor([[0], [6]]).expand(2, width))
     assert_equal(got.of_values, [4 * width])
+
+
+def test_rows_deferred_on_a_side_stream_are_current_for_a_plain_read(defer_small_weights):
+    side = torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        twins = behind("cuda").train(2)
+    twins.assert_same()

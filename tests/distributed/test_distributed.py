@@ -14,6 +14,7 @@ CASES = [
     "copies_and_hooks",
     "deferred_while_one_rank_evaluates_and_saves",
     "deferred_while_one_rank_has_a_view_and_then_a_habit",
+    "collectives_on_a_deferred_weight",
     "stock_wrapper",
     "sharding_with_a_checkpoint",
     "a_bad_batch",

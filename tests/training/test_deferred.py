@@ -144,6 +144,17 @@ def test_readers_see_every_row_up_to_date(reader):
     twins.assert_same(READERS[reader](twins))
 
 
+def test_a_write_a_read_and_a_kept_state_dict_on_each_back_end(device):
+    twins = behind(device)
+    for weight in (twins.weight, twins.oracle):
+        weight.data.clamp_(-0.1, 0.1)
+    kept = twins.train(2).layer.state_dict()
+    assert twins.train(3).pending == 3
+    twins.assert_same(kept["weight"])
+    assert twins.train(2).pending == 2
+    twins.assert_same()
+
+
 def test_loaded_weights_do_not_inherit_drift():
     twins = behind()
     twins.layer.load_state_dict({"weight": torch.ones(23, 5)})

@@ -6,6 +6,8 @@ import inspect
 import io
 import pickle
 import re
+from multiprocessing.reduction import ForkingPickler
+from unittest import mock
 
 import pytest
 import torch
@@ -50,6 +52,14 @@ def dual(w):
         return torch.autograd.forward_ad.make_dual(ones(), w).sin().detach() * w
 
 
+def copied_between_gpus(w):
+    def copy_unseen(tensors, *_):
+        return [[Tensor._make_subclass(Tensor, tensor).clone() for tensor in tensors]]
+
+    with mock.patch("torch._C._broadcast_coalesced", copy_unseen, create=True):
+        return nn.parallel.comm.broadcast_coalesced([w], [0])[0][0]
+
+
 def seeded(initialize):
     return lambda w: torch.manual_seed(1) and initialize(w)
 
@@ -87,6 +97,7 @@ USES = {
     "copy": lambda w: copy.copy(w).clone(),
     "pickle": lambda w: pickle.loads(pickle.dumps(w)),
     "save": saved_and_loaded,
+    "DataParallel": copied_between_gpus,
     "parameter": lambda w: nn.Parameter(w).clone(),
     "its own type": lambda w: type(w)(w.data).clone(),
     "vector": lambda w: nn.utils.parameters_to_vector([w]),
@@ -143,6 +154,15 @@ def test_a_use_and_the_steps_after_it_equal_the_dense_run(use, place):
         return  # it has left the weight
     assert twins.train(3).pending == 3
     assert_near(twins.weight, twins.oracle)
+
+
+@pytest.mark.parametrize("place", ["weight", "moment"])
+def test_another_process_gets_current_rows_from_then_on(place):
+    twins = behind(dtype=torch.float64)
+    ours, theirs = REACHED_THROUGH[place](twins, None)
+    received = pickle.loads(ForkingPickler.dumps(ours))
+    assert twins.train(3).pending == 0
+    assert_near(received, theirs)
 
 
 def test_copies_have_the_plain_class():
@@ -302,7 +322,10 @@ UNSEEN = {
     "torch.tensor(w)": torch.tensor,
     "torch.as_tensor(w, dtype)": lambda w: torch.as_tensor(w, dtype=torch.float32),
     "torch.asarray(w, copy=True)": lambda w: torch.asarray(w, copy=True, requires_grad=False),
-    "torch.DoubleTensor(w)": torch.DoubleTensor,
+    "torch.Tensor(w)": torch.DoubleTensor,
+    "Variable(w)": torch.autograd.Variable,
+    "nested_tensor([w])": lambda w: torch.nested.nested_tensor([w])[0],
+    "sparse_coo_tensor(indices, w)": lambda w: torch.sparse_coo_tensor([range(23)], w).to_dense(),
     "other.new_tensor(w)": lambda w: ones().new_tensor(w),
     "other.new(w)": lambda w: ones().new(w),
     "other.data = w": given_as_data,
@@ -311,13 +334,16 @@ UNSEEN = {
     "Tensor._make_subclass(cls, w)": lambda w: Tensor._make_subclass(Tensor, w),
     "to_dlpack(w)": lambda w: torch.from_dlpack(torch.utils.dlpack.to_dlpack(w)),
     "out.backward(w)": sent_backward,
+    "autograd.grad(out, inputs, w)": torch.enable_grad()(
+        lambda w: torch.autograd.grad((leaf := ones().requires_grad_()) * 1, leaf, w)[0]
+    ),
     "torch.jit": scripted,
     "autograd.Function": Unchanged.apply,
     "DisableTorchFunctionSubclass": with_subclasses_disabled,
 }
 
 
-@pytest.mark.filterwarnings("ignore:To copy construct from a tensor")
+@pytest.mark.filterwarnings("ignore:To copy construct", "ignore:The PyTorch API of nested")
 @pytest.mark.parametrize("name", UNSEEN)
 def test_what_the_guard_cannot_see_is_right_given_detach(name):
     twins = behind(dtype=torch.float64)
