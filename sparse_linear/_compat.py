@@ -31,14 +31,12 @@ class Function(torch.autograd.Function):
         def apply(cls, *arguments: Any) -> Tensor: ...
 
 
-is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+def direct_apply(function: type[Function]) -> Callable[..., Tensor]:
+    """Its `apply`, without the Python that prepares for torch.func. Not for use under that."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
 
-# What torch.optim's functions call, after Python that takes longer than a small update.
-fused_adagrad, fused_adam, fused_adamw = (
-    torch._fused_adagrad_,
-    torch._fused_adam_,
-    torch._fused_adamw_,
-)
+
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 is_jit_tracing: Callable[[], bool] = torch.jit._trace.is_tracing  # Dynamo can trace this one
 
@@ -47,6 +45,7 @@ dispatch_ignored = torch._C._DisableTorchDispatch
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 _is_functorch_active = torch._C._are_functorch_transforms_active
+_is_jit_tracing = torch._C._is_tracing
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_function_mode = torch._C._is_torch_function_mode_enabled
 
@@ -95,11 +94,13 @@ def is_tracing_by_mode() -> bool:
 
 def is_tracing() -> bool:
     """By torch.jit.trace or by a mode. Neither sees what native code does."""
-    return torch._C._is_tracing() or is_tracing_by_mode()
+    if _count_dispatch_modes() or _has_function_mode():
+        return _is_jit_tracing() or is_tracing_by_mode()
+    return _is_jit_tracing()
 
 
 def is_transforming() -> bool:
-    return is_under_func() or is_tracing()
+    return _is_functorch_active() or forward_ad._current_level >= 0 or is_tracing()
 
 
 def as_if_called_by_user(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -220,19 +221,11 @@ def current_stream_handle(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index)
 
 
-def is_zero_tensor(x: Tensor) -> bool:
-    """Whether this is one of autograd's tensors of zeros with no memory behind them."""
-    return x._is_zerotensor()
+# Whether this is one of autograd's tensors of zeros with no memory behind them.
+is_zero_tensor = Tensor._is_zerotensor
 
-
-def coo_indices(x: Tensor) -> Tensor:
-    """The stored indices, whether or not the tensor is coalesced."""
-    return x._indices()
-
-
-def coo_values(x: Tensor) -> Tensor:
-    """The stored values, detached, whether or not the tensor is coalesced."""
-    return x._values()
+# A COO tensor's parts as they are stored, whether or not it is coalesced. The values are detached.
+coo_indices, coo_values = Tensor._indices, Tensor._values
 
 
 def running_data_parallel() -> DistributedDataParallel | None:

@@ -13,8 +13,12 @@ import time
 import torch
 from support import DTYPES, batch_of, integers
 
-from sparse_linear._backends.arguments import Rule, WeightAndMoments
+from sparse_linear._backends.arguments import WeightAndMoments
 from sparse_linear._native import cpu_module
+from sparse_linear.optim._adagrad import AdagradRule, RowwiseAdagradRule
+from sparse_linear.optim._adam import AdamRule
+from sparse_linear.optim._ftrl import FtrlRule
+from sparse_linear.optim._sgd import SgdRule
 
 REFUSALS = (
     ValueError,
@@ -63,6 +67,10 @@ def validate(c):
     return [*c.structure, c.features, c.threads]
 
 
+def validate_all(c):
+    return [*c.batch, c.rows, c.features, c.threads]
+
+
 def forward(c):
     bias = c.rng.choice([None, c.matrix(1), c.matrix(c.rows)])
     return [*c.batch, c.matrix(c.features), bias, c.matrix(c.rows), 1.0, 1.0, c.threads]
@@ -98,7 +106,19 @@ def is_ascending(c):
 
 def update(c):
     columns, every_row = c.x.indices.long().unique(), c.rng.random() < 0.5
-    return [c.tensors(), columns, c.matrix(len(columns)), Rule(0.1, 1.0), every_row, c.threads]
+    kind = c.rng.choice([SgdRule, AdagradRule, RowwiseAdagradRule, AdamRule, FtrlRule])
+    tensors, rule = c.tensors(), kind(*[0.5] * len(kind._fields))
+    if kind is RowwiseAdagradRule:
+        sums = torch.zeros(c.features, dtype=torch.promote_types(c.dtype, torch.float32))
+        tensors = WeightAndMoments(tensors.weight, None, sums)
+    if c.rng.random() < 0.2:
+        return [tensors, None, c.matrix(c.features), rule, every_row, c.threads]
+    return [tensors, columns, c.matrix(len(columns)), rule, every_row, c.threads]
+
+
+def check_update(c):
+    tensors, columns, values, rule, *_ = update(c)
+    return [tensors, columns, values, isinstance(rule, RowwiseAdagradRule), torch.zeros(())]
 
 
 def catch_up(c):
@@ -109,8 +129,15 @@ def catch_up(c):
 CALLS = {
     make.__name__: make
     for make in (
-        *(validate, forward, weight_gradient, sparse_weight_gradient, values_gradient),
-        *(bias_gradient, gather_rows, is_ascending, update, catch_up),
+        *(
+            validate,
+            validate_all,
+            forward,
+            weight_gradient,
+            sparse_weight_gradient,
+            values_gradient,
+        ),
+        *(bias_gradient, gather_rows, is_ascending, update, check_update, catch_up),
     )
 }
 

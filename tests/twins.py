@@ -55,4 +55,4 @@ def behind(device="cpu", shape=(23, 5), dtype=None):
 
 def raw(tensor):
     """A copy of what is in memory, however far behind."""
-    return guard.unguarded(tensor).detach().clone()
+    return guard.plain_of(tensor).detach().clone()

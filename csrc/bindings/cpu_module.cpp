@@ -22,6 +22,17 @@ void validate(handle offsets, handle indices, int64_t features, int threads) {
   call.run([&](const auto& context) { cpu::validate(x.offsets, x.indices, features, context); });
 }
 
+// Also checks that the arrays are vectors that fit each other and the shape.
+void validate_all(handle offsets, handle indices, handle values, int64_t rows, int64_t features,
+                  int threads) {
+  const Arguments read;
+  const Batch x = read.structure(offsets, indices, features);
+  for (const handle array : {offsets, indices, values})
+    require(dlpack::borrow(array).dimensions == 1, "each array", "be a vector");
+  require(x.rows() == rows && read.matrix(values, "values").width == x.nnz(), "the arrays", "fit");
+  validate(offsets, indices, features, threads);
+}
+
 void bias_gradient(handle upstream, handle out, double beta, int threads) {
   const CpuCall call(threads);
   const Matrix view = call.read.real_matrix(upstream, "upstream");
@@ -75,13 +86,25 @@ bool is_ascending(handle row_ids, int64_t rows) {
   return cpu::is_ascending(read.array(row_ids, "row_ids", Type::kInt64, count), rows);
 }
 
-// In a small step, this is much quicker than a PyTorch operation.
-float increment(handle counter) {
+float* counter_in(handle counter) {
   const dlpack::Tensor tensor = dlpack::borrow(counter);
   require(tensor.device.kind == dlpack::kCpu && tensor.dimensions == 0 && tensor.data != nullptr &&
               tensor.type_code == dlpack::kFloat && tensor.type_bits == 32,
           "a step counter", "be a float32 scalar on the CPU");
-  return ++*reinterpret_cast<float*>(static_cast<char*>(tensor.data) + tensor.byte_offset);
+  return reinterpret_cast<float*>(static_cast<char*>(tensor.data) + tensor.byte_offset);
+}
+
+// In a small step, this is much quicker than a PyTorch operation.
+void increment(handle counter) { ++*counter_in(counter); }
+
+// The count of steps taken, if `update` can take all these as they are. Otherwise it throws.
+float check_update(const py::tuple& tensors, handle row_ids, handle values, bool is_rowwise,
+                   handle counter) {
+  const Rule rule = Rule::named(is_rowwise ? RowwiseAdagrad<double>::kName : Sgd<double>::kName);
+  const Update op = read_update(Arguments(), tensors, row_ids, values, rule, false);
+  require(row_ids.is_none() || cpu::is_ascending(op.gradient.row_ids, op.tensors.weight.rows),
+          "row_ids", "ascend");
+  return counter.is_none() ? 1 : *counter_in(counter);
 }
 
 cpu::Block new_block(int64_t bytes, bool zeroed, int threads) {
@@ -106,13 +129,15 @@ PYBIND11_MODULE(_cpu, module) {
   py::register_exception<cpu::MalformedBatch>(module, "MalformedBatch", PyExc_ValueError);
 
   module.def("validate", bindings::validate);
+  module.def("validate_all", bindings::validate_all);
   module.def("bias_gradient", bindings::bias_gradient);
   module.def("gather_rows", bindings::gather_rows);
   module.def("is_ascending", bindings::is_ascending);
+  module.def("check_update", bindings::check_update);
   module.def("increment", bindings::increment);
 
   py::class_<History>(module, "History", py::buffer_protocol())
-      .def(py::init<bool>())
+      .def(py::init())
       .def("record",
            [](History& history, const py::tuple& rule) {
              return history.record(bindings::read_rule(rule));

@@ -6,6 +6,8 @@
 
 #include <pybind11/pybind11.h>
 
+#include <utility>
+
 #include "bindings/arguments.h"
 #include "source_digest.h"
 
@@ -15,20 +17,41 @@ using pybind11::tuple;
 
 inline constexpr int64_t kDriftNumbers = sizeof(Drift<double>) / sizeof(double);
 
-// Tuples are those of sparse_linear/_backends/arguments.py.
-inline Rule<double> read_rule(const tuple& rule) {
-  const auto at = [&](size_t i) { return rule[i].cast<double>(); };
-  return {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7), at(8), rule[9].cast<bool>()};
+// A named tuple, whose class has the rule's name.
+inline Rule read_rule(const tuple& numbers) {
+  Rule rule = Rule::named(Py_TYPE(numbers.ptr())->tp_name);
+  require(rule.kind >= 0 && std::cmp_greater_equal(numbers.size(), rule.size()), "rule",
+          "be one that the kernels know");
+  for (int i = 0; i < rule.size(); ++i) rule.numbers[i] = numbers[i].cast<double>();
+  return rule;
 }
 
-inline WeightAndMoments read_weight_and_moments(const Arguments& read, const tuple& tensors) {
+// As in sparse_linear/_backends/arguments.py.
+inline WeightAndMoments read_weight_and_moments(const Arguments& read, const tuple& tensors,
+                                                bool is_rowwise = false) {
   const Matrix weight = read.real_matrix(tensors[0], "weight");
   const auto moment = [&](size_t i) -> void* {
     if (tensors[i].is_none()) return nullptr;
-    return read.matrix(tensors[i], "a moment", sum_type(weight.type), weight.rows, weight.width)
-        .data;
+    const Matrix view = read.matrix(tensors[i], "a moment");
+    const bool fits = is_rowwise ? view.rows * view.width == weight.rows
+                                 : view.rows == weight.rows && view.width == weight.width;
+    require(fits && view.type == sum_type(weight.type), "a moment", "fit the weight");
+    return view.data;
   };
+  require(!is_rowwise || !tensors[2].is_none(), "a row-wise rule", "have its sums");
   return {weight, moment(1), moment(2), moment(3)};
+}
+
+// With no row ids, the gradient is dense.
+inline Update read_update(const Arguments& read, const tuple& tensors, handle row_ids,
+                          handle values, const Rule& rule, bool every_row) {
+  const WeightAndMoments views = read_weight_and_moments(read, tensors, rule.is_rowwise());
+  const Matrix& weight = views.weight;
+  const int64_t count = row_ids.is_none() ? weight.rows : read.matrix(row_ids, "row_ids").width;
+  const Array ids = row_ids.is_none() ? Array{nullptr, Type::kInt64, count}
+                                      : read.array(row_ids, "row_ids", Type::kInt64, count);
+  const Matrix rows = read.matrix(values, "values", weight.type, count, weight.width);
+  return {views, {ids, rows}, rule, every_row};
 }
 
 inline WeightGradient read_weight_gradient(const Arguments& read, handle offsets, handle indices,
@@ -102,11 +125,7 @@ template <class Call>
 void call_update(const tuple& tensors, handle row_ids, handle values, const tuple& rule,
                  bool every_row, typename Call::Place place) {
   Call call(place);
-  const WeightAndMoments views = read_weight_and_moments(call.read, tensors);
-  const Matrix& weight = views.weight;
-  const int64_t count = call.read.matrix(row_ids, "row_ids").width;
-  const Update op{views, call.read.row_sparse(row_ids, values, weight.type, count, weight.width),
-                  read_rule(rule), every_row};
+  const Update op = read_update(call.read, tensors, row_ids, values, read_rule(rule), every_row);
   call.run([&](const auto& context) { update(op, context); });
 }
 

@@ -49,8 +49,11 @@ using AllocateRows = std::function<RowSparse(int64_t)>;
 struct Update {
   WeightAndMoments tensors;
   RowSparse gradient;
-  Rule<double> rule;
+  Rule rule;
   bool every_row;
+
+  // Such a gradient needs no row ids, and their data may be null.
+  SL_INLINE bool has_every_row() const { return gradient.row_ids.size == tensors.weight.rows; }
 };
 
 // A row with stamp s < steps has missed the steps since, and takes drifts[s]. Each row visited is

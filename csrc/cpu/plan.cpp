@@ -21,13 +21,16 @@ int64_t prefetch_distance(int64_t bytes_an_entry) {
 // How many columns a block needs to repay saving and restoring a row's sums, or 0 if no block
 // that stays in the core's cache does, or its weights would be used too seldom.
 int64_t block_columns(const Rows& x, const Matrix& weight, int64_t cache_bytes) {
-  constexpr int64_t kLeastUses = 4;
-  constexpr int64_t kEntriesInABlock = 14;
+  constexpr int64_t kLeastUses = 2;
+  constexpr int64_t kLeastEntries = 6;  // of a row, in a block
+  constexpr int64_t kEnoughEntries = 14;
   constexpr int64_t kLeastBytes = 32 << 10;
   if (x.nnz() < kLeastUses * x.features) return 0;
-  const int64_t columns = ceil_div(x.count * x.features, x.nnz()) * kEntriesInABlock;
-  if (columns > cache_bytes / 4 / tile_bytes(weight)) return 0;
-  return std::max(columns, kLeastBytes / tile_bytes(weight));
+  const int64_t columns_an_entry = ceil_div(x.count * x.features, x.nnz());
+  const int64_t most = cache_bytes / 4 / tile_bytes(weight);
+  if (columns_an_entry * kLeastEntries > most) return 0;
+  const int64_t wanted = std::min(columns_an_entry * kEnoughEntries, most);
+  return std::max(wanted, kLeastBytes / tile_bytes(weight));
 }
 
 // Such an output would only push the weight out of the shared cache before its reader came.
@@ -40,7 +43,7 @@ bool is_worth_streaming(int64_t rows, const Matrix& out, int64_t cache_bytes) {
 // Threads mostly share out the rows. They share out the width where each can then keep its own
 // weights in its cache, or where one row is much of the work.
 int64_t slices_of_width(const Rows& x, const Matrix& out, bool takes_blocks, int threads) {
-  constexpr int64_t kLeastSliceBytes = 4 * kCacheLine;
+  constexpr int64_t kLeastSliceBytes = 2 * kCacheLine;
   const auto has_a_long_row = [&] {
     for (int64_t part = 0; part < threads; ++part) {
       const Range rows = rows_of_part(x, part, threads);

@@ -16,9 +16,11 @@ void update(const Update& op, const Context& context) {
   if (weight.bytes() == 0) return;
   const int64_t rows = op.every_row ? weight.rows : op.gradient.row_ids.size;
   const int threads = threads_for_rows(rows, weight, context.threads);
+  // Only these rules' moments decay. With no eps, one flushed to zero would be divided by.
+  const bool flushes =
+      op.rule.is<Sgd>() || (op.rule.is<Adam>() && op.rule.as<Adam, double>().eps > 0);
   parallel_for(threads, threads, [&](int64_t part) {
-    // With no eps, a second moment flushed to zero would be divided by.
-    const FlushDenormals flush(op.tensors.second == nullptr || op.rule.eps > 0);
+    const FlushDenormals flush(flushes);
     kernels().update(op, even_part(rows, part, threads));
   });
 }

@@ -1,5 +1,6 @@
 // A thread for each pack of each row to update. When that is every row, a thread searches
-// the gradient's sorted row ids for its own, so no dense gradient is needed.
+// the gradient's sorted row ids for its own, so no dense gradient is needed. A row-wise rule gets a
+// team for each row, which measures the row before it moves it.
 #include "core/arithmetic.h"
 #include "cuda/elements.cuh"
 #include "cuda/operations.h"
@@ -21,37 +22,96 @@ __device__ int64_t find(const Array& row_ids, int64_t row) {
   return first < row_ids.size && row_ids.as<int64_t>()[first] == row ? first : -1;
 }
 
-template <class T, int kPack>
+// The row that an item of work updates, and where its gradient is, or -1.
+struct Target {
+  int64_t row;
+  int64_t position;
+};
+
+__device__ Target target_of(const Update& op, int64_t item) {
+  if (op.has_every_row()) return {item, item};
+  if (op.every_row) return {item, find(op.gradient.row_ids, item)};
+  return {op.gradient.row_ids.as<int64_t>()[item], item};
+}
+
+template <class T, int kPack, class Kind>
 __global__ void __launch_bounds__(kBlock, kLeastResidentBlocks)
-    update_packs(const Update op, const Rule<Sum<T>> rule, const int64_t rows) {
+    update_packs(const Update op, const Kind rule, const int64_t rows) {
   const int64_t width = op.tensors.weight.width;
   const int64_t element = (int64_t{blockIdx.x} * kBlock + threadIdx.x) * kPack;
   const int64_t item = element / width;
   const int64_t output = element % width;
   if (item >= rows) return;
-  const int64_t row = op.every_row ? item : op.gradient.row_ids.as<int64_t>()[item];
-  const int64_t position = op.every_row ? find(op.gradient.row_ids, row) : item;
-  if (!in_range(row, op.tensors.weight.rows)) return;
+  const Target at = target_of(op, item);
+  if (!in_range(at.row, op.tensors.weight.rows)) return;
 
   Pack<T, kPack> gradient{};
-  if (position >= 0) gradient = pack_at<kPack>(op.gradient.values.row<T>(position) + output);
-  change_pack<T, kPack>(op.tensors, row * width + output, [&](Element<Sum<T>>& x, int i) {
-    step(x, widen(gradient.v[i]), rule, op.tensors, SquareRoot{});
+  if (at.position >= 0) gradient = pack_at<kPack>(op.gradient.values.row<T>(at.position) + output);
+  change_pack<T, kPack>(op.tensors, at.row * width + output, [&](Element<Sum<T>>& x, int i) {
+    rule.step(x, widen(gradient.v[i]), SquareRoot{});
   });
 }
 
-template <class T, int kPack>
-void launch_for(Pack<T, kPack> /*kind*/, const Update& op, Stream stream) {
+template <class T, class Kind>
+__global__ void __launch_bounds__(kBlock, kLeastResidentBlocks)
+    update_whole_rows(const Update op, const Kind rule, const int64_t rows, const Team team) {
+  const int64_t item = int64_t{blockIdx.x} * team.in_block() + (threadIdx.x >> team.shift());
+  const uint32_t lane = threadIdx.x & (team.width_lanes() - 1);
+  const Target at = item < rows ? target_of(op, item) : Target{-1, -1};
+  const bool has_row = in_range(at.row, op.tensors.weight.rows);
+  const int64_t width = has_row ? op.tensors.weight.width : 0;
+  const auto gradient = [&](int64_t i) {
+    return at.position >= 0 ? widen(op.gradient.values.row<T>(at.position)[i]) : Sum<T>{0};
+  };
+  T* const weight = op.tensors.weight.row<T>(has_row ? at.row : 0);
+  auto* const sums = static_cast<Sum<T>*>(op.tensors.second);
+
+  // Only the first lane reads the row's sum, since it writes it. The others learn it by adding.
+  Pack<Sum<T>, 2> squares_and_sum{};
+  if (has_row && lane == 0) squares_and_sum.v[1] = sums[at.row];
+  for (int64_t i = lane; i < width; i += team.width_lanes()) {
+    const Sum<T> part = slope(gradient(i), rule.sign, widen(weight[i]), rule.decay);
+    squares_and_sum.v[0] += part * part;
+  }
+  sum_across_lanes(squares_and_sum, 0, team.shift());
+  if (!has_row) return;
+
+  Sum<T> sum = squares_and_sum.v[1];
+  const Sum<T> mean = squares_and_sum.v[0] / static_cast<Sum<T>>(width);
+  const auto for_row = rule.for_row(sum, mean, SquareRoot{});
+  if (lane == 0) sums[at.row] = sum;
+  for (int64_t i = lane; i < width; i += team.width_lanes()) {
+    Element<Sum<T>> x{widen(weight[i]), 0, 0, 0};
+    for_row.step(x, gradient(i), SquareRoot{});
+    weight[i] = narrow<T>(x.weight);
+  }
+}
+
+template <class T, template <class> class Kind>
+void launch_for(const Update& op, const Kind<Sum<T>>& rule, Stream stream) {
+  using Typed = Kind<Sum<T>>;
   const int64_t rows = op.every_row ? op.tensors.weight.rows : op.gradient.row_ids.size;
-  const int64_t blocks = ceil_div(rows * op.tensors.weight.width / kPack, kBlock);
-  launch(update_packs<T, kPack>, blocks, 0, stream, op, op.rule.as<Sum<T>>(), rows);
+  const int64_t width = op.tensors.weight.width;
+  if constexpr (kIsRowwise<Kind>) {
+    const Team team = team_across(width);
+    const int64_t blocks = width == 0 ? 0 : ceil_div(rows, team.in_block());
+    launch(update_whole_rows<T, Typed>, blocks, 0, stream, op, rule, rows, team);
+  } else {
+    // Each size of pack is compiled for each rule, so there are only two.
+    constexpr int kPack = kMostPackBytes / sizeof(Sum<T>);
+    const bool packs = pack_for(op.tensors, op.gradient.values.data) >= kPack;
+    launch(packs ? update_packs<T, kPack, Typed> : update_packs<T, 1, Typed>,
+           ceil_div(rows * width / (packs ? kPack : 1), kBlock), 0, stream, op, rule, rows);
+  }
 }
 
 }  // namespace
 
 void update(const Update& op, const Context& context) {
-  with_pack(op.tensors.weight.type, pack_for(op.tensors, op.gradient.values.data),
-            [&](auto kind) { launch_for(kind, op, context.stream); });
+  with_real_type(op.tensors.weight.type, [&](auto zero) {
+    using T = decltype(zero);
+    op.rule.visit<Sum<T>>([&](const auto& rule) { launch_for<T>(op, rule, context.stream); });
+  });
 }
 
 }  // namespace sl::cuda

@@ -1,26 +1,14 @@
 """The arguments of the kernels. csrc/bindings/operations.h reads them by position."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 WEIGHT_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
-
-class Rule(NamedTuple):
-    """One step of SGD, Adagrad or Adam, which differ only in these and in the moments kept."""
-
-    rate: float
-    sign: float  # -1 to maximize
-    decay: float = 0.0  # this much of the weight joins the gradient
-    shrink: float = 1.0  # the weight is multiplied by this
-    first_keep: float = 0.0
-    first_gain: float = 1.0
-    second_keep: float = 1.0
-    second_gain: float = 1.0
-    eps: float = 0.0
-    nesterov: bool = False
+# Below this, float32 may round an eps to zero.
+LEAST_EPS = 1e-20
 
 
 class WeightAndMoments(NamedTuple):
@@ -42,6 +30,29 @@ class RowSparse(NamedTuple):
         return torch.sparse_coo_tensor(
             self.row_ids.unsqueeze(0), self.values, shape, is_coalesced=True, check_invariants=False
         )
+
+
+class DenseGradient(NamedTuple):
+    row_ids: None
+    values: Tensor
+
+
+class Rule(Protocol):
+    """One step of an optimizer: a named tuple of numbers, with a twin in csrc/core/optim/rules."""
+
+    def has_drift(self) -> bool:
+        """Whether it changes a row that has no gradient."""
+
+    def can_be_deferred(self) -> bool:
+        """Whether it has drift that csrc/core/optim/history.h can follow."""
+
+    def step(self, x: WeightAndMoments, gradient: Tensor) -> WeightAndMoments:
+        """The definition of its result, in plain PyTorch."""
+
+
+def slope(gradient: Tensor, sign: float, weight: Tensor, decay: float) -> Tensor:
+    """The gradient that a rule descends. `sign` is -1 to maximize."""
+    return sign * gradient + decay * weight if decay != 0 else sign * gradient
 
 
 class MissedSteps(NamedTuple):

@@ -6,7 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_linear._backends.arguments import MissedSteps, RowSparse, Rule, WeightAndMoments
+from sparse_linear._backends.arguments import (
+    DenseGradient,
+    MissedSteps,
+    RowSparse,
+    Rule,
+    WeightAndMoments,
+)
 from sparse_linear._backends.devices import Device
 from sparse_linear._backends.reference import Backend
 from sparse_linear._batch import SparseBatch
@@ -57,7 +63,11 @@ class NativeBackend(Backend):
         return out
 
     def update(
-        self, tensors: WeightAndMoments, gradient: RowSparse, rule: Rule, every_row: bool
+        self,
+        tensors: WeightAndMoments,
+        gradient: RowSparse | DenseGradient,
+        rule: Rule,
+        every_row: bool,
     ) -> None:
         self.device.run(self.kernels.update, tensors, *gradient, rule, every_row)
 

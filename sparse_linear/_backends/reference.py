@@ -9,7 +9,13 @@ import math
 import torch
 from torch import Tensor
 
-from sparse_linear._backends.arguments import MissedSteps, RowSparse, Rule, WeightAndMoments
+from sparse_linear._backends.arguments import (
+    DenseGradient,
+    MissedSteps,
+    RowSparse,
+    Rule,
+    WeightAndMoments,
+)
 from sparse_linear._batch import SparseBatch
 from sparse_linear._batch.coordinates import add_up, row_of_each_entry
 
@@ -61,27 +67,19 @@ class Backend:
         return (sums if beta == 1 else sums * beta).to(upstream.dtype)
 
     def update(
-        self, tensors: WeightAndMoments, gradient: RowSparse, rule: Rule, every_row: bool
+        self,
+        tensors: WeightAndMoments,
+        gradient: RowSparse | DenseGradient,
+        rule: Rule,
+        every_row: bool,
     ) -> None:
         """Steps the gradient's rows or, with zeros for the others, every row."""
-        chosen = slice(None) if every_row else gradient.row_ids
-        weight, first, second, largest = _rows_of(tensors, chosen)
-        slope = rule.sign * _widen(gradient.values)
-        if every_row:
-            slope = torch.zeros_like(weight).index_copy_(0, gradient.row_ids, slope)
-        if rule.decay != 0:
-            slope = slope + rule.decay * weight
-        direction = slope
-        if first is not None:
-            first = rule.first_keep * first + rule.first_gain * slope
-            direction = slope + rule.first_keep * first if rule.nesterov else first
-        if second is not None:
-            scale = second = rule.second_keep * second + rule.second_gain * slope * slope
-            if largest is not None:
-                scale = largest = torch.maximum(largest, second)
-            direction = direction / (scale.sqrt() + rule.eps)
-        weight = rule.shrink * weight - rule.rate * direction
-        _put_rows(tensors, chosen, WeightAndMoments(weight, first, second, largest))
+        row_ids, values = gradient.row_ids, _widen(gradient.values)
+        chosen = slice(None) if every_row or row_ids is None else row_ids
+        before = _rows_of(tensors, chosen)
+        if every_row and row_ids is not None:
+            values = torch.zeros_like(before.weight).index_copy_(0, row_ids, values)
+        _put_rows(tensors, chosen, rule.step(before, values))
 
     def catch_up(
         self, tensors: WeightAndMoments, indices: Tensor | None, missed: MissedSteps, mark: int

@@ -29,6 +29,9 @@ from sparse_linear._compat import (
     never_entered_by_compiler,
     not_compiled,
 )
+from sparse_linear._native import cpu_module
+
+_CSR_TYPES = (sp.csr_array, sp.csr_matrix)
 
 Input: TypeAlias = "SparseBatch | Tensor | sp.sparray[Any, Any] | sp.spmatrix[Any]"
 
@@ -43,6 +46,8 @@ def as_batch(x: Input) -> SparseBatch:
         return x
     if torch.compiler.is_compiling():
         return _eager_as_batch(x)
+    if type(x) in _CSR_TYPES and (batch := _shared_if_sound(x)) is not None:
+        return batch
     if isinstance(x, Tensor):
         return _from_torch(x)
     if sp.issparse(x):
@@ -54,6 +59,22 @@ def as_batch(x: Input) -> SparseBatch:
 
 
 _eager_as_batch = not_compiled(as_batch)
+
+
+@never_entered_by_compiler
+def _shared_if_sound(x: Any) -> SparseBatch | None:
+    """The usual input, in few calls. Whatever is refused here is converted or explained later."""
+    offsets, indices, values = x.indptr, x.indices, x.data
+    try:
+        rows, features = shape = x.shape
+        if not (offsets.flags.carray and indices.flags.carray and values.flags.carray):
+            return None
+        offsets, indices = torch.from_numpy(offsets), torch.from_numpy(indices)
+        values = torch.from_numpy(values)
+        cpu_module.validate_all(offsets, indices, values, rows, features, torch.get_num_threads())
+    except (AttributeError, TypeError, ValueError):
+        return None
+    return trusted_batch(offsets, indices, values, torch.Size(shape))
 
 
 @never_entered_by_compiler

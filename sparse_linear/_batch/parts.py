@@ -9,19 +9,14 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from sparse_linear._batch.memory import from_numpy, is_borrowed, is_shareable, plain
-from sparse_linear._batch.validation import MAX_EXTENT, check_extent, check_real, refuse_tracing
+from sparse_linear._batch.validation import check_extent, check_real, refuse_tracing
 from sparse_linear._compat import is_jit_tracing
 
 Array = Tensor | ArrayLike
 
-_USUAL_INDICES = (np.dtype(np.int32), np.dtype(np.int64))
-_USUAL_VALUES = (np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int64))
-
 
 def compressed(offsets: Array, indices: Array, values: Array) -> tuple[Tensor, Tensor, Tensor]:
     """The arrays of a compressed matrix as tensors that the kernels can read."""
-    if _are_usual(offsets, indices, values):
-        return torch.from_numpy(offsets), torch.from_numpy(indices), torch.from_numpy(values)
     if isinstance(offsets, Tensor) or isinstance(indices, Tensor):
         refuse_tracing("building a SparseBatch from tensors", is_jit_tracing)
     offsets, offsets_copied = index_vector("offsets", offsets)
@@ -32,20 +27,6 @@ def compressed(offsets: Array, indices: Array, values: Array) -> tuple[Tensor, T
     if offsets_copied or indices_copied or values_copied:
         return owned(offsets), owned(indices), owned(values)
     return offsets, indices, values
-
-
-def _are_usual(offsets: Any, indices: Any, values: Any) -> bool:
-    """Whether these are arrays as SciPy makes them, which need nothing done."""
-    return (
-        type(offsets) is type(indices) is type(values) is np.ndarray
-        and offsets.dtype in _USUAL_INDICES
-        and indices.dtype in _USUAL_INDICES
-        and values.dtype in _USUAL_VALUES
-        and offsets.ndim == indices.ndim == values.ndim == 1
-        and len(offsets) > 1
-        and 1 < len(indices) == len(values) <= MAX_EXTENT
-        and all(array.flags.carray for array in (offsets, indices, values))
-    )
 
 
 def owned(tensor: Tensor) -> Tensor:

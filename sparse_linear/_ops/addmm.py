@@ -5,6 +5,7 @@ from numbers import Real
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from sparse_linear._backends.arguments import WEIGHT_TYPES
 from sparse_linear._backends.reference import REFERENCE
@@ -16,7 +17,7 @@ from sparse_linear._ops import autograd, compiled, exported
 from sparse_linear._ops.native import try_forward
 from sparse_linear._ops.route import Route, choose_route
 from sparse_linear._training import views
-from sparse_linear._training.guard import unguarded
+from sparse_linear._training.guard import plain_of
 
 
 def addmm(
@@ -55,7 +56,7 @@ def addmm(
     ):
         return out
 
-    like = unguarded(weight)
+    like = weight if is_compiling() else plain_of(weight)
     _check_weight(like)
     if route is Route.REFERENCE and is_jit_tracing():
         views.note_tracing(weight)

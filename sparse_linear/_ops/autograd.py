@@ -16,6 +16,7 @@ from sparse_linear._backends.reference import REFERENCE
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._compat import (
     Function,
+    direct_apply,
     is_zero_tensor,
     never_entered_by_compiler,
     not_compiled,
@@ -39,7 +40,7 @@ def product(
     if _needs_graph(bias, x.values, weight):
         if options.sparse_grad and (state := state_of(weight)) is not None:
             state.expects_sparse_gradient = True
-        return _Product.apply(x.values, weight, bias, x, beta, options)
+        return _apply_product(x.values, weight, bias, x, beta, options)
     return native.forward(x, weight, bias, options.alpha, beta)
 
 
@@ -148,6 +149,9 @@ class _Product(Function):
             one_row = ctx.bias_is_one_row
             of_bias = _bias_gradient(upstream, ctx.beta, route) if one_row else upstream * ctx.beta
         return of_values, of_weight, of_bias, None, None, None
+
+
+_apply_product = direct_apply(_Product)
 
 
 class _WeightGradient(Function):

@@ -16,7 +16,7 @@ class Backlog:
 
     def __init__(self, tensors: WeightAndMoments) -> None:
         self.tensors, weight = tensors, tensors.weight
-        self._history = cpu_module.History(tensors.second is not None)
+        self._history = cpu_module.History()
         self._drifts = torch.frombuffer(self._history, dtype=torch.float64).view(-1, _DRIFT_NUMBERS)
         self._device_drifts = self._drifts.to(weight.device)
         self._copied_steps = 0

@@ -10,15 +10,6 @@ from sparse_linear._backends.arguments import Rule, WeightAndMoments
 _COST_OF_A_STEP = 512 << 10
 _COST_OF_A_ROW = 384
 _COST_OF_A_BYTE = 2.5
-_LEAST_EPS = 1e-20
-
-
-def has_no_drift(tensors: WeightAndMoments, rule: Rule) -> bool:
-    """Whether the step leaves a row without a gradient exactly as it is."""
-    is_still = rule.decay == 0 and rule.shrink == 1 and tensors.first is None
-    return is_still and (
-        tensors.second is None or (rule.second_keep == 1 and rule.eps > _LEAST_EPS)
-    )
 
 
 def has_a_deferrable_form(weight: Tensor) -> bool:
@@ -28,12 +19,8 @@ def has_a_deferrable_form(weight: Tensor) -> bool:
 
 def can_defer(tensors: WeightAndMoments, rule: Rule) -> bool:
     """Whether there is drift, and the history can follow it."""
-    if has_no_drift(tensors, rule) or not has_a_deferrable_form(tensors.weight):
-        return False
-    if tensors.second is None:
-        return True
-    is_plain_adam = tensors.first is not None and tensors.largest is None and rule.decay == 0
-    return is_plain_adam and rule.shrink > 0 and rule.second_keep > 0.5 and rule.eps > _LEAST_EPS
+    is_followed = rule.can_be_deferred() and tensors.largest is None
+    return is_followed and has_a_deferrable_form(tensors.weight)
 
 
 def is_cheaper_to_defer(weight: Tensor, touched: int, is_deferring: bool) -> bool:

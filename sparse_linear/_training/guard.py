@@ -67,11 +67,10 @@ def interrupt(tensor: object, cause: str) -> None:
     _restore_class(tensor)
 
 
-def unguarded(tensor: Tensor) -> Tensor:
+def plain_of(tensor: Tensor) -> Tensor:
     """The same memory, whose shape and type are quick to ask for. Its rows may be behind."""
-    if is_compiling() or (post := posts.get(id(tensor))) is None:
-        return tensor
-    return post.plain
+    post = posts.get(id(tensor))
+    return tensor if post is None else post.plain
 
 
 def _restore_class(tensor: object) -> None:

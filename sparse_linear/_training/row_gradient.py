@@ -24,7 +24,7 @@ def as_matrix(tensor: Tensor) -> Tensor:
 def rows_of(gradient: Tensor) -> RowSparse:
     """Shares the gradient's memory if it is already in this form. Raises if it is malformed."""
     if gradient.dtype not in WEIGHT_TYPES:
-        raise TypeError(f"a sparse gradient must be real floats, but is {gradient.dtype}")
+        raise TypeError(f"this gradient must be real floats, but is {gradient.dtype}")
     if gradient.layout != torch.sparse_coo or gradient.sparse_dim() == 0:
         rows = plain(as_matrix(gradient.detach().to_dense()))
         return RowSparse(torch.arange(len(rows), device=rows.device), rows)

@@ -69,7 +69,7 @@ class WeightState:
         with self._lock:
             self._count_interruption()
             backlog, touched = self._backlog, gradient.row_ids.shape[0]
-            plain = _each(guard.unguarded, held)
+            plain = _each(guard.plain_of, held)
             if not (
                 deferral.can_defer(plain, rule)
                 and deferral.is_cheaper_to_defer(plain.weight, touched, backlog is not None)

@@ -1,66 +1,75 @@
 """What the optimizers share: routing each parameter, its state, and checkpoints."""
 
-import math
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from sparse_linear._backends import ORDINARY_TYPES
-from sparse_linear._backends.arguments import RowSparse, Rule, WeightAndMoments
+from sparse_linear._backends.arguments import DenseGradient, RowSparse, Rule, WeightAndMoments
 from sparse_linear._backends.devices import on_huge_pages
 from sparse_linear._batch.validation import refuse_tracing
-from sparse_linear._compat import quiet_unless_observed
+from sparse_linear._compat import coo_indices, coo_values, quiet_unless_observed
 from sparse_linear._native import cpu_module
 from sparse_linear._training import guard, views
 from sparse_linear._training.row_gradient import rows_of
 from sparse_linear._training.state import WeightState, state_of, track
 from sparse_linear._training.update import update_now
+from sparse_linear.optim._options import Group, check_mode, check_numbers
 
-Group: TypeAlias = dict[str, Any]
 State: TypeAlias = dict[str, Any]
 Names: TypeAlias = tuple[str | None, str | None, str | None]
 
 _CPU = torch.device("cpu")
-_UPDATES = ("dense", "deferred", "lazy")
-# A schedule that ends at zero may be left a little below it.
-_ROUNDING = 1e-9
-_LEAST = dict.fromkeys(("lr", "weight_decay", "momentum", "lr_decay"), -_ROUNDING) | {"eps": 0.0}
 _HALVES = (torch.float16, torch.bfloat16)
 
 
-class Optimizer(torch.optim.Optimizer):
-    """Sends dense gradients to PyTorch's implementation, and row-sparse ones to the kernels."""
+class _Update(NamedTuple):
+    """Checked work for the kernels."""
 
-    _FUSED_DEVICES: ClassVar[tuple[str, ...]] = ("cpu", "cuda")
+    tensors: WeightAndMoments
+    gradient: RowSparse | DenseGradient
+    is_sparse: bool
+    counter: Tensor | None = None
+    steps_taken: float | None = None  # None if the state has yet to be made or converted
+
+
+class Optimizer(torch.optim.Optimizer):
+    """Checks every parameter's work, and then hands it to the kernels as a Rule."""
+
     _COUNTS_STEPS: ClassVar[bool] = True
 
-    def __init__(
-        self,
-        like: Callable[..., torch.optim.Optimizer],
-        params: ParamsT,
-        updates: str,
-        **options: Any,
-    ) -> None:
-        _check_mode(options | {"updates": updates})
-        defaults = like([torch.empty(0, device="cpu")], **options).defaults  # PyTorch checks them
+    def __init__(self, params: ParamsT, defaults: Group) -> None:
         self._weight_states: dict[Tensor, WeightState] = {}
-        super().__init__(params, defaults | {"updates": updates})
+        super().__init__(params, defaults)
 
     def _moment_names(self, group: Group) -> Names:
         """The keys, in a parameter's state, of the moments of `WeightAndMoments`."""
         raise NotImplementedError
 
-    def _initial_moment(self, group: Group) -> float:
-        return 0.0
-
-    def _rule(self, group: Group, step: int) -> Rule:
+    def _rule(self, group: Group, parameter: Tensor, step: int, is_lazy: bool) -> Rule:
         """Step number `step`, counted from 1."""
         raise NotImplementedError
 
-    def _step_dense(self, group: Group, parameters: list[Tensor], fused: bool | None) -> None:
+    def _initial_moment(self, group: Group) -> float:
+        return 0.0
+
+    def _is_rowwise(self, group: Group, parameter: Tensor) -> bool:
+        return False
+
+    def _check_options(self, group: Group) -> None:
+        check_mode(group)
+        check_numbers(group)
+
+    def _after_update(self, parameter: Tensor, rule: Any) -> None:
+        pass
+
+    def _is_known_to_torch(self, group: Group) -> bool:
+        return False
+
+    def _step_by_torch(self, group: Group, parameters: list[Tensor]) -> None:
         raise NotImplementedError
 
     def flush(self) -> None:
@@ -93,7 +102,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
-            _check_mode(self.defaults | param_group)
+            check_mode(self.defaults | param_group)
         super().add_param_group(param_group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -104,15 +113,12 @@ class Optimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with torch.set_grad_enabled(False):
-            for group, sparse, dense in [self._checked_work(group) for group in self.param_groups]:
-                for parameter, gradient in sparse:
-                    self._step_rows(group, parameter, gradient)
-                changed = [parameter for parameter, _ in sparse]
-                for fused, parameters in dense.items():
-                    for parameter in parameters:
-                        self._prepare_dense(group, parameter, fused)
-                    self._step_dense(group, parameters, fused)
-                    changed += parameters
+            for group, ours, torchs in [self._checked_work(group) for group in self.param_groups]:
+                for update in ours:
+                    self._update(group, update)
+                if torchs:
+                    self._step_by_torch(group, torchs)
+                changed = [update.tensors.weight for update in ours] + torchs
                 torch.autograd.graph.increment_version(changed)  # no fused kernel does
         for weight, state in self._weight_states.items():  # last, as a warning may be raised
             state.warn_if_off(weight)
@@ -120,93 +126,116 @@ class Optimizer(torch.optim.Optimizer):
 
     step = quiet_unless_observed(step)
 
-    def _checked_work(
-        self, group: Group
-    ) -> tuple[Group, list[tuple[Tensor, RowSparse]], dict[bool | None, list[Tensor]]]:
-        _check_mode(group)
-        _check_numbers(group)
-        sparse, names = [], self._moment_names(group)
-        dense: dict[bool | None, list[Tensor]] = {}
+    def _checked_work(self, group: Group) -> tuple[Group, list[_Update], list[Tensor]]:
+        self._check_options(group)
+        names, ours, torchs = self._moment_names(group), [], []
         for parameter in group["params"]:
-            gradient = parameter.grad
-            if gradient is None:
+            if (gradient := parameter.grad) is None:
                 continue
-            moments, like = self.state.get(parameter, {}), guard.unguarded(parameter)
-            has_wider_state = False
-            for name in names:
-                if (moment := moments.get(name)) is not None:
-                    moment = guard.unguarded(moment)
-                    _check_moment(name, moment, like)
-                    has_wider_state = moment.dtype != like.dtype
-            if gradient.shape != like.shape or gradient.dtype != like.dtype:
-                raise ValueError(
-                    f"a {parameter.dtype} parameter of shape {tuple(parameter.shape)} has a "
-                    f"{gradient.dtype} gradient of shape {tuple(gradient.shape)}"
-                )
-            if has_wider_state or gradient.layout != torch.strided:
-                sparse.append((parameter, rows_of(gradient)))
+            if update := self._ready_update(group, names, parameter, gradient):
+                ours.append(update)
+                continue
+            has_wider_state = self._check_state(group, parameter, gradient)
+            is_sparse = gradient.layout != torch.strided
+            if is_sparse or has_wider_state or not self._is_known_to_torch(group):
+                ours.append(_Update(WeightAndMoments(parameter), rows_of(gradient), is_sparse))
             else:
-                dense.setdefault(self._fused(group, like, gradient), []).append(parameter)
-        return group, sparse, dense
+                torchs.append(parameter)
+        return group, ours, torchs
 
-    def _fused(self, group: Group, parameter: Tensor, gradient: Tensor) -> bool | None:
-        if group["fused"] is not None or group["foreach"] is not None:
-            return bool(group["fused"])
-        can_fuse = (
-            type(parameter) in ORDINARY_TYPES
-            and parameter.is_floating_point()
-            and parameter.is_contiguous()
-            and gradient.is_contiguous()
-            and (parameter.is_cpu or parameter.device.type in self._FUSED_DEVICES)
-        )
-        return can_fuse or None
+    def _ready_update(
+        self, group: Group, names: Names, parameter: Tensor, gradient: Tensor
+    ) -> _Update | None:
+        """The usual case, where the CPU kernels take everything as it is. They check that."""
+        like, state = guard.plain_of(parameter), self.state.get(parameter, {})
+        if not (type(like) in ORDINARY_TYPES and type(gradient) is Tensor and gradient.is_cpu):
+            return None
+        for name in (*names, "step") if self._COUNTS_STEPS else names:
+            if name is not None and state.get(name) is None:
+                return None
+        rows: RowSparse | DenseGradient
+        if is_sparse := gradient.is_sparse:
+            if gradient.sparse_dim() != 1:
+                return None
+            rows = RowSparse(coo_indices(gradient)[0], coo_values(gradient))
+        elif group.get("fused") is None and group.get("foreach") is None:
+            rows = DenseGradient(None, gradient)
+        else:
+            return None
+        is_rowwise = self._is_rowwise(group, like)
+        if gradient.shape != like.shape or rows.values.is_neg() or (is_rowwise and like.dim() > 2):
+            return None
+        tensors = WeightAndMoments(parameter, *map(state.get, names))
+        counter = state["step"] if self._COUNTS_STEPS else None
+        try:
+            taken = cpu_module.check_update(tensors, rows.row_ids, rows.values, is_rowwise, counter)
+        except (BufferError, RuntimeError, TypeError, ValueError):
+            return None
+        return _Update(tensors, rows, is_sparse, counter, taken)
 
-    def _prepare_dense(self, group: Group, parameter: Tensor, fused: bool | None) -> None:
-        if group["updates"] == "deferred" and parameter.dim() == 2:
-            self._weight_state(parameter).before_dense_step(parameter)
-        state = self.state.get(parameter, {})
-        for name in self._moment_names(group) if fused and parameter.is_contiguous() else ():
-            if (moment := state.get(name)) is not None and not moment.is_contiguous():
-                state[name] = moment.contiguous()  # fused kernels ignore strides
-        if not self._COUNTS_STEPS:
-            return
-        state = self.state[parameter]
-        _step_counter(state, parameter.device if fused else _CPU)
+    def _check_state(self, group: Group, parameter: Tensor, gradient: Tensor) -> bool:
+        """Returns whether the moments have a wider type than the parameter."""
+        like, state, is_wider = guard.plain_of(parameter), self.state.get(parameter, {}), False
         for name in self._moment_names(group):
-            if name is not None and name not in state:
-                start = self._initial_moment(group)
-                fill = complex(start, start) if parameter.is_complex() else start
-                state[name] = torch.full_like(parameter, fill)
+            if (moment := state.get(name)) is not None:
+                moment = guard.plain_of(moment)
+                _check_moment(name, moment, self._moment_shape(group, like), like)
+                is_wider = moment.dtype != like.dtype
+        if gradient.shape != like.shape or gradient.dtype != like.dtype:
+            raise ValueError(
+                f"a {like.dtype} parameter of shape {tuple(like.shape)} has a "
+                f"{gradient.dtype} gradient of shape {tuple(gradient.shape)}"
+            )
+        return is_wider
 
-    def _step_rows(self, group: Group, parameter: Tensor, gradient: RowSparse) -> None:
-        state, names = self.state[parameter], self._moment_names(group)
-        counter = _step_counter(state, _CPU) if self._COUNTS_STEPS else None
-        taken = state.get(names[0]) is not None if counter is None else counter.item()
-        rule = self._rule(group, int(taken) + 1)
-        like = guard.unguarded(parameter)
-        moments = [self._row_moment(group, state, name, like) for name in names]
-        del like  # it would count as a view
-        tensors = WeightAndMoments(parameter, *moments)
-        if group["updates"] == "deferred":
+    def _update(self, group: Group, update: _Update) -> None:
+        tensors, gradient, is_sparse, counter, taken = update
+        parameter, mode = tensors.weight, group["updates"]
+        if taken is None:
+            tensors, counter, taken = self._prepared(group, parameter)
+        is_lazy = is_sparse and mode == "lazy"
+        rule = self._rule(group, parameter, int(taken) + 1, is_lazy)
+        if not is_sparse:
+            self._before_dense_step(group, parameter)
+        if is_sparse and mode == "deferred" and isinstance(gradient, RowSparse):
             self._weight_state(parameter).step(tensors, gradient, rule)
         else:
-            update_now(tensors, gradient, rule, is_lazy=group["updates"] == "lazy")
+            update_now(tensors, gradient, rule, is_lazy=is_lazy)
+        self._after_update(parameter, rule)
         if counter is not None:  # last, so that a step which found no memory can be tried again
             cpu_module.increment(counter)
 
-    def _row_moment(
-        self, group: Group, state: State, name: str | None, weight: Tensor
-    ) -> Tensor | None:
-        if name is None:
-            return None
+    def _before_dense_step(self, group: Group, parameter: Tensor) -> None:
+        if group["updates"] == "deferred" and parameter.dim() == 2:
+            self._weight_state(parameter).before_dense_step(parameter)
+        elif id(parameter) in guard.posts:
+            guard.interrupt(parameter, "a step that is not deferred")
+
+    def _prepared(
+        self, group: Group, parameter: Tensor
+    ) -> tuple[WeightAndMoments, Tensor | None, float]:
+        """The state in the form that the kernels take, its counter, and the steps taken."""
+        state, names = self.state[parameter], self._moment_names(group)
+        counter = step_counter(state, _CPU) if self._COUNTS_STEPS else None
+        taken = state.get(names[0]) is not None if counter is None else counter.item()
+        like = guard.plain_of(parameter)
+        moments = [
+            None if name is None else self._moment(group, state, name, like) for name in names
+        ]
+        return WeightAndMoments(parameter, *moments), counter, taken
+
+    def _moment_shape(self, group: Group, parameter: Tensor) -> torch.Size:
+        return parameter.shape[:1] if self._is_rowwise(group, parameter) else parameter.shape
+
+    def _moment(self, group: Group, state: State, name: str, weight: Tensor) -> Tensor:
         dtype = torch.float32 if weight.dtype in _HALVES else weight.dtype
         moment: Tensor | None = state.get(name)
         if moment is None:
-            moment = weight.new_empty(weight.shape, dtype=dtype)
+            moment = weight.new_empty(self._moment_shape(group, weight), dtype=dtype)
             if moment.is_cpu and type(moment) is Tensor and moment.dim() > 0:
                 on_huge_pages(moment)
             moment = state[name] = moment.fill_(self._initial_moment(group))
-        elif (like := guard.unguarded(moment)).dtype != dtype or not like.is_contiguous():
+        elif (like := guard.plain_of(moment)).dtype != dtype or not like.is_contiguous():
             moment = state[name] = moment.to(dtype).contiguous()
         return moment
 
@@ -219,7 +248,7 @@ class Optimizer(torch.optim.Optimizer):
         pairs = list(zip(self.param_groups, state_dict["param_groups"], strict=False))
         saved = []
         for group, saved_group in pairs:
-            _check_mode(group | saved_group)
+            check_mode(group | saved_group)
             for parameter, key in zip(group["params"], saved_group["params"], strict=False):
                 saved.append((parameter, state_dict["state"].get(key, {})))
         self._interrupt("load_state_dict()")
@@ -250,7 +279,7 @@ class Optimizer(torch.optim.Optimizer):
         self.__dict__.setdefault("_weight_states", {})
 
 
-def _step_counter(state: State, device: torch.device) -> Tensor:
+def step_counter(state: State, device: torch.device) -> Tensor:
     """A tensor as in torch.optim, on the device where it can be read without waiting."""
     counter = state.get("step", 0)
     if (
@@ -262,31 +291,10 @@ def _step_counter(state: State, device: torch.device) -> Tensor:
     return counter
 
 
-def _check_mode(group: Group) -> None:
-    if group["updates"] not in _UPDATES:
-        raise ValueError(f"updates must be one of {_UPDATES}, but is {group['updates']!r}")
-    if group.get("capturable") or group.get("differentiable"):
-        raise ValueError(
-            "capturable=True and differentiable=True are not supported. "
-            "Use torch.optim, with sparse_grad=False."
-        )
-
-
-def _check_numbers(group: Group) -> None:
-    """A scheduler or the user may have changed any of them."""
-    for name, least in _LEAST.items():
-        if name in group and not least <= group[name] < math.inf:
-            raise ValueError(f"{name} must be finite and not negative, but is {group[name]}")
-    if "betas" in group:
-        first, second = group["betas"]
-        if not (-_ROUNDING <= first < 1 and -_ROUNDING <= second < 1):
-            raise ValueError(f"betas must be in [0, 1), but are {group['betas']}")
-
-
-def _check_moment(name: str | None, moment: Tensor, parameter: Tensor) -> None:
-    if moment.shape != parameter.shape or moment.device != parameter.device:
+def _check_moment(name: str | None, moment: Tensor, shape: torch.Size, parameter: Tensor) -> None:
+    if moment.shape != shape or moment.device != parameter.device:
         raise ValueError(
             f"a parameter is {tuple(parameter.shape)} on {parameter.device}, but its {name} is "
             f"{tuple(moment.shape)} on {moment.device}. Make the optimizer after moving the model, "
-            "and transpose any state that was saved with nn.Linear."
+            "transpose any state that was saved with nn.Linear, and keep `rowwise` as it was."
         )

@@ -47,7 +47,8 @@ def test_arguments_are_those_of_torch(name):
         return [(p.name, p.kind, p.default) for p in inspect.signature(kind).parameters.values()]
 
     assert issubclass(getattr(sl.optim, name), torch.optim.Optimizer)
-    assert defaults(getattr(sl.optim, name))[:-1] == defaults(getattr(torch.optim, name))
+    shared = [d for d in defaults(getattr(sl.optim, name)) if d[0] not in ("updates", "rowwise")]
+    assert shared == defaults(getattr(torch.optim, name))
 
 
 @pytest.mark.parametrize("shape", [(700, 1), (300, 5), (23, 16), (9, 1100)], ids=str)

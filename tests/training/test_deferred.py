@@ -186,7 +186,7 @@ def test_drift_outlives_the_optimizer_and_the_parameter():
 
 def test_a_dropped_model_frees_its_memory_without_the_collector():
     twins = behind()
-    memory = [weakref.ref(t) for t in (twins.weight, guard.unguarded(twins.weight))]
+    memory = [weakref.ref(t) for t in (twins.weight, guard.plain_of(twins.weight))]
     del twins.ours, twins.layer, twins.weight
     assert [reference() for reference in memory] == [None, None]
 

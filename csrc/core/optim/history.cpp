@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <span>
+#include <stdexcept>
 
 namespace sl {
 namespace {
@@ -14,7 +15,7 @@ constexpr double kLeastSecondScale = 1e-20;  // keeps e_j and its pull within fl
 // Denormal numbers are slow.
 double unless_tiny(double x) { return std::abs(x) < 1e-150 ? 0 : x; }
 
-void decay(Drift<double>& drift, const Rule<double>& rule) {
+void decay(Drift<double>& drift, const Adam<double>& rule) {
   drift.weight_from_weight = unless_tiny(drift.weight_from_weight * rule.shrink);
   drift.first_from_first = unless_tiny(drift.first_from_first * rule.first_keep);
   drift.second_from_second = unless_tiny(drift.second_from_second * rule.second_keep);
@@ -27,23 +28,25 @@ bool is_moving(const Drift<double>& drift) {
 
 }  // namespace
 
-bool History::record(const Rule<double>& rule) {
+bool History::record(const Rule& rule) {
   if (steps_ == kMostSteps) return false;
-  if (!is_adam_) {
-    record_sgd(rule);
-  } else if (!record_adam(rule)) {
+  if (rule.is<Sgd>()) {
+    record_sgd(rule.as<Sgd, double>());
+  } else if (!rule.is<Adam>()) {
+    throw std::invalid_argument("only SGD and Adam can be deferred");
+  } else if (!record_adam(rule.as<Adam, double>())) {
     return false;
   }
   ++steps_;
   return true;
 }
 
-void History::record_sgd(const Rule<double>& rule) {
+void History::record_sgd(const Sgd<double>& rule) {
   // The step is linear, so it can be applied to each column of the drift's matrix.
   const auto advance = [&](double& weight, double& first) {
     const double gradient = rule.decay * weight;
-    first = unless_tiny(rule.first_keep * first + rule.first_gain * gradient);
-    const double direction = rule.nesterov ? gradient + rule.first_keep * first : first;
+    first = unless_tiny(rule.momentum * first + rule.gain * gradient);
+    const double direction = rule.nesterov != 0 ? gradient + rule.momentum * first : first;
     weight = unless_tiny(weight - rule.rate * direction);
   };
   for (Drift<double>& drift : std::span(drifts_).first(steps_ + 1)) {
@@ -52,7 +55,7 @@ void History::record_sgd(const Rule<double>& rule) {
   }
 }
 
-bool History::record_adam(const Rule<double>& rule) {
+bool History::record_adam(const Adam<double>& rule) {
   // Work on copies, in case the step is refused.
   const auto oldest_moving = drifts_.begin() + (steps_ - std::ssize(moving_));
   std::vector<Drift<double>> drifts(oldest_moving, drifts_.begin() + steps_ + 1);
@@ -75,7 +78,7 @@ bool History::record_adam(const Rule<double>& rule) {
 }
 
 // `drift` has already decayed by this step.
-void History::add_term(Terms& terms, const Drift<double>& drift, const Rule<double>& rule) {
+void History::add_term(Terms& terms, const Drift<double>& drift, const Adam<double>& rule) {
   const double root = std::sqrt(drift.second_from_second);
   const double eps = rule.eps / root;
   const double position = std::log(eps) - terms.origin;

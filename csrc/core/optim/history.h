@@ -20,11 +20,12 @@ class History {
  public:
   static constexpr int kMostSteps = 2048;
 
-  explicit History(bool is_adam) : is_adam_(is_adam), drifts_(kMostSteps) {}
+  History() : drifts_(kMostSteps) {}
 
-  // Adds a step. Returns false, and changes nothing, if the history is full or would become
-  // inaccurate: bring every row up to date and start another. A first step is never refused.
-  bool record(const Rule<double>& rule);
+  // Adds a step, of SGD throughout or of Adam throughout. Returns false, and changes nothing, if
+  // the history is full or would become inaccurate: bring every row up to date and start another. A
+  // first step is never refused.
+  bool record(const Rule& rule);
 
   int steps() const { return steps_; }
   Drift<double>* drifts() { return drifts_.data(); }  // its address never changes
@@ -36,12 +37,11 @@ class History {
     std::array<double, 5> moments{};
   };
 
-  void record_sgd(const Rule<double>& rule);
-  bool record_adam(const Rule<double>& rule);
-  static void add_term(Terms& terms, const Drift<double>& drift, const Rule<double>& rule);
+  void record_sgd(const Sgd<double>& rule);
+  bool record_adam(const Adam<double>& rule);
+  static void add_term(Terms& terms, const Drift<double>& drift, const Adam<double>& rule);
   static double fit(const Terms& terms, Drift<double>& drift);
 
-  bool is_adam_;
   int steps_ = 0;
   std::vector<Drift<double>> drifts_;
   std::vector<Terms> moving_;  // for the last drifts; before those, momentum has died away

@@ -21,4 +21,13 @@ struct Element {
   Value largest;
 };
 
+template <template <class> class Kind>
+inline constexpr bool kIsRowwise = false;
+
+// The gradient that a rule descends.
+template <class Value, class Real>
+SL_INLINE Value slope(Value gradient, Real sign, Value weight, Real decay) {
+  return decay != 0 ? sign * gradient + decay * weight : sign * gradient;
+}
+
 }  // namespace sl

@@ -1,48 +1,69 @@
-// One step of an optimizer, on one element or on a vector of them.
+// Every optimizer's step, for the CPU and for CUDA. A rule is a type in rules/ that has
+//
+//   kName        the name of the Python class whose fields fill its own, in order
+//   step()       the step of one element, or of a vector of them. A moment not kept reads as zero
+//
+// A row-wise rule keeps one number a row, as `second`, and has for_row() in place of step().
 #pragma once
 
-#include "core/optim/moments.h"
+#include <cstring>
+#include <string_view>
+
+#include "core/optim/rules/adagrad.h"
+#include "core/optim/rules/adam.h"
+#include "core/optim/rules/ftrl.h"
+#include "core/optim/rules/sgd.h"
 
 namespace sl {
 
-// One step of SGD, Adagrad or Adam, which differ only in these numbers and in the moments kept.
-template <class Real>
-struct Rule {
-  Real rate;
-  Real sign;    // -1 to maximize
-  Real decay;   // this much of the weight joins the gradient
-  Real shrink;  // the weight is multiplied by this
-  Real first_keep;
-  Real first_gain;
-  Real second_keep;
-  Real second_gain;
-  Real eps;
-  bool nesterov;
+template <template <class> class... Kinds>
+struct RuleAmong {
+  static constexpr int kMostNumbers = 12;
 
-  template <class To>
-  SL_INLINE Rule<To> as() const {
-    return {To(rate),       To(sign),        To(decay),       To(shrink), To(first_keep),
-            To(first_gain), To(second_keep), To(second_gain), To(eps),    nesterov};
+  int kind = -1;
+  double numbers[kMostNumbers] = {};
+
+  // Its kind is -1 if no rule has that name.
+  static RuleAmong named(std::string_view name) {
+    RuleAmong rule;
+    int position = 0;
+    ((name == Kinds<double>::kName ? rule.kind = position : 0, ++position), ...);
+    return rule;
+  }
+
+  int size() const {
+    constexpr int kSizes[] = {sizeof(Kinds<double>) / sizeof(double)...};
+    return kSizes[kind];
+  }
+
+  bool is_rowwise() const {
+    constexpr bool kAnswers[] = {kIsRowwise<Kinds>...};
+    return kAnswers[kind];
+  }
+
+  template <template <class> class Kind>
+  bool is() const {
+    return kind == named(Kind<double>::kName).kind;
+  }
+
+  template <template <class> class Kind, class Real>
+  Kind<Real> as() const {
+    Real rounded[kMostNumbers];
+    static_assert(sizeof(Kind<Real>) <= sizeof rounded);
+    for (int i = 0; i < kMostNumbers; ++i) rounded[i] = static_cast<Real>(numbers[i]);
+    Kind<Real> rule;
+    std::memcpy(&rule, rounded, sizeof rule);
+    return rule;
+  }
+
+  // Calls `body` with the rule as its own type.
+  template <class Real, class Body>
+  void visit(const Body& body) const {
+    int position = 0;
+    ((kind == position++ ? body(as<Kinds, Real>()) : void()), ...);
   }
 };
 
-template <class Value, class Real, class SquareRoot>
-SL_INLINE void step(Element<Value>& x, Value gradient, const Rule<Real>& rule,
-                    const WeightAndMoments& kept, SquareRoot square_root) {
-  gradient = rule.sign * gradient;
-  if (rule.decay != 0) gradient += rule.decay * x.weight;
-  Value direction = gradient;
-  if (kept.first != nullptr) {
-    x.first = rule.first_keep * x.first + rule.first_gain * gradient;
-    direction = rule.nesterov ? gradient + rule.first_keep * x.first : x.first;
-  }
-  if (kept.second != nullptr) {
-    x.second = rule.second_keep * x.second + rule.second_gain * gradient * gradient;
-    Value scale = x.second;
-    if (kept.largest != nullptr) scale = x.largest = x.largest > x.second ? x.largest : x.second;
-    direction /= square_root(scale) + rule.eps;
-  }
-  x.weight = rule.shrink * x.weight - rule.rate * direction;
-}
+using Rule = RuleAmong<Sgd, Adagrad, RowwiseAdagrad, Adam, Ftrl>;
 
 }  // namespace sl

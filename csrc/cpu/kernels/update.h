@@ -1,18 +1,29 @@
-// Loops that carry core/optim/rule.h over rows of a weight and its moments.
+// Loops that carry a rule of core/optim/rule.h over rows of a weight and its moments.
 #pragma once
 
 #include <algorithm>
 
 #include "cpu/base/range.h"
 #include "cpu/kernels/elements.h"
+#include "cpu/kernels/narrow_rows.h"
+#include "cpu/kernels/update_rowwise.h"
 
 namespace sl::cpu::SL_ISA {
 
+// Updates adjacent elements, so that vectors run across the ends of rows.
+template <class T, class Kind>
+SL_FLATTEN void update_stretch(const WeightAndMoments tensors, const Kind rule, int64_t first,
+                               int64_t count, const T* gradient) {
+  constexpr int64_t kAhead = 1024;
+  Elements<T>(tensors).change(first, count, {first + kAhead}, [&](auto& x, auto read) {
+    rule.step(x, read(gradient), SquareRoot{});
+  });
+}
+
 // Updates the rows at some positions of the gradient.
-template <class T, bool kOneWide>
-SL_FLATTEN void update_touched(const Update op, Range positions) {
+template <class T, bool kOneWide, class Kind>
+SL_FLATTEN void update_touched(const Update op, const Kind rule, Range positions) {
   const Elements<T, kOneWide> elements(op.tensors);
-  const auto rule = op.rule.as<Sum<T>>();
   const auto* row_ids = op.gradient.row_ids.as<int64_t>();
   const int64_t width = elements.width();
   const int64_t ahead = elements.prefetch_distance();
@@ -23,18 +34,16 @@ SL_FLATTEN void update_touched(const Update op, Range positions) {
     const Later later{static_cast<int32_t>(row_ids[next]) * width,
                       row_address(op.gradient.values.row<T>(0), next, width)};
     elements.change(row * width, width, later, [&](auto& x, auto read) {
-      step(x, read(op.gradient.values.row<T>(k)), rule, op.tensors, SquareRoot{});
+      rule.step(x, read(op.gradient.values.row<T>(k)), SquareRoot{});
     });
   }
 }
 
 // Updates every element of some rows. Their gradient is made dense a chunk at a time, in the L1
-// cache, so that vectors run across the ends of narrow rows.
-template <class T>
-SL_FLATTEN void update_every(const Update op, Range rows) {
+// cache.
+template <class T, class Stretch>
+void update_every(const Update& op, Range rows, const Stretch& stretch) {
   constexpr int64_t kChunk = 1024;
-  const Elements<T> elements(op.tensors);
-  const auto rule = op.rule.as<Sum<T>>();
   const auto* row_ids = op.gradient.row_ids.as<int64_t>();
   const int64_t touched = op.gradient.row_ids.size;
   const int64_t width = op.tensors.weight.width;
@@ -55,18 +64,43 @@ SL_FLATTEN void update_every(const Update op, Range rows) {
       for (int64_t i = std::max<int64_t>(start, 0); i < end; ++i) dense[i] = source[i - start];
       if (start + width > count) break;
     }
-    elements.change(first, count, {first + kChunk}, [&](auto& x, auto read) {
-      step(x, read(dense), rule, op.tensors, SquareRoot{});
-    });
+    stretch(op.tensors, first, count, dense);
+  }
+}
+
+template <class T, template <class> class Kind>
+void update_typed(const Update& op, const Kind<Sum<T>>& rule, Range part) {
+  if constexpr (kIsRowwise<Kind>) {
+    update_rowwise<T>(op, rule, part);
+  } else {
+    const auto stretch = [&](const WeightAndMoments& tensors, int64_t first, int64_t count,
+                             const T* gradient) {
+      if (count > 0) update_stretch(tensors, rule, first, count, gradient);
+    };
+    const Matrix& values = op.gradient.values;
+    const int64_t width = values.width;
+    if (op.has_every_row()) {
+      stretch(op.tensors, part.begin * width, part.size() * width, values.row<T>(part.begin));
+    } else if (op.every_row) {
+      update_every<T>(op, part, stretch);
+    } else if (width == 1) {  // memory is the limit, and a plain loop keeps it busier
+      update_touched<T, true>(op, rule, part);
+    } else if (width > kNarrowRow) {
+      update_touched<T, false>(op, rule, part);
+    } else {
+      const auto* row_ids = op.gradient.row_ids.as<int64_t>();
+      const auto change = [&](const WeightAndMoments& copies, Range chunk) {
+        stretch(copies, 0, chunk.size() * width, values.row<T>(chunk.begin));
+      };
+      with_rows_side_by_side<T>(op.tensors, row_ids, part, std::ref(change));
+    }
   }
 }
 
 // `part` is of the weight's rows if the update is of every row, and otherwise of the gradient's.
 inline void update(const Update& op, Range part) {
   with_real_type(op.tensors.weight.type, [&]<class T>(T) {
-    if (op.every_row) return update_every<T>(op, part);
-    return op.tensors.weight.width == 1 ? update_touched<T, true>(op, part)
-                                        : update_touched<T, false>(op, part);
+    op.rule.visit<Sum<T>>([&](const auto& rule) { update_typed<T>(op, rule, part); });
   });
 }
 

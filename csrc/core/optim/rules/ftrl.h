@@ -1,0 +1,34 @@
+#pragma once
+
+#include "core/optim/moments.h"
+
+namespace sl {
+
+// FTRL-Proximal. The paper's z is `first`, and its n is `second`.
+template <class Real>
+struct Ftrl {
+  static constexpr const char* kName = "FtrlRule";
+
+  Real rate;
+  Real beta;
+  Real l1;
+  Real l2;
+
+  template <class Value, class SquareRoot>
+  SL_INLINE void step(Element<Value>& x, Value gradient, SquareRoot root) const {
+    const Value zero{};
+    const Value square = gradient * gradient;
+    const Value root_before = root(x.second);
+    x.second += square;
+    const Value root_after = root(x.second);
+    // The difference of the roots, in a form that does not cancel.
+    const Value growth = root_after > 0 ? square / (root_after + root_before) : zero;
+    x.first += gradient - growth * (1 / rate) * x.weight;
+    const Value within = x.first > l1 ? zero + l1 : (x.first < -l1 ? zero - l1 : x.first);
+    const Value excess = within - x.first;
+    const Value stiffness = (beta + root_after) * (1 / rate) + l2;
+    x.weight = excess == 0 || stiffness == 0 ? zero : excess / stiffness;
+  }
+};
+
+}  // namespace sl

@@ -1,0 +1,65 @@
+// The loop for a rule that keeps one number a row: a pass to measure the row, and one to move it.
+#pragma once
+
+#include <algorithm>
+
+#include "cpu/base/range.h"
+#include "cpu/kernels/elements.h"
+
+namespace sl::cpu::SL_ISA {
+
+template <class T, class Kind>
+SL_INLINE Sum<T> mean_square_slope(const Kind& rule, const T* gradient, const T* weight,
+                                   int64_t width) {
+  Vector<T> sums{};
+  int64_t i = 0;
+  for (; i + kLanes<T> <= width; i += kLanes<T>) {
+    const auto part = slope(load(gradient + i), rule.sign, load(weight + i), rule.decay);
+    sums += part * part;
+  }
+  Sum<T> sum = sum_lanes(sums);
+  for (; i < width; ++i) {
+    const auto part = slope(widen(gradient[i]), rule.sign, widen(weight[i]), rule.decay);
+    sum += part * part;
+  }
+  return sum / static_cast<Sum<T>>(width);
+}
+
+template <class T, class Kind>
+SL_FLATTEN void update_rowwise(const Update op, const Kind given, Range part) {
+  const Matrix& weight = op.tensors.weight;
+  const Elements<T> elements({weight, nullptr, nullptr, nullptr});
+  auto* const sums = static_cast<Sum<T>*>(op.tensors.second);
+  const auto* row_ids = op.gradient.row_ids.as<int64_t>();
+  const int64_t touched = op.gradient.row_ids.size;
+  const auto row_at = [&](int64_t k) { return op.has_every_row() ? k : read_once(row_ids[k]); };
+  const auto update_row = [&](int64_t row, const T* gradient, const Kind& rule, Later later) {
+    const Sum<T> mean = mean_square_slope(rule, gradient, weight.row<T>(row), weight.width);
+    const auto for_row = rule.for_row(sums[row], mean, SquareRoot{});
+    elements.change(row * weight.width, weight.width, later,
+                    [&](auto& x, auto read) { for_row.step(x, read(gradient), SquareRoot{}); });
+  };
+
+  if (!op.every_row || op.has_every_row()) {
+    for (int64_t k = part.begin; k < part.end; ++k) {
+      const int64_t row = row_at(k);
+      const int64_t next = std::min(k + elements.prefetch_distance(), part.end - 1);
+      const auto next_row = static_cast<int32_t>(row_at(next));
+      prefetch(row_address(sums, next_row, 1));
+      const Later later{next_row * weight.width,
+                        row_address(op.gradient.values.row<T>(0), next, weight.width)};
+      if (in_range(row, weight.rows)) update_row(row, op.gradient.values.row<T>(k), given, later);
+    }
+    return;
+  }
+  Kind with_no_gradient = given;
+  with_no_gradient.sign = 0;  // so any row will do for one
+  int64_t k = std::lower_bound(row_ids, row_ids + touched, part.begin) - row_ids;
+  for (int64_t row = part.begin; row < part.end; ++row) {
+    const bool is_touched = k < touched && row_at(k) == row;
+    const T* gradient = is_touched ? op.gradient.values.row<T>(k++) : weight.row<T>(row);
+    update_row(row, gradient, is_touched ? given : with_no_gradient, {(row + 4) * weight.width});
+  }
+}
+
+}  // namespace sl::cpu::SL_ISA

@@ -1,0 +1,106 @@
+"""Adagrad, with an accumulator for each element or for each row."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim.adagrad import adagrad
+from torch.optim.optimizer import ParamsT
+
+from sparse_linear._backends.arguments import LEAST_EPS, WeightAndMoments, slope
+from sparse_linear.optim._by_torch import (
+    OptimizerLikeTorchs,
+    gradients_of,
+    implementation,
+    options_of,
+    states_of,
+)
+from sparse_linear.optim._optimizer import Names
+from sparse_linear.optim._options import UPDATES_DOC, Group, Updates, arguments_of, rate_of, sign_of
+
+
+class AdagradRule(NamedTuple):
+    rate: float
+    sign: float
+    decay: float
+    eps: float
+
+    def has_drift(self) -> bool:
+        return self.decay != 0 or self.eps <= LEAST_EPS
+
+    def can_be_deferred(self) -> bool:
+        return False
+
+    def step(self, x: WeightAndMoments, gradient: Tensor) -> WeightAndMoments:
+        assert x.second is not None
+        gradient = slope(gradient, self.sign, x.weight, self.decay)
+        sums = x.second + gradient * gradient
+        direction = gradient / (sums.sqrt() + self.eps)
+        return WeightAndMoments(x.weight - self.rate * direction, None, sums)
+
+
+class RowwiseAdagradRule(AdagradRule):
+    def step(self, x: WeightAndMoments, gradient: Tensor) -> WeightAndMoments:
+        assert x.second is not None
+        gradient = slope(gradient, self.sign, x.weight, self.decay)
+        sums = x.second + gradient.square().mean(1).view_as(x.second)
+        direction = gradient / (sums.view(-1, 1).sqrt() + self.eps)
+        return WeightAndMoments(x.weight - self.rate * direction, None, sums)
+
+
+class Adagrad(OptimizerLikeTorchs):
+    __doc__ = f"""`torch.optim.Adagrad` for sparse gradients.
+    {UPDATES_DOC}
+    With `rowwise=True` each row of a parameter has one accumulator, `sum += mean(gradient ** 2)`,
+    in place of one for each element. That nearly halves the memory of a wide table.
+    """
+
+    _FUSED_DEVICES = ("cpu",)
+    _OWN_OPTIONS = ("rowwise",)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        updates: Updates = "dense",
+        rowwise: bool = False,
+    ) -> None:
+        super().__init__(torch.optim.Adagrad, **arguments_of(locals()))
+
+    def _moment_names(self, group: Group) -> Names:
+        return None, "sum", None
+
+    def _initial_moment(self, group: Group) -> float:
+        return float(group["initial_accumulator_value"])
+
+    def _rule(self, group: Group, parameter: Tensor, step: int, is_lazy: bool) -> AdagradRule:
+        rate = rate_of(group) / (1 + (step - 1) * group["lr_decay"])
+        kind = RowwiseAdagradRule if self._is_rowwise(group, parameter) else AdagradRule
+        return kind(rate, sign_of(group), float(group["weight_decay"]), group["eps"])
+
+    def _is_rowwise(self, group: Group, parameter: Tensor) -> bool:
+        return bool(group["rowwise"]) and parameter.dim() > 1
+
+    def _is_known_to_torch(self, group: Group) -> bool:
+        return not group["rowwise"]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for options in (self.defaults, *self.param_groups):
+            options.setdefault("rowwise", False)  # torch.optim's and the first format's have none
+
+    def _call_torch(self, group: Group, parameters: list[Tensor], fused: bool | None) -> None:
+        sums, steps = (states_of(self, parameters, name) for name in ("sum", "step"))
+        tensors = (parameters, gradients_of(parameters), sums, steps)
+        options = options_of(group, "lr", "lr_decay", "weight_decay", "eps")
+        options |= implementation(group, parameters, fused)
+        adagrad(*tensors, **options)

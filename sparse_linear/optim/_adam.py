@@ -1,0 +1,129 @@
+"""Adam and AdamW."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+from torch.optim.optimizer import ParamsT
+
+from sparse_linear._backends.arguments import LEAST_EPS, WeightAndMoments, slope
+from sparse_linear.optim._by_torch import (
+    OptimizerLikeTorchs,
+    gradients_of,
+    implementation,
+    options_of,
+    states_of,
+)
+from sparse_linear.optim._optimizer import Names
+from sparse_linear.optim._options import UPDATES_DOC, Group, Updates, arguments_of, rate_of, sign_of
+
+
+class AdamRule(NamedTuple):
+    rate: float
+    sign: float
+    decay: float
+    shrink: float
+    first_keep: float
+    first_gain: float
+    second_keep: float
+    second_gain: float
+    eps: float
+
+    def has_drift(self) -> bool:
+        return True
+
+    def can_be_deferred(self) -> bool:
+        is_smooth = self.second_keep > 0.5 and self.eps > LEAST_EPS
+        return is_smooth and self.decay == 0 and self.shrink > 0
+
+    def step(self, x: WeightAndMoments, gradient: Tensor) -> WeightAndMoments:
+        assert x.first is not None
+        assert x.second is not None
+        gradient = slope(gradient, self.sign, x.weight, self.decay)
+        first = self.first_keep * x.first + self.first_gain * gradient
+        second = self.second_keep * x.second + self.second_gain * gradient * gradient
+        largest = second if x.largest is None else torch.maximum(x.largest, second)
+        weight = self.shrink * x.weight - self.rate * (first / (largest.sqrt() + self.eps))
+        return WeightAndMoments(weight, first, second, largest)
+
+
+class _Adam(OptimizerLikeTorchs):
+    def _moment_names(self, group: Group) -> Names:
+        return "exp_avg", "exp_avg_sq", "max_exp_avg_sq" if group["amsgrad"] else None
+
+    def _rule(self, group: Group, parameter: Tensor, step: int, is_lazy: bool) -> AdamRule:
+        lr, weight_decay = rate_of(group), float(group["weight_decay"])
+        beta1, beta2 = map(float, group["betas"])
+        correction = math.sqrt(1 - beta2**step)
+        decoupled = group["decoupled_weight_decay"]
+        decay, shrink = (0.0, 1 - lr * weight_decay) if decoupled else (weight_decay, 1.0)
+        # SparseAdam adds eps before the bias correction, and Adam after it.
+        eps = group["eps"] * (1 if is_lazy else correction)
+        rate = lr * correction / (1 - beta1**step)
+        return AdamRule(
+            rate, sign_of(group), decay, shrink, beta1, 1 - beta1, beta2, 1 - beta2, eps
+        )
+
+    def _call_torch(self, group: Group, parameters: list[Tensor], fused: bool | None) -> None:
+        first, second, step = (
+            states_of(self, parameters, n) for n in ("exp_avg", "exp_avg_sq", "step")
+        )
+        largest = states_of(self, parameters, "max_exp_avg_sq") if group["amsgrad"] else []
+        tensors = (parameters, gradients_of(parameters), first, second, largest, step)
+        options = options_of(group, "lr", "weight_decay", "eps", "amsgrad")
+        options["beta1"], options["beta2"] = map(float, group["betas"])
+        decoupled = group["decoupled_weight_decay"]
+        options |= implementation(group, parameters, fused)
+        adam(*tensors, **options, decoupled_weight_decay=decoupled)
+
+
+class Adam(_Adam):
+    __doc__ = "`torch.optim.Adam` for sparse gradients.\n" + UPDATES_DOC
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        updates: Updates = "dense",
+    ) -> None:
+        super().__init__(torch.optim.Adam, **arguments_of(locals()))
+
+
+class AdamW(_Adam):
+    __doc__ = "`torch.optim.AdamW` for sparse gradients.\n" + UPDATES_DOC
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        updates: Updates = "dense",
+    ) -> None:
+        super().__init__(torch.optim.AdamW, **arguments_of(locals()))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:
+            group["decoupled_weight_decay"] = True  # even after loading Adam's state

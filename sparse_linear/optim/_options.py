@@ -1,0 +1,58 @@
+"""The options that the optimizers share, and their checks."""
+
+import math
+from typing import Any, Literal, TypeAlias
+
+Group: TypeAlias = dict[str, Any]
+Updates: TypeAlias = Literal["dense", "deferred", "lazy"]
+
+UPDATES_DOC = """
+    It takes dense and row-sparse gradients together. `updates` says what happens to the rows that
+    a sparse gradient leaves out:
+
+    - `"dense"`: what torch.optim does with the dense gradient, in one pass over all rows.
+    - `"deferred"`: the same, put off until each row is next used. Any other use of the weight or
+      of its state brings all rows up to date first.
+    - `"lazy"`: nothing, not even weight decay.
+    """
+
+
+_UPDATES = ("dense", "deferred", "lazy")
+
+# A schedule that ends at zero may be left a little below it.
+_ROUNDING = 1e-9
+_SCHEDULED = ("lr", "weight_decay", "momentum", "lr_decay")
+_LEAST = dict.fromkeys(_SCHEDULED, -_ROUNDING) | dict.fromkeys(("eps", "beta", "l1", "l2"), 0.0)
+
+
+def arguments_of(local_names: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in local_names.items() if name not in ("self", "__class__")}
+
+
+def rate_of(group: Group) -> float:
+    return max(float(group["lr"]), 0.0)  # the history of missed steps needs rates of one sign
+
+
+def sign_of(group: Group) -> float:
+    return -1.0 if group["maximize"] else 1.0
+
+
+def check_mode(group: Group) -> None:
+    if group["updates"] not in _UPDATES:
+        raise ValueError(f"updates must be one of {_UPDATES}, but is {group['updates']!r}")
+    if group.get("capturable") or group.get("differentiable"):
+        raise ValueError(
+            "capturable=True and differentiable=True are not supported. "
+            "Use torch.optim, with sparse_grad=False."
+        )
+
+
+def check_numbers(group: Group) -> None:
+    """A scheduler or the user may have changed any of them."""
+    for name, least in _LEAST.items():
+        if name in group and not least <= group[name] < math.inf:
+            raise ValueError(f"{name} must be finite and not negative, but is {group[name]}")
+    if "betas" in group:
+        first, second = group["betas"]
+        if not (-_ROUNDING <= first < 1 and -_ROUNDING <= second < 1):
+            raise ValueError(f"betas must be in [0, 1), but are {group['betas']}")

@@ -1,0 +1,91 @@
+"""SGD, with momentum or without."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+from torch.optim.sgd import sgd
+
+from sparse_linear._backends.arguments import WeightAndMoments, slope
+from sparse_linear.optim._by_torch import (
+    OptimizerLikeTorchs,
+    gradients_of,
+    options_of,
+    states_of,
+)
+from sparse_linear.optim._optimizer import Names
+from sparse_linear.optim._options import UPDATES_DOC, Group, Updates, arguments_of, rate_of, sign_of
+
+
+class SgdRule(NamedTuple):
+    rate: float
+    sign: float
+    decay: float
+    momentum: float
+    gain: float
+    nesterov: bool
+
+    def has_drift(self) -> bool:
+        return self.decay != 0 or self.momentum != 0
+
+    def can_be_deferred(self) -> bool:
+        return self.has_drift()
+
+    def step(self, x: WeightAndMoments, gradient: Tensor) -> WeightAndMoments:
+        gradient = slope(gradient, self.sign, x.weight, self.decay)
+        first = gradient if x.first is None else self.momentum * x.first + self.gain * gradient
+        direction = gradient + self.momentum * first if self.nesterov else first
+        return WeightAndMoments(x.weight - self.rate * direction, first)
+
+
+class SGD(OptimizerLikeTorchs):
+    __doc__ = "`torch.optim.SGD` for sparse gradients.\n" + UPDATES_DOC
+
+    _COUNTS_STEPS = False
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float | Tensor = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        updates: Updates = "dense",
+    ) -> None:
+        super().__init__(torch.optim.SGD, **arguments_of(locals()))
+
+    def _moment_names(self, group: Group) -> Names:
+        return "momentum_buffer" if group["momentum"] != 0 else None, None, None
+
+    def _rule(self, group: Group, parameter: Tensor, step: int, is_lazy: bool) -> SgdRule:
+        momentum = float(group["momentum"])
+        is_damped = momentum != 0 and step > 1
+        gain = 1 - float(group["dampening"]) if is_damped else 1.0
+        decay, nesterov = float(group["weight_decay"]), bool(group["nesterov"])
+        return SgdRule(rate_of(group), sign_of(group), decay, momentum, gain, nesterov)
+
+    def _call_torch(self, group: Group, parameters: list[Tensor], fused: bool | None) -> None:
+        buffers = states_of(self, parameters, "momentum_buffer")
+        if fused and len({buffer is None for buffer in buffers}) > 1:
+            fused = False  # the fused kernel starts every buffer or none
+        if any(parameter.is_cpu and parameter.element_size() == 2 for parameter in parameters):
+            fused = False  # in PyTorch 2.13 it leaves most 16-bit elements unchanged
+        options = options_of(group, "lr", "momentum", "dampening", "weight_decay", "nesterov")
+        sgd(
+            parameters,
+            gradients_of(parameters),
+            buffers,
+            fused=fused,
+            foreach=group["foreach"],
+            **options,
+        )
+        if group["momentum"] != 0:
+            for parameter, buffer in zip(parameters, buffers, strict=True):
+                self.state[parameter]["momentum_buffer"] = buffer
