@@ -43,7 +43,7 @@ bool is_worth_streaming(int64_t rows, const Matrix& out, int64_t cache_bytes) {
 // Threads mostly share out the rows. They share out the width where each can then keep its own
 // weights in its cache, or where one row is much of the work.
 int64_t slices_of_width(const Rows& x, const Matrix& out, bool takes_blocks, int threads) {
-  constexpr int64_t kLeastSliceBytes = 2 * kCacheLine;
+  constexpr int64_t kLeastSliceBytes = 3 * kCacheLine;
   const auto has_a_long_row = [&] {
     for (int64_t part = 0; part < threads; ++part) {
       const Range rows = rows_of_part(x, part, threads);

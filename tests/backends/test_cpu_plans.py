@@ -47,6 +47,11 @@ def test_long_rows_that_share_columns_go_by_blocks():
     assert forward([1500] * 256, 2_000_000, 128).block_columns == 0
 
 
+def test_a_block_shrinks_to_fit_a_small_cache():
+    plan = forward([3300] * 128, 120_000, 96, threads=2, cache=MEGABYTE // 2)
+    assert (plan.block_columns * 96 * 4 // 1024, plan.slices) == (127, 2)
+
+
 def test_threads_share_the_width_of_one_long_row():
     assert forward([1, 50_000, 1], 10**6, 256).slices == 4
     assert forward([500] * 100, 10**6, 256).slices == 1
@@ -65,7 +70,7 @@ def test_forward_plans_can_be_run(lengths, features, width, address, threads, ca
     plan = forward(lengths, features, width, address, threads, cache)
     assert plan.threads in (1, threads)
     assert plan.threads % plan.slices == 0
-    assert plan.slices == 1 or width * 4 >= plan.slices * 256
+    assert plan.slices == 1 or width * 4 >= plan.slices * 192
     assert not (plan.sweeps and plan.block_columns)
     assert not plan.bypasses_cache or address % 64 == width * 4 % 64 == 0
 
