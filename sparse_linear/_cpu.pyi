@@ -29,6 +29,7 @@ def forward(
     threads: int,
     /,
 ) -> None: ...
+def dropout_factors(out: Tensor, p: float, seed: int, threads: int, /) -> None: ...
 def gather_rows(
     offsets: Tensor,
     indices: Tensor,

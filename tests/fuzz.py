@@ -86,6 +86,11 @@ def bias_gradient(c):
     return [c.matrix(c.rows), c.matrix(1)[0], 1.0, c.threads]
 
 
+def dropout_factors(c):
+    p = c.rng.choice([0.0, 0.3, 1 - 2**-53, 1.0, -1.0])
+    return [c.matrix(c.features).flatten(), p, c.rng.getrandbits(63), c.threads]
+
+
 def gather_rows(c):
     rows = torch.randint(max(c.rows, 1), (c.rng.randint(0, 9),))
     allocate = c.allocator(lambda count: tuple(part.new_empty(count) for part in c.batch[1:]))
@@ -110,7 +115,7 @@ CALLS = {
     make.__name__: make
     for make in (
         *(validate, forward, weight_gradient, sparse_weight_gradient, values_gradient),
-        *(bias_gradient, gather_rows, is_ascending, update, catch_up),
+        *(bias_gradient, dropout_factors, gather_rows, is_ascending, update, catch_up),
     )
 }
 

@@ -7,6 +7,7 @@
 #include "core/optim/history.h"
 #include "cpu/base/memory.h"
 #include "cpu/base/system.h"
+#include "cpu/dropout_factors.h"
 #include "cpu/gather_rows.h"
 #include "cpu/instruction_set.h"
 #include "cpu/operations.h"
@@ -27,6 +28,14 @@ void bias_gradient(handle upstream, handle out, double beta, int threads) {
   const Matrix view = call.read.real_matrix(upstream, "upstream");
   const Array sums = call.read.array(out, "out", view.type, view.width);
   call.run([&](const auto& context) { cpu::bias_gradient(view, sums, beta, context); });
+}
+
+void dropout_factors(handle out, double p, int64_t seed, int threads) {
+  const CpuCall call(threads);
+  const Matrix view = call.read.real_matrix(out, "out");
+  const Array factors = call.read.array(out, "out", view.type, view.width);
+  require(p >= 0 && p < 1, "p", "be at least 0 and below 1");
+  call.run([&](const auto& context) { cpu::dropout_factors(factors, p, seed, context); });
 }
 
 cpu::Bytes bytes_of(handle vector, const char* name) {
@@ -107,6 +116,7 @@ PYBIND11_MODULE(_cpu, module) {
 
   module.def("validate", bindings::validate);
   module.def("bias_gradient", bindings::bias_gradient);
+  module.def("dropout_factors", bindings::dropout_factors);
   module.def("gather_rows", bindings::gather_rows);
   module.def("is_ascending", bindings::is_ascending);
   module.def("increment", bindings::increment);
