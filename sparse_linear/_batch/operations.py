@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,9 +11,11 @@ from torch import Tensor
 
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._batch.conversion import Input, as_batch
-from sparse_linear._batch.coordinates import add_up, offsets_of_lengths, row_of_each_entry
+from sparse_linear._batch.coordinates import offsets_of_lengths
 from sparse_linear._batch.dense import as_tensor, is_sparse_frame
 from sparse_linear._batch.gather import gather_rows
+from sparse_linear._batch.masks import dropped
+from sparse_linear._batch.norms import normalized
 from sparse_linear._batch.validation import check_extent, checked_shape
 
 
@@ -51,34 +52,19 @@ def cat(parts: Iterable[Any], dim: int = 0) -> SparseBatch:
 
 def dropout(x: Input, p: float = 0.5, training: bool = True) -> SparseBatch:
     """Zeroes each stored entry with probability `p`, and scales the rest by `1 / (1 - p)`."""
-    batch = as_batch(x)
-    return batch.with_values(torch.nn.functional.dropout(_floats(batch.values), p, training))
+    return dropped(_as_floats(x), p, training)
 
 
 def normalize(x: Input, p: float = 2.0) -> SparseBatch:
     """Scales each row to a `p`-norm of one, after adding up repeated columns. Zero rows stay so."""
     if not p > 0:
         raise ValueError(f"p must be positive, but is {p}")
+    return normalized(_as_floats(x), p)
+
+
+def _as_floats(x: Input) -> SparseBatch:
     batch = as_batch(x)
-    batch = batch.to(_floats(batch.values[:0]).dtype).coalesce()
-    rows, count = row_of_each_entry(batch.offsets, batch.nnz), len(batch.offsets) - 1
-    values = batch.values.to(torch.promote_types(batch.dtype, torch.float32))
-
-    # Dividing by the largest first keeps the powers from overflowing or vanishing.
-    largest = values.new_zeros(count).scatter_reduce(0, rows, values.abs(), "amax")
-    values = values / _ones_for_zeros(largest)[rows]
-    if p != math.inf:
-        powers = _ones_for_zeros(values).abs() ** p * (values != 0)
-        values = values / (_ones_for_zeros(add_up(powers, rows, count)) ** (1 / p))[rows]
-    return batch.with_values(values.to(batch.dtype))
-
-
-def _floats(values: Tensor) -> Tensor:
-    return values if values.is_floating_point() else values.to(torch.get_default_dtype())
-
-
-def _ones_for_zeros(tensor: Tensor) -> Tensor:
-    return tensor.masked_fill(tensor == 0, 1)
+    return batch if batch.dtype.is_floating_point else batch.to(torch.get_default_dtype())
 
 
 def _as_part(part: Any, number: int) -> SparseBatch:

@@ -7,10 +7,11 @@ import pandas as pd
 import pytest
 import scipy.sparse as sp
 import torch
-from support import assert_equal, batch_of, densified, integers
-from torch.autograd import gradcheck
+from support import DTYPES, assert_equal, batch_of, densified, integers
+from torch.autograd import gradcheck, gradgradcheck
 
 import sparse_linear as sl
+from sparse_linear._batch.memory import is_borrowed
 
 MASK = [True, False, False, True]
 KEYS = [2, -1, slice(1, 3), slice(None, None, -2), slice(3, 1), [3, 0, 3, -2], [], MASK, [[0], [2]]]
@@ -116,6 +117,86 @@ def test_dropout(device):
     assert sl.dropout(x.to(torch.int64)).dtype == torch.float32
 
 
+def ones(count, dtype=torch.float32):
+    return sl.one_hot(torch.zeros(count, dtype=torch.int64), 1).to(dtype)
+
+
+def seeded_dropout(x, p=0.3, seed=0):
+    torch.manual_seed(seed)
+    return sl.dropout(x, p).values
+
+
+@pytest.mark.parametrize("p", [0, 1e-4, 0.3, 0.999, 1])
+def test_dropout_drops_each_entry_on_its_own(p):
+    x = ones(1_000_001)
+    first, second = seeded_dropout(x, p) == 0, sl.dropout(x, p).values == 0
+    together = [first[0:-1:2] & first[1::2], first[1::2] & first[2::2], first & second]
+    for events, chance in [(first, p), *((both, p * p) for both in together)]:
+        deviation = math.sqrt(chance * (1 - chance) / len(events))
+        assert abs(events.double().mean() - chance) <= 5 * deviation
+
+
+def test_dropout_depends_only_on_the_seed():
+    x = ones(300_001)
+    want = seeded_dropout(x)
+    assert not torch.equal(seeded_dropout(x, seed=1), want)
+    assert_equal(seeded_dropout(x.to_scipy()), want)
+    assert_equal(seeded_dropout(x.with_values(torch.nn.Parameter(x.values))), want)
+    assert_equal(seeded_dropout(x[:7]), want[:7])
+    for dtype in DTYPES:
+        assert_equal(seeded_dropout(x.to(dtype)), ((want != 0).double() * (1 / 0.7)).to(dtype))
+    for threads in (1, 2, 3):
+        torch.set_num_threads(threads)
+        assert_equal(seeded_dropout(x), want)
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("p", [-0.1, 1.1])
+def test_bad_dropout(p, training):
+    with pytest.raises(ValueError, match="between 0 and 1"):
+        sl.dropout(ones(3), p, training)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")  # forward AD uses it
+def test_dropout_under_func():
+    x = ones(200)
+    want, stack = seeded_dropout(x), x.values.expand(2, -1)
+
+    def function(values):
+        return seeded_dropout(x.with_values(values))
+
+    assert_equal(torch.func.grad(lambda values: function(values).sum())(x.values), want)
+    assert_equal(torch.func.jvp(function, (x.values,), (x.values,))[1], want)
+    assert_equal(torch.vmap(function, randomness="same")(stack), want.expand(2, -1))
+    assert not torch.equal(*torch.vmap(function, randomness="different")(stack))
+    with pytest.raises(RuntimeError, match="randomness"):
+        torch.vmap(function)(stack)
+
+
+def test_operations_under_compile():
+    drop = torch.compile(lambda x: sl.dropout(x).values, backend="aot_eager", fullgraph=True)
+    assert set(drop(ones(200)).tolist()) == {0, 2}
+    assert not torch.equal(drop(ones(200)), drop(ones(200)))
+
+    def function(ids):
+        return sl.normalize(sl.multi_hot(ids, 5), 1).to_dense()
+
+    for ids in (torch.tensor([[3, 1, 3, -1]]), [[3, 1, 3], []]):
+        torch.testing.assert_close(torch.compile(function, backend="eager")(ids), function(ids))
+
+
+@pytest.mark.parametrize("columns", [[0, 1, 2], [2, 0, 1], [2, 0, 2]], ids=str)
+@pytest.mark.parametrize("operation", [sl.dropout, sl.normalize])
+def test_the_source_is_left_alone_and_scipys_arrays_are_not_shared(operation, columns):
+    source = sp.csr_array((np.array([1.0, 2, 3]), columns, [0, 3]), shape=(1, 3))
+    own = sl.as_batch(source)[:]
+    results = [operation(source), operation(own)]
+    for x in (sl.as_batch(source), own):
+        assert (x.indices.tolist(), x.values.tolist()) == (columns, [1, 2, 3])
+    for x in (own, *results):
+        assert not any(map(is_borrowed, (x.offsets, x.indices, x.values)))
+
+
 @pytest.mark.parametrize("p", [0.5, 1, 2, 3, math.inf])
 @pytest.mark.parametrize("scale", [1, 1e-30, 1e30])
 def test_normalize(device, p, scale):
@@ -125,6 +206,86 @@ def test_normalize(device, p, scale):
     got = sl.normalize(x.with_values(values.requires_grad_() * scale), p)
     torch.testing.assert_close(densified(got).float(), want.float())
     assert torch.autograd.grad(got.values.sum(), values)[0].isfinite().all()
+
+
+def check_normalized(x, p, tolerance):
+    """Against SciPy in float64, with and without gradients, whose paths differ."""
+    want = x.to(torch.float64).to_scipy()
+    want.sum_duplicates()
+    for row in np.split(want.data, want.indptr[1:-1]):
+        if row.any():
+            row /= np.abs(row).max()
+            row /= np.linalg.norm(row, p)
+    for requires_grad in (False, True):
+        got = sl.normalize(x.with_values(x.values.detach().requires_grad_(requires_grad)), p)
+        assert (got.dtype, got.shape) == (x.dtype, x.shape)
+        assert got.offsets.tolist() == want.indptr.tolist()
+        assert got.indices.tolist() == want.indices.tolist()
+        np.testing.assert_allclose(got.values.detach().double().cpu(), want.data, rtol=tolerance)
+
+
+@pytest.mark.parametrize("p", [1, 2, 3, math.inf])
+@pytest.mark.parametrize("features", [3, 300_000])
+@pytest.mark.parametrize("spread", [0, 1])
+def test_normalize_keeps_its_digits_on_a_long_row(p, features, spread):
+    x = batch_of([300_000], features, columns=torch.arange(300_000) % features)
+    check_normalized(x.with_values(0.1 + spread * torch.rand(x.nnz)), p, 2e-6)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("p", [0.5, 1, 2, 3, math.inf])
+@pytest.mark.parametrize("columns", [[0, 1, 2], [2, 0, 1], [0, 1, 1]], ids=str)
+def test_normalize_rows_at_both_ends_of_the_range(device, dtype, p, columns):
+    info = torch.finfo(dtype)
+    largest = info.max / 8 if dtype == torch.float64 else info.max / 4  # float64 cannot widen
+    scales = torch.tensor([largest, 1, info.tiny, 0, info.tiny * info.eps], dtype=torch.float64)
+    values = torch.outer(scales, scales.new_tensor([-1, 2, 3])).flatten().to(dtype)
+    x = batch_of([0, 3, 3, 0, 0, 3, 3, 3, 0], 3, columns=torch.tensor(columns * 5))
+    check_normalized(x.with_values(values).to(device), p, 4 * info.eps)
+
+
+@pytest.mark.parametrize("index_type", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize(
+    "lengths", [[], [0], [1], [0, 900, 0, 1] * 200, [5, 140_000, 0, 5]], ids=len
+)
+def test_normalize_any_rows(lengths, index_type):
+    x = batch_of(lengths, 200_000, index_type=index_type)
+    check_normalized(x, 1, 2e-6)
+    check_normalized(x.coalesce(), 2, 2e-6)
+
+
+def test_normalize_with_too_many_bits_for_one_sort_key():
+    x = batch_of([0] * 2**16 + [2**16], 2**31 - 1)
+    assert_equal(sl.normalize(x).indices, x.coalesce().indices)
+
+
+@pytest.mark.parametrize("p", [1, 2, math.inf])
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_normalize_keeps_a_bad_value_in_its_row(p, bad):
+    values = sl.normalize(sp.csr_array([[bad, 1], [0, 2]]), p).values
+    assert values[0].isnan()
+    assert values[2] == 1
+
+
+def test_normalize_checks_an_altered_batch():
+    x = batch_of([2, 2], 5)
+    x.offsets[1] = 9
+    with pytest.raises(ValueError, match="never decrease"):
+        sl.normalize(x)
+
+
+@pytest.mark.parametrize("p", [1, 2, math.inf])
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")  # forward AD uses it
+def test_normalize_has_forward_and_second_derivatives(p):
+    x, values = batch_of([3, 0, 4], 9).coalesce(), torch.randn(7, dtype=torch.float64)
+    values = values[: x.nnz].requires_grad_()
+
+    def function(values):
+        return sl.normalize(x.with_values(values), p).values
+
+    assert gradcheck(function, values, check_forward_ad=True)
+    assert gradgradcheck(function, values)
+    torch.testing.assert_close(torch.vmap(function)(values[None])[0], function(values))
 
 
 def test_normalize_counts():

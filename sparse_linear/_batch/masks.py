@@ -1,0 +1,49 @@
+"""Dropping stored entries at random."""
+
+import torch
+from torch import Tensor
+
+from sparse_linear._batch.batch import SparseBatch, trusted_batch
+from sparse_linear._batch.parts import owned
+from sparse_linear._compat import (
+    is_tracing,
+    is_under_func,
+    never_entered_by_compiler,
+    outside_transforms,
+)
+from sparse_linear._native import cpu_module
+
+_NATIVE_TYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+
+
+def dropped(batch: SparseBatch, p: float, training: bool) -> SparseBatch:
+    values = batch.values
+    if not (training is True and 0 < p < 1 and _takes_one_cpu_mask(values)):
+        return batch.with_values(torch.nn.functional.dropout(values, p, training))
+    if is_under_func():
+        with outside_transforms():
+            factors = _random_factors(batch.nnz, float(p), values.dtype)
+        values = values * factors
+    else:
+        factors = _random_factors(batch.nnz, float(p), values.dtype)
+        values = values * factors if values.requires_grad else factors.mul_(values)
+    return trusted_batch(owned(batch.offsets), owned(batch.indices), values, batch.shape)
+
+
+def _takes_one_cpu_mask(values: Tensor) -> bool:
+    if torch.compiler.is_compiling() or is_tracing():
+        return False
+    is_plain = type(values) in (Tensor, torch.nn.Parameter)
+    if not (is_plain and values.is_cpu and values.dtype in _NATIVE_TYPES):
+        return False
+    # An empty draw gains a dimension where vmap wants a different mask for each sample.
+    return not is_under_func() or torch.func.debug_unwrap(torch.rand(0, device="cpu")).dim() == 1
+
+
+@never_entered_by_compiler
+def _random_factors(count: int, p: float, dtype: torch.dtype) -> Tensor:
+    """Zero or `1 / (1 - p)` for each entry. PyTorch's generator is slow, so gives only the seed."""
+    seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+    factors = torch.empty(count, dtype=dtype, device="cpu")
+    cpu_module.dropout_factors(factors, p, seed, torch.get_num_threads())
+    return factors
