@@ -54,7 +54,8 @@ def as_numbers(data: Any, name: str) -> NDArray[Any]:
             f"{name} must be real numbers, but is {getattr(data, 'dtype', array.dtype)}. "
             "Make labels into numbers first, as with pandas' astype('category')."
         )
-    return array
+    # NumPy reads an int of 2^63 or more as `ulonglong`, which PyTorch knows only as uint64.
+    return array.view(np.uint64) if array.dtype.char == "Q" and array.dtype.isnative else array
 
 
 def as_tensor(data: Any, name: str) -> Tensor:

@@ -8,6 +8,7 @@ from support import assert_equal, densified
 from torch import nn
 
 import sparse_linear as sl
+from sparse_linear._batch.memory import is_borrowed
 
 ONE_HOT = [[0, 0, 1], [0, 0, 0], [1, 0, 0]]
 
@@ -50,6 +51,9 @@ def test_shapes(device, shape):
     [
         [[2, 0, 2], [], [1]],
         [np.array([2, 0, 2]), (), {1}],
+        ((2, np.int8(0), 2), range(0), {1, -1}),
+        [np.array([2, 0, 2]), np.array([]), np.array([1])],
+        [np.array([2, 0, 2], np.uint8), np.array([-1]), np.array([1])],
         [torch.tensor([2, 0, 2]), torch.tensor([]), torch.tensor([1])],
         np.array([[2, 0, 2], [-1, -1, -1], [-1, 1, -1]]),
         np.array([[2, 0, 2], [], [1]], dtype=object),
@@ -60,6 +64,18 @@ def test_shapes(device, shape):
 )
 def test_multi_hot(ids):
     assert_equal(densified(sl.multi_hot(ids, 3)), [[1, 0, 2], [0, 0, 0], [0, 1, 0]])
+
+
+@pytest.mark.parametrize("ignore_index", [-1, 2])
+@pytest.mark.parametrize("form", [np.int32, np.int64, torch.tensor, list])
+def test_the_batch_has_its_own_memory(form, ignore_index):
+    ids, values = form([[2, 0], [1, 2]]), torch.ones(2, 2)
+    x = sl.multi_hot(ids, 3, values=values, ignore_index=ignore_index)
+    ids[0][1] = values[0, 1] = 2
+    assert_equal(densified(x), [[1, 0, ignore_index != 2], [0, 1, ignore_index != 2]])
+    assert x.indices.dtype == x.offsets.dtype == torch.int64
+    assert not any(map(is_borrowed, (x.offsets, x.indices, x.values)))
+    assert not (isinstance(ids, torch.Tensor) and is_borrowed(ids))
 
 
 def test_multi_hot_values(device):
@@ -83,6 +99,19 @@ def test_multi_hot_values(device):
         (lambda: sl.one_hot(torch.eye(3), 3), TypeError, "one-hot already"),
         (lambda: sl.one_hot(pd.Series(["a"]), 3), TypeError, "astype.'category'"),
         (lambda: sl.one_hot([1], 2**31), ValueError, "the limit"),
+        (lambda: sl.one_hot([2, 1.5], 3), TypeError, "Cast them"),
+        (lambda: sl.one_hot(np.int32([1, -2]), 2**31 - 1), IndexError, "id -2 at"),
+        (lambda: sl.one_hot(np.int32([-1]), 3, ignore_index=2**32 - 1), IndexError, "id -1 at"),
+        (lambda: sl.one_hot([0] * 2**18 + [3], 3), IndexError, r"position \[262144\]"),
+        (lambda: sl.multi_hot([[1], [2, 2.0]], 3), TypeError, "Cast them"),
+        (lambda: sl.multi_hot([np.array([1]), np.array([2.0])], 3), TypeError, "Cast them"),
+        (lambda: sl.multi_hot([[True], [False]], 3), TypeError, "are torch.bool"),
+        (lambda: sl.multi_hot([[1], [2, "1"]], 3), TypeError, "real numbers"),
+        (lambda: sl.multi_hot([[1], [2, None]], 3), TypeError, "real numbers"),
+        (lambda: sl.multi_hot([[1], [2**70]], 3), TypeError, "real numbers"),
+        (lambda: sl.multi_hot([[2**63]], 3), IndexError, "2\\^63"),
+        (lambda: sl.multi_hot([[1], [2**32]], 3), IndexError, r"id 4294967296 at position \[1, 0"),
+        (lambda: sl.multi_hot([[[1], [2]], [[1]]], 3), ValueError, "only the innermost"),
         (lambda: sl.multi_hot(1, 3), TypeError, "expected bags"),
         (lambda: sl.multi_hot([[1], 2], 3), ValueError, "as deep"),
         (lambda: sl.multi_hot([[1], [1, 2]], 3, values=[[1, 1], [1]]), ValueError, "shaped like"),
