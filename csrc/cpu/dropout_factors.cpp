@@ -25,16 +25,16 @@ void fill(T* out, int64_t size, double p, uint64_t seed, int threads) {
   const auto factor = [&](uint64_t bits) {
     return factors[static_cast<uint32_t>(bits) >= threshold];
   };
-  const int64_t pairs = size / 2;  // each half of a random number decides one element
+  const int64_t draws = size / 2;  // each half of a random number decides one element
   parallel_for(threads, threads, [&](int64_t part) {
-    const Range share = even_part(pairs, part, threads);
-    for (int64_t pair = share.begin; pair < share.end; ++pair) {
-      const uint64_t bits = random_bits(seed, pair);
-      out[2 * pair] = factor(bits);
-      out[2 * pair + 1] = factor(bits >> 32);
+    const Range share = even_part(draws, part, threads);
+    for (int64_t draw = share.begin; draw < share.end; ++draw) {
+      const uint64_t bits = random_bits(seed, draw);
+      out[2 * draw] = factor(bits);
+      out[2 * draw + 1] = factor(bits >> 32);
     }
   });
-  if (size % 2 == 1) out[size - 1] = factor(random_bits(seed, pairs));
+  if (size % 2 == 1) out[size - 1] = factor(random_bits(seed, draws));
 }
 
 }  // namespace
