@@ -47,12 +47,20 @@ def _unit_rows(x: SparseBatch, p: float) -> Tensor:
     # of the result, and so needs no gradient, unless it is itself the norm.
     magnitudes = (x.values if p == math.inf else x.values.detach()).abs()
     largest = magnitudes.new_zeros(count).scatter_reduce(0, rows, magnitudes, "amax")
-    values = x.values / _ones_for_zeros(largest)[rows]
+    values = x.values / _for_each_entry(_ones_for_zeros(largest), rows)
     if p == math.inf:
         return values
-    powers = _ones_for_zeros(values).abs() ** p * (values != 0)
-    norms: Tensor = _ones_for_zeros(add_up(powers, rows, count)) ** (1 / p)
-    return values / norms[rows]
+    if p in (1, 2):
+        powers = values.abs() if p == 1 else values * values
+    else:  # some derivative of such a power is infinite at zero
+        powers = _ones_for_zeros(values).abs() ** p * (values != 0)
+    norms = _ones_for_zeros(add_up(powers, rows, count)) ** (1 / p)
+    return values / _for_each_entry(norms, rows)
+
+
+def _for_each_entry(of_rows: Tensor, rows: Tensor) -> Tensor:
+    # As in add_up, this picks the gradient that adds in a fixed order on the device.
+    return of_rows[rows] if of_rows.is_cuda else of_rows.index_select(0, rows)
 
 
 def _ones_for_zeros(tensor: Tensor) -> Tensor:
