@@ -94,13 +94,13 @@ def is_tracing_by_mode() -> bool:
 
 def is_tracing() -> bool:
     """By torch.jit.trace or by a mode. Neither sees what native code does."""
-    if _count_dispatch_modes() or _has_function_mode():
-        return _is_jit_tracing() or is_tracing_by_mode()
-    return _is_jit_tracing()
+    return _is_jit_tracing() or is_tracing_by_mode()
 
 
 def is_transforming() -> bool:
-    return _is_functorch_active() or forward_ad._current_level >= 0 or is_tracing()
+    if _is_functorch_active() or forward_ad._current_level >= 0 or _is_jit_tracing():
+        return True
+    return bool(_count_dispatch_modes() or _has_function_mode()) and is_tracing_by_mode()
 
 
 def as_if_called_by_user(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

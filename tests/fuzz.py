@@ -78,7 +78,15 @@ def forward(c):
 
 def weight_gradient(c):
     alpha = c.rng.choice([1.0, 2.0])
-    return [*c.batch, c.features, c.matrix(c.rows), c.matrix(c.features), alpha, c.threads]
+    return [
+        *c.batch,
+        c.features,
+        c.matrix(c.rows),
+        c.matrix(c.features),
+        c.rng.random() < 0.5,
+        alpha,
+        c.threads,
+    ]
 
 
 def sparse_weight_gradient(c):

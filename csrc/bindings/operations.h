@@ -83,12 +83,13 @@ void call_forward(handle offsets, handle indices, handle values, handle weight, 
 
 template <class Call>
 void call_weight_gradient(handle offsets, handle indices, handle values, int64_t features,
-                          handle upstream, handle out, double alpha, typename Call::Place place) {
+                          handle upstream, handle out, bool holds_zeros, double alpha,
+                          typename Call::Place place) {
   Call call(place);
   const auto op =
       read_weight_gradient(call.read, offsets, indices, values, features, upstream, alpha);
   const Matrix view = call.read.matrix(out, "out", op.upstream.type, features, op.upstream.width);
-  call.run([&](const auto& context) { weight_gradient(op, view, context); });
+  call.run([&](const auto& context) { weight_gradient(op, {view, holds_zeros}, context); });
 }
 
 // Returns the tensors that allocate(count of distinct columns) gave, filled in.

@@ -27,6 +27,12 @@ struct WeightGradient {
   double alpha;
 };
 
+// A row for every feature.
+struct DenseRows {
+  Matrix values;
+  bool holds_zeros;  // if not, which only the CPU allows, the untouched rows are zeroed
+};
+
 // out[k] = alpha * dot(upstream[row of entry k], weight[column of entry k]), also known as SDDMM.
 struct ValuesGradient {
   Batch x;

@@ -29,6 +29,11 @@ class Buckets {
   }
   int parts() const { return threads_; }
 
+  // The last bucket's may run past the features.
+  Range columns_of(const Bucket& bucket) const {
+    return {bucket.number << shift_, (bucket.number + 1) << shift_};
+  }
+
  private:
   void distribute(const Rows& x);
   void find_columns();

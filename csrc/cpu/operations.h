@@ -12,8 +12,7 @@ void validate(const Array& offsets, const Array& indices, int64_t features, cons
 
 void forward(const Forward& op, const Context& context);
 
-// `out` has a row for every feature and must hold zeros.
-void weight_gradient(const WeightGradient& op, const Matrix& out, const Context& context);
+void weight_gradient(const WeightGradient& op, const DenseRows& out, const Context& context);
 
 // Calls `allocate` once, with the number of distinct columns, and fills what it returns.
 void sparse_weight_gradient(const WeightGradient& op, const AllocateRows& allocate,

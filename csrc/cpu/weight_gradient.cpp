@@ -1,7 +1,9 @@
 // Narrow rows are summed where they lie. For wide ones the batch is transposed, and the forward
 // kernel multiplies it by the upstream gradient.
 #include <algorithm>
+#include <cstring>
 #include <numeric>
+#include <span>
 #include <vector>
 
 #include "cpu/buckets.h"
@@ -11,10 +13,28 @@
 namespace sl::cpu {
 namespace {
 
-// `out` must hold zeros.
-void scatter(const Rows& x, const Matrix& upstream, const Matrix& out, int threads) {
+void zero_rows(const Matrix& out, Range rows) {
+  const int64_t bytes = rows.size() * out.row_bytes();
+  if (bytes > 0)
+    std::memset(static_cast<std::byte*>(out.data) + rows.begin * out.row_bytes(), 0, bytes);
+}
+
+void zero_untouched_rows(const Buckets& buckets, const Matrix& out) {
+  buckets.for_each([&](const Bucket& bucket, int64_t /*part*/) {
+    auto [next, end] = buckets.columns_of(bucket);
+    for (const int64_t column : std::span(bucket.columns, bucket.distinct)) {
+      zero_rows(out, {next, column});
+      next = column + 1;
+    }
+    zero_rows(out, {next, std::min(end, out.rows)});
+  });
+}
+
+void scatter(const Rows& x, const Matrix& upstream, const DenseRows& out, int threads) {
   const auto run = [&](int64_t part) {
-    return kernels().scatter({x, upstream, out}, even_part(x.features, part, threads));
+    const Range columns = even_part(x.features, part, threads);
+    if (!out.holds_zeros) zero_rows(out.values, columns);
+    return kernels().scatter({x, upstream, out.values}, columns);
   };
   if (!parallel_all(threads, threads, run)) throw MalformedBatch();
 }
@@ -81,12 +101,14 @@ void multiply(const WeightGradient& op, Summing summing, const Buckets& buckets,
 
 }  // namespace
 
-void weight_gradient(const WeightGradient& op, const Matrix& out, const Context& context) {
+void weight_gradient(const WeightGradient& op, const DenseRows& out, const Context& context) {
   const CheckedBatch x(op.x);
   const auto [summing, threads] =
       plan_weight_gradient(x.rows(), op.upstream, op.alpha, true, context);
   if (summing == Summing::kScatter) return scatter(x.rows(), op.upstream, out, threads);
-  multiply(op, summing, Buckets(x.rows(), threads), out, true, context);
+  const Buckets buckets(x.rows(), threads);
+  if (!out.holds_zeros) zero_untouched_rows(buckets, out.values);
+  multiply(op, summing, buckets, out.values, true, context);
 }
 
 void sparse_weight_gradient(const WeightGradient& op, const AllocateRows& allocate,

@@ -1,6 +1,8 @@
 // The forward product of the transposed batch, where a hot column is just a long row.
 #include <stdexcept>
 
+#include <stdexcept>
+
 #include "cuda/forward.h"
 #include "cuda/operations.h"
 #include "cuda/transpose.h"
@@ -21,10 +23,11 @@ Product product_of(const Batch& transposed, const WeightGradient& op, const Matr
 
 }  // namespace
 
-void weight_gradient(const WeightGradient& op, const Matrix& out, const Context& context) {
+void weight_gradient(const WeightGradient& op, const DenseRows& out, const Context& context) {
+  if (!out.holds_zeros) throw std::invalid_argument("a dense gradient must start as zeros");
   if (is_empty(op.x)) return;
   const Transposed transposed = transpose(op.x, nullptr, context);
-  Product product = product_of(transposed.x, op, out);
+  Product product = product_of(transposed.x, op, out.values);
   product.rows_in_use = transposed.count;
   product.out_rows = transposed.columns;
   run_forward(product, context);

@@ -23,12 +23,12 @@ class WeightAndMoments(NamedTuple):
 class RowSparse(NamedTuple):
     """The rows of a gradient that may not be zero."""
 
-    row_ids: Tensor  # int64, distinct and ascending
+    row_ids: Tensor  # int64, distinct and ascending, of shape (1, count) as in a COO tensor
     values: Tensor
 
     def to_coo(self, shape: tuple[int, ...]) -> Tensor:
         return torch.sparse_coo_tensor(
-            self.row_ids.unsqueeze(0), self.values, shape, is_coalesced=True, check_invariants=False
+            self.row_ids, self.values, shape, is_coalesced=True, check_invariants=False
         )
 
 

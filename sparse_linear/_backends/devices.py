@@ -15,6 +15,7 @@ _REUSED_FROM = 256 << 10
 
 class Device(Protocol):
     module: Any  # the native module, whose operations csrc/bindings/operations.h defines
+    zeroes_gaps_below: int  # bytes of a dense weight gradient whose kernel can do the zeroing
 
     def new_result(self, like: Tensor, shape: tuple[int, ...]) -> Tensor: ...
 
@@ -25,6 +26,7 @@ class Device(Protocol):
 
 class Cpu:
     module: Any = cpu_module
+    zeroes_gaps_below = 64 << 20  # a larger one gets new pages, which hold zeros anyway
 
     def new_result(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
         return on_huge_pages(like.new_empty(shape))
@@ -43,6 +45,8 @@ class Cpu:
 
 class Gpu:
     """Kernels get PyTorch's memory and current stream. Only `sparse_weight_gradient` waits."""
+
+    zeroes_gaps_below = 0
 
     def __init__(self, module: Any, device: torch.device) -> None:
         self.module, self.device = module, device

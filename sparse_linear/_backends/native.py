@@ -35,14 +35,17 @@ class NativeBackend(Backend):
 
     def weight_gradient(self, x: SparseBatch, upstream: Tensor, alpha: float) -> Tensor:
         features, kernel = x.shape[-1], self.kernels.weight_gradient
-        out = self.device.new_gradient(upstream, features, upstream.shape[-1], zeroed=True)
-        self._run(kernel, x, plain(x.values), features, plain(upstream), out, alpha)
+        # Where many rows are touched, the CPU's kernel saves a pass by zeroing only the others.
+        size = features * upstream.shape[-1] * upstream.element_size()
+        zeroed = size >= self.device.zeroes_gaps_below or 2 * x.nnz < features
+        out = self.device.new_gradient(upstream, features, upstream.shape[-1], zeroed=zeroed)
+        self._run(kernel, x, plain(x.values), features, plain(upstream), out, zeroed, alpha)
         return out
 
     def sparse_weight_gradient(self, x: SparseBatch, upstream: Tensor, alpha: float) -> RowSparse:
         def allocate(count: int) -> RowSparse:
             values = self.device.new_gradient(upstream, count, upstream.shape[-1], zeroed=False)
-            return RowSparse(upstream.new_empty(count, dtype=torch.int64), values)
+            return RowSparse(upstream.new_empty(1, count, dtype=torch.int64), values)
 
         arguments = (plain(x.values), x.shape[-1], plain(upstream), allocate, alpha)
         gradient: RowSparse = self._run(self.kernels.sparse_weight_gradient, x, *arguments)

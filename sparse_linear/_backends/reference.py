@@ -48,7 +48,8 @@ class Backend:
         rows, columns, valid = _entries(x)
         touched, slots = columns[valid].unique(return_inverse=True)
         terms = _gradient_terms(x.values[valid], upstream, rows[valid])
-        return RowSparse(touched, (add_up(terms, slots, len(touched)) * alpha).to(upstream.dtype))
+        sums = add_up(terms, slots, len(touched))
+        return RowSparse(touched[None], (sums * alpha).to(upstream.dtype))
 
     def values_gradient(
         self, x: SparseBatch, upstream: Tensor, weight: Tensor, alpha: float
@@ -74,7 +75,8 @@ class Backend:
         every_row: bool,
     ) -> None:
         """Steps the gradient's rows or, with zeros for the others, every row."""
-        row_ids, values = gradient.row_ids, _widen(gradient.values)
+        row_ids = None if gradient.row_ids is None else gradient.row_ids[0]
+        values = _widen(gradient.values)
         chosen = slice(None) if every_row or row_ids is None else row_ids
         before = _rows_of(tensors, chosen)
         if every_row and row_ids is not None:

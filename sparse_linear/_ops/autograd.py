@@ -77,7 +77,7 @@ def _recorded_rows(x: SparseBatch, upstream: Tensor, alpha: float) -> RowSparse:
     slots = torch.where(valid, torch.searchsorted(columns, x.indices.long()), -1)
     compact = trusted_batch(x.offsets, slots, x.values, torch.Size((*x.shape[:-1], len(columns))))
     dense = Options(alpha, sparse_grad=False)
-    return RowSparse(columns, _WeightGradient.apply(x.values, upstream, compact, dense))
+    return RowSparse(columns[None], _WeightGradient.apply(x.values, upstream, compact, dense))
 
 
 def _values_gradient(
@@ -137,7 +137,7 @@ class _Product(Function):
     @staticmethod
     @never_entered_by_compiler
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        route = choose_route(upstream)
+        route = choose_route(upstream, is_backward=True)
         offsets, indices, values, weight = ctx.saved_tensors
         x, upstream = trusted_batch(offsets, indices, values, ctx.shape), _materialized(upstream)
         of_values = of_weight = of_bias = None
@@ -165,7 +165,7 @@ class _WeightGradient(Function):
     @staticmethod
     @never_entered_by_compiler
     def backward(ctx: Any, like_weight: Tensor) -> tuple[Tensor | None, ...]:
-        route = choose_route(like_weight)
+        route = choose_route(like_weight, is_backward=True)
         offsets, indices, values, upstream = ctx.saved_tensors
         x = trusted_batch(offsets, indices, values, ctx.shape)
         like_weight = _materialized(like_weight)
@@ -188,7 +188,7 @@ class _ValuesGradient(Function):
     @staticmethod
     @never_entered_by_compiler
     def backward(ctx: Any, like_values: Tensor) -> tuple[Tensor | None, ...]:
-        route = choose_route(like_values)
+        route = choose_route(like_values, is_backward=True)
         offsets, indices, upstream, weight = ctx.saved_tensors
         x = trusted_batch(offsets, indices, _materialized(like_values), ctx.shape)
         of_upstream = of_weight = None

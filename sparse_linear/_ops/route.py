@@ -16,10 +16,10 @@ class Route(enum.Enum):
     EXPORTED = enum.auto()  # exported.py: standard operators
 
 
-def choose_route(dense: Tensor, sparse_grad: bool = False) -> Route:
+def choose_route(dense: Tensor, sparse_grad: bool = False, is_backward: bool = False) -> Route:
     """`dense` is the weight or, in a backward pass, the upstream gradient."""
     if not is_compiling():
-        is_watched = is_transforming() or is_batched_gradient(dense)
+        is_watched = is_transforming() or (is_backward and is_batched_gradient(dense))
         return Route.REFERENCE if is_watched else Route.NATIVE
     if is_exporting():
         return Route.EXPORTED

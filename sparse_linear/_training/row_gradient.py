@@ -27,18 +27,19 @@ def rows_of(gradient: Tensor) -> RowSparse:
         raise TypeError(f"this gradient must be real floats, but is {gradient.dtype}")
     if gradient.layout != torch.sparse_coo or gradient.sparse_dim() == 0:
         rows = plain(as_matrix(gradient.detach().to_dense()))
-        return RowSparse(torch.arange(len(rows), device=rows.device), rows)
+        return RowSparse(torch.arange(len(rows), device=rows.device)[None], rows)
 
     indices, values, count = coo_indices(gradient), coo_values(gradient), gradient.shape[0]
     row_ids = plain(indices[0])
     if indices.shape[0] == 1 and _is_ascending(row_ids, count):  # is_coalesced() may be wrong
-        return RowSparse(row_ids, plain(as_matrix(values)))
+        return RowSparse(row_ids[None], plain(as_matrix(values)))
     for axis, size in zip(indices, gradient.shape, strict=False):
         check_indices(axis, size, "gradient row")
     if indices.shape[0] > 1:
         row_ids, slots = row_ids.unique(return_inverse=True)
         rows = values.new_zeros((len(row_ids), *gradient.shape[1:]))
-        return RowSparse(row_ids, as_matrix(rows.index_put_((slots, *indices[1:]), values, True)))
+        rows.index_put_((slots, *indices[1:]), values, accumulate=True)
+        return RowSparse(row_ids[None], as_matrix(rows))
 
     check_extent(count, "features")
     offsets = torch.arange(len(row_ids) + 1, device=row_ids.device)

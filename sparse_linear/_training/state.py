@@ -68,7 +68,7 @@ class WeightState:
         """`held` has the tensors that the user can reach."""
         with self._lock:
             self._count_interruption()
-            backlog, touched = self._backlog, gradient.row_ids.shape[0]
+            backlog, touched = self._backlog, gradient.values.shape[0]
             plain = _each(guard.plain_of, held)
             if not (
                 deferral.can_defer(plain, rule)

@@ -69,7 +69,7 @@ class DistributedDataParallel(DataParallelWithSparse):
 
 def _mean_over_ranks(gradient: Tensor, parameter: Tensor, group: Any) -> Tensor:
     """Each rank gathers all the rows and adds them in rank order, so all get the same bits."""
-    row_ids, rows = rows_of(gradient)
+    (row_ids,), rows = rows_of(gradient)
     state = state_of(parameter)
     is_in_step = state is not None and state.is_in_step_with_other_ranks()
     counts, are_in_step = _all_gather(row_ids.new_tensor([len(row_ids), is_in_step]), 2, group).T

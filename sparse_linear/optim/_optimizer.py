@@ -155,9 +155,9 @@ class Optimizer(torch.optim.Optimizer):
                 return None
         rows: RowSparse | DenseGradient
         if is_sparse := gradient.is_sparse:
-            if like.dim() != 2 or gradient.sparse_dim() != 1:
+            if like.dim() != 2:
                 return None
-            rows = RowSparse(coo_indices(gradient)[0], coo_values(gradient))
+            rows = RowSparse(coo_indices(gradient), coo_values(gradient))
         elif group.get("fused") is None and group.get("foreach") is None:
             rows = DenseGradient(None, gradient)
         else:

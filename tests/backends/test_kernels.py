@@ -18,6 +18,7 @@ from support import (
 
 import sparse_linear as sl
 from sparse_linear._backends import backend_for
+from sparse_linear._native import cpu_module
 
 HALVES = [torch.float16, torch.bfloat16]
 
@@ -157,7 +158,7 @@ def test_sparse_gradient_costs_nothing_per_feature(kernel_device, features):
     columns = torch.cat([torch.randint(features, (60,)), torch.tensor([0, features - 1] * 2)])
     x = batch_of([16] * 4, features, columns=columns).to(kernel_device)
     upstream = integers(4, 3, device=kernel_device)
-    touched, rows = backend_for(upstream).sparse_weight_gradient(x, upstream, 1.0)
+    (touched,), rows = backend_for(upstream).sparse_weight_gradient(x, upstream, 1.0)
     distinct, slots = columns.unique(return_inverse=True)
     compact = sl.SparseBatch(x.offsets.cpu(), slots, x.values.cpu(), (4, len(distinct)))
     assert_equal(touched, distinct)
@@ -182,3 +183,14 @@ def test_same_bits_at_every_thread_count(instruction_set, shape, width):
 def test_a_reused_gradient_buffer_starts_from_zero(device):
     for _ in range(3):
         check_every_operation(batch_of([50] * 4, 9000), 16, device)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("width", [1, 20, 70])
+@pytest.mark.parametrize("lengths", [[], [3, 0], [700] * 20], ids=len)
+def test_a_dense_gradient_overwrites_whatever_its_memory_held(lengths, width, threads):
+    x, *_, upstream = arguments = operands(batch_of(lengths, 9001), width, "cpu")
+    out = torch.full((9001, width), torch.nan)
+    parts = (x.offsets, x.indices, x.values)
+    cpu_module.weight_gradient(*parts, 9001, upstream, out, False, 1.0, threads)
+    assert_equal(out, expected(*arguments).of_weight)
