@@ -44,6 +44,8 @@ class Case:
         lengths = [rng.randint(0, longest) for _ in range(self.rows)]
         index_type = rng.choice([torch.int32, torch.int64])
         self.x = batch_of(lengths, self.features, index_type=index_type, dtype=self.dtype)
+        if rng.random() < 0.3:
+            self.x.indices = self.x.indices.sort().values
         self.structure = [self.x.offsets, self.x.indices]
         self.batch = [*self.structure, self.x.values]
         self.threads = rng.randint(1, 3)

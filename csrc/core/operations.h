@@ -63,7 +63,8 @@ struct Update {
 };
 
 // A row with stamp s < steps has missed the steps since, and takes drifts[s]. Each row visited is
-// then stamped `mark`. Indices may repeat; those out of range are passed over.
+// then stamped `mark`. Indices may repeat unless `mark` is above `steps`; those out of range are
+// passed over.
 struct CatchUp {
   WeightAndMoments tensors;
   Array indices;  // with null data, the numbers below its size

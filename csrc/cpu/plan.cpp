@@ -94,6 +94,20 @@ WeightGradientStrategy plan_weight_gradient(const Rows& x, const Matrix& upstrea
   return {sum_bytes <= kNarrowSumBytes ? Summing::kInBuckets : Summing::kTransposed, threads};
 }
 
+bool sums_in_ranges(const Rows& x, const Matrix& upstream, int threads, int64_t cache_bytes) {
+  constexpr int64_t kLeastEntriesInARun = 4;
+  constexpr int64_t kVectorBytes = 32;
+  const int64_t sum_bytes = upstream.width * size_of(sum_type(upstream.type));
+  if (x.nnz() == 0 || sum_bytes == 0 || sum_bytes > kRangeSumBytes) return false;
+  if (threads > 1 && x.nnz() < kLeastEntriesInARun * threads * x.count) return false;
+  // The bitmap must not outweigh the entries, and the sums should stay in the core's cache. About
+  // half of the entries repeat a column.
+  const int64_t padded =
+      upstream.width == 1 ? sum_bytes : ceil_div(sum_bytes, kVectorBytes) * kVectorBytes;
+  const int64_t sums = std::min(x.nnz() / 2, x.features) * padded;
+  return x.features / 64 <= x.nnz() && sums / threads <= cache_bytes;
+}
+
 int plan_bucket_shift(const Rows& x) {
   constexpr int64_t kEntriesInABucket = 1024;
   constexpr int64_t kLeastEntriesInABucket = 16;

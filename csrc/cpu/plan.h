@@ -32,6 +32,8 @@ ForwardStrategy plan_forward(const Rows& x, const Matrix& weight, const Matrix& 
 inline constexpr int64_t kScatterRowBytes = 64;
 // sum_bucket takes rows whose sums need at most this many bytes.
 inline constexpr int64_t kNarrowSumBytes = 128;
+// sum_range takes rows whose sums need at most this many bytes.
+inline constexpr int64_t kRangeSumBytes = 64;
 // A bitmap of one bucket's columns must fit on the stack.
 inline constexpr int kMostBitmapShift = 18;
 
@@ -48,6 +50,9 @@ struct WeightGradientStrategy {
 
 WeightGradientStrategy plan_weight_gradient(const Rows& x, const Matrix& upstream, double alpha,
                                             bool is_dense, const Context& context);
+
+// Whether to try a row-sparse gradient in ranges of columns first. Its sums have the same bits.
+bool sums_in_ranges(const Rows& x, const Matrix& upstream, int threads, int64_t cache_bytes);
 
 // How many low bits of a column stay within its bucket.
 int plan_bucket_shift(const Rows& x);

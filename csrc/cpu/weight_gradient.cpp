@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cpu/buckets.h"
+#include "cpu/column_ranges.h"
 #include "cpu/forward.h"
 #include "cpu/operations.h"
 
@@ -116,6 +117,9 @@ void sparse_weight_gradient(const WeightGradient& op, const AllocateRows& alloca
   const CheckedBatch x(op.x);
   const auto [summing, threads] =
       plan_weight_gradient(x.rows(), op.upstream, op.alpha, false, context);
+  if (sums_in_ranges(x.rows(), op.upstream, threads, context.cache_bytes) &&
+      try_summing_in_ranges(op, x.rows(), allocate, threads))
+    return;
   const Buckets buckets(x.rows(), threads);
   const RowSparse out = allocate(buckets.distinct());
   if (buckets.distinct() == 0) return;

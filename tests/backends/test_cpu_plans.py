@@ -101,6 +101,19 @@ def test_buckets_are_few_and_follow_the_entries(nnz, features):
     assert 1 <= buckets <= min(max(nnz // 16, 1), 1024)
 
 
+def test_ranges_are_for_narrow_sums_that_stay_in_the_cache():
+    def chosen(length=40, features=10**6, width=1, threads=2):
+        offsets = list(range(0, 4096 * length + 1, length))
+        return plans().sums_in_ranges(offsets, features, width, threads, MEGABYTE // 2)
+
+    assert chosen()
+    assert chosen(features=5000, width=16)
+    assert not chosen(features=5000, width=17)
+    assert not chosen(width=16)
+    assert not chosen(features=10**8)
+    assert not chosen(threads=16)
+
+
 def test_a_bitmap_is_used_only_if_small_and_well_filled():
     assert plans().ranks_with_bitmap(18, 128)
     assert not plans().ranks_with_bitmap(18, 127)

@@ -194,3 +194,20 @@ def test_a_dense_gradient_overwrites_whatever_its_memory_held(lengths, width, th
     parts = (x.offsets, x.indices, x.values)
     cpu_module.weight_gradient(*parts, 9001, upstream, out, False, 1.0, threads)
     assert_equal(out, expected(*arguments).of_weight)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("skew", [0, 6])
+def test_sorted_rows_give_the_sparse_gradient_of_unsorted_ones(instruction_set, dtype, skew):
+    """Narrow sums take one strategy where threads can split each row, and another where not."""
+    chance = 0.3 * torch.linspace(1, 0.02, 1001) ** skew
+    dense = torch.randn(230, 1001) * (torch.rand(230, 1001) < chance)
+    x = sl.as_batch(dense.index_fill(0, torch.tensor([0, 7]), 0).to(dtype))
+    rows = (x.offsets[-1] - x.offsets).flip(0)
+    backwards = sl.SparseBatch(rows, x.indices.flip(0), x.values.flip(0), x.shape)[::-1]
+    for width in (1, 2, 3, 5, 8, 9, 16):
+        upstream, gradients = torch.randn(230, width).to(dtype), []
+        for batch, threads in ((backwards, 2), (x, 1), (x, 2), (x, 5)):
+            torch.set_num_threads(threads)
+            gradients.append(backend_for(upstream).sparse_weight_gradient(batch, upstream, 0.3))
+            torch.testing.assert_close(gradients[-1], gradients[0], rtol=0, atol=0)

@@ -62,6 +62,11 @@ PYBIND11_MODULE(_cpu_plans, module) {
   module.def("bucket_shift", [](int32_t nnz, int64_t features) {
     return plan_bucket_shift(rows_of({0, nnz}, features));
   });
+  module.def("sums_in_ranges", [](const std::vector<int32_t>& offsets, int64_t features,
+                                  int64_t width, int threads, int64_t cache_bytes) {
+    const Rows x = rows_of(offsets, features);
+    return sums_in_ranges(x, {nullptr, Type::kFloat32, x.count, width}, threads, cache_bytes);
+  });
   module.def("ranks_with_bitmap", ranks_with_bitmap);
 
   const auto bytes = [](auto zero) { return sizeof(zero); };

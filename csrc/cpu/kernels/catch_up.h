@@ -25,6 +25,15 @@ SL_FLATTEN void catch_up_typed(const CatchUp op, Range entries) {
     });
   };
   const auto stamp_of = [&](int64_t row) { return std::atomic_ref<int32_t>(op.stamps[row]); };
+  // A flush's rows are distinct and so are a step's, which marks them one ahead. No other thread
+  // wants those, and a locked swap would be most of the work.
+  const bool are_distinct = op.indices.data == nullptr || op.mark > op.steps;
+  const auto claim = [&](int64_t row) {
+    if (!are_distinct) return stamp_of(row).exchange(op.mark, std::memory_order_relaxed);
+    const int32_t stamp = stamp_of(row).load(std::memory_order_relaxed);
+    stamp_of(row).store(op.mark, std::memory_order_relaxed);
+    return stamp;
+  };
   for (int64_t k = entries.begin; k < entries.end;) {
     int64_t rows[kChunk];
     int32_t stamps[kChunk];
@@ -42,7 +51,7 @@ SL_FLATTEN void catch_up_typed(const CatchUp op, Range entries) {
     int64_t count = 0;
     for (int64_t i = 0; i < stale; ++i) {
       rows[count] = rows[i];
-      stamps[count] = stamp_of(rows[i]).exchange(op.mark, std::memory_order_relaxed);
+      stamps[count] = claim(rows[i]);
       count += static_cast<int64_t>(in_range(stamps[count], op.steps));
     }
     for (int64_t i = 0; i < count; ++i) {

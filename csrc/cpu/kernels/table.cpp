@@ -6,6 +6,7 @@
 #include "cpu/kernels/forward.h"
 #include "cpu/kernels/scatter.h"
 #include "cpu/kernels/sum_bucket.h"
+#include "cpu/kernels/sum_in_ranges.h"
 #include "cpu/kernels/sum_rows.h"
 #include "cpu/kernels/update.h"
 #include "cpu/kernels/validate.h"
@@ -24,6 +25,8 @@ extern constinit const Kernels table{
     .move_to_buckets = move_to_buckets,
     .rank = rank,
     .sum_bucket = sum_bucket,
+    .mark_range = mark_range,
+    .sum_range = sum_range,
     .update = update,
     .catch_up = catch_up,
 };

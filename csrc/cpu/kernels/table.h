@@ -79,6 +79,25 @@ struct BucketSums {
   void* scratch;  // kNarrowSumBytes for each column
 };
 
+// One thread's columns.
+struct ColumnRange {
+  Rows x;
+  Range columns;
+  bool is_first;
+  bool is_last;
+  Range* runs;            // its entries in each row
+  uint64_t* marks;        // a bit for each of its columns
+  int32_t* marks_before;  // in earlier words
+};
+
+struct RangeSums {
+  Matrix upstream;
+  double alpha;
+  RowSparse out;
+  Range slots;    // the rows of `out` that are this thread's
+  void* scratch;  // kRangeSumBytes for each
+};
+
 struct Kernels {
   bool (*copy_offsets)(const Array& offsets, int64_t nnz, int32_t* copy);
   bool (*indices_in_range)(const Array& indices, Range entries, int64_t features);
@@ -90,6 +109,8 @@ struct Kernels {
   bool (*move_to_buckets)(const Distribution& plan, Range entries);
   int64_t (*rank)(const Bucket& bucket, int shift);
   void (*sum_bucket)(const BucketSums& plan, const Bucket& bucket);
+  int64_t (*mark_range)(const ColumnRange& own);
+  bool (*sum_range)(const ColumnRange& own, const RangeSums& plan);
   void (*update)(const Update& op, Range part);
   void (*catch_up)(const CatchUp& op, Range entries);
 };

@@ -1,0 +1,70 @@
+#include "cpu/column_ranges.h"
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+#include <vector>
+
+#include "core/arithmetic.h"
+#include "cpu/base/parallel.h"
+#include "cpu/kernels/table.h"
+
+namespace sl::cpu {
+namespace {
+
+// Where each thread's columns start, in whole words of a bitmap, and where the last one's end. A
+// sample evens out their entries, since a vocabulary often has its common words first.
+std::vector<int64_t> first_words(const Rows& x, int threads) {
+  std::vector<int64_t> starts(threads + 1);
+  starts.back() = ceil_div(x.features, 64);
+  if (threads == 1) return starts;
+  std::array<int64_t, 256> sample{};
+  with_index_type(x.indices.type, [&]<class Index>(Index) {
+    constexpr uint64_t kScatter = 2654435761;  // a stride could keep to one field of each row
+    for (size_t i = 0; i < sample.size(); ++i)
+      sample[i] = read_once(x.indices.as<Index>()[i * kScatter % x.nnz()]);
+  });
+  std::ranges::sort(sample);
+  for (int part = 1; part < threads; ++part)
+    starts[part] = std::clamp<int64_t>(sample[sample.size() * part / threads], 0, x.features) / 64;
+  return starts;
+}
+
+}  // namespace
+
+bool try_summing_in_ranges(const WeightGradient& op, const Rows& x, const AllocateRows& allocate,
+                           int threads) {
+  const std::vector<int64_t> words = first_words(x, threads);
+  const Scratch<Range> runs(threads * x.count);
+  const Scratch<uint64_t> marks(words.back());
+  const Scratch<int32_t> marks_before(words.back());
+  const auto range_of = [&](int64_t part) {
+    return ColumnRange{.x = x,
+                       .columns = {words[part] * 64, std::min(words[part + 1] * 64, x.features)},
+                       .is_first = part == 0,
+                       .is_last = part == threads - 1,
+                       .runs = runs.data() + part * x.count,
+                       .marks = marks.data() + words[part],
+                       .marks_before = marks_before.data() + words[part]};
+  };
+
+  std::vector<int64_t> slots(threads + 1);
+  const auto mark = [&](int64_t part) {
+    slots[part + 1] = kernels().mark_range(range_of(part));
+    return slots[part + 1] >= 0;
+  };
+  if (!parallel_all(threads, threads, mark)) return false;
+  std::partial_sum(slots.begin(), slots.end(), slots.begin());
+
+  const RowSparse out = allocate(slots.back());
+  const Scratch<std::byte> sums(slots.back() * kRangeSumBytes);
+  const auto add = [&](int64_t part) {
+    const Range own{slots[part], slots[part + 1]};
+    return kernels().sum_range(range_of(part), {op.upstream, op.alpha, out, own,
+                                                sums.data() + own.begin * kRangeSumBytes});
+  };
+  if (!parallel_all(threads, threads, add)) throw MalformedBatch();
+  return true;
+}
+
+}  // namespace sl::cpu

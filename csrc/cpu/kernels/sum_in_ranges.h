@@ -1,0 +1,126 @@
+// The row-sparse gradient of a narrow layer, with no entry moved. A thread owns a range of columns,
+// which in a sorted row is one run of entries. It marks its columns in a bitmap, and then adds each
+// entry to the sum whose number is the count of marks before its column.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "cpu/kernels/table.h"
+#include "cpu/kernels/vector.h"
+
+namespace sl::cpu::SL_ISA {
+
+// A binary search without branches. Whatever the order, it gives a position in [begin, end].
+template <class Index>
+SL_INLINE int64_t first_entry_from(const Index* indices, Range entries, int64_t column) {
+  if (entries.size() == 0) return entries.begin;
+  int64_t first = entries.begin;
+  for (int64_t size = entries.size(); size > 1; size -= size / 2)
+    first += indices[first + size / 2 - 1] < column ? size / 2 : 0;
+  return first + static_cast<int64_t>(indices[first] < column);
+}
+
+template <class Index>
+int64_t mark_range_typed(const ColumnRange own) {
+  const Rows& x = own.x;
+  const auto* indices = x.indices.as<Index>();
+  const int64_t words = ceil_div(own.columns.size(), 64);
+  std::fill_n(own.marks, words, 0);
+  for (int64_t row = 0; row < x.count; ++row) {
+    const Range all{x.offsets[row], x.offsets[row + 1]};
+    const auto [low, high] = own.columns;
+    own.runs[row] = {own.is_first ? all.begin : first_entry_from(indices, all, low),
+                     own.is_last ? all.end : first_entry_from(indices, all, high)};
+  }
+  for (int64_t row = 0; row < x.count; ++row) {
+    const Range run = own.runs[row];
+    if (run.size() < 0) return -1;
+    for (int64_t k = run.begin; k < run.end; ++k) {
+      const uint64_t bit = static_cast<uint64_t>(read_once(indices[k])) - own.columns.begin;
+      if (bit >= static_cast<uint64_t>(own.columns.size())) [[unlikely]]
+        return -1;
+      own.marks[bit / 64] |= uint64_t{1} << (bit % 64);
+    }
+  }
+  int32_t count = 0;
+  for (int64_t word = 0; word < words; ++word) {
+    own.marks_before[word] = count;
+    count += std::popcount(own.marks[word]);
+  }
+  return count;
+}
+
+// Returns the number of distinct columns, or -1 if a run has another thread's column or a bad one.
+inline int64_t mark_range(const ColumnRange& own) {
+  return with_index_type(own.x.indices.type,
+                         [&]<class Index>(Index) { return mark_range_typed<Index>(own); });
+}
+
+// Into adjacent rows. A whole vector may run into later rows, which are written after it.
+template <class T, class Shape>
+SL_INLINE void write_sums(const typename Shape::Sums* sums, int64_t count, double alpha, Shape tile,
+                          T* out, int64_t width) {
+  const auto scale = Shape::spread(static_cast<Sum<T>>(alpha));
+  int64_t slot = 0;
+  if constexpr (!std::is_same_v<Shape, ScalarTile<T>>) {
+    for (; slot * width + Shape::kSize * kLanes<T> <= count * width; ++slot) {
+      SL_UNROLL
+      for (int i = 0; i < Shape::kSize; ++i)
+        store(out + slot * width + i * kLanes<T>, scale * sums[slot].v[i]);
+    }
+  }
+  for (; slot < count; ++slot) {
+    SL_UNROLL
+    for (int i = 0; i < Shape::kSize; ++i)
+      tile.write(out + slot * width, i, scale * sums[slot].v[i]);
+  }
+}
+
+template <class T, class Index, class Shape>
+bool sum_range_typed(const ColumnRange own, const RangeSums plan, Shape tile) {
+  using Sums = typename Shape::Sums;
+  const auto* indices = own.x.indices.as<Index>();
+  const T* values = own.x.values.as<T>();
+  auto* sums = static_cast<Sums*>(plan.scratch);
+  auto* row_ids = plan.out.row_ids.as<int64_t>() + plan.slots.begin;
+  std::memset(plan.scratch, 0, plan.slots.size() * sizeof(Sums));
+  std::fill_n(row_ids, plan.slots.size(), 0);  // in case a column has left the batch since
+  for (int64_t row = 0; row < own.x.count; ++row) {
+    Sums upstream;
+    SL_UNROLL
+    for (int i = 0; i < Shape::kSize; ++i) upstream.v[i] = tile.read(plan.upstream.row<T>(row), i);
+    for (int64_t k = own.runs[row].begin, end = own.runs[row].end; k < end; ++k) {
+      const int64_t column = read_once(indices[k]);
+      const uint64_t bit = static_cast<uint64_t>(column) - own.columns.begin;
+      if (bit >= static_cast<uint64_t>(own.columns.size())) [[unlikely]]
+        return false;
+      const uint64_t up_to_its_mark = own.marks[bit / 64] << (~bit % 64);
+      if (up_to_its_mark >> 63 == 0) [[unlikely]]
+        return false;
+      const int64_t slot = own.marks_before[bit / 64] + std::popcount(up_to_its_mark) - 1;
+      row_ids[slot] = column;
+      const auto value = Shape::spread(widen(values[k]));
+      SL_UNROLL
+      for (int i = 0; i < Shape::kSize; ++i)
+        sums[slot].v[i] = multiply_add(value, upstream.v[i], sums[slot].v[i]);
+    }
+  }
+  write_sums<T>(sums, plan.slots.size(), plan.alpha, tile, plan.out.values.row<T>(plan.slots.begin),
+                plan.out.values.width);
+  return true;
+}
+
+inline bool sum_range(const ColumnRange& own, const RangeSums& plan) {
+  return with_real_type(plan.upstream.type, [&]<class T>(T) {
+    return with_index_type(own.x.indices.type, [&]<class Index>(Index) {
+      constexpr int kMostVectors = kRangeSumBytes / sizeof(Vector<T>);
+      return with_tile<T, kMostVectors>(plan.upstream.width, [&](auto tile) {
+        return sum_range_typed<T, Index>(own, plan, tile);
+      });
+    });
+  });
+}
+
+}  // namespace sl::cpu::SL_ISA
