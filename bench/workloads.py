@@ -34,6 +34,9 @@ SHAPES = {
     "chess": Shape(4096, 22_528, 30, 512, 0.6),
     "tags": Shape(512, 500_000, 100, 256, 1.0, ragged=True),
     "serve": Shape(1, 100_000, 100, 128, 1.0, ragged=True),
+    "atac": Shape(128, 120_000, 2500, 96, 0.5, ragged=True),
+    "hashed": Shape(2048, 2**21, 24, 5, 1.1),
+    "uniform": Shape(700, 300_000, 60, 40, 0.0, ragged=True),
 }
 
 
@@ -71,14 +74,14 @@ def synthetic(name: str, shape: Shape, count: int) -> Workload:
     offsets = np.append(0, lengths.cumsum())
     x = sp.csr_array((values, columns, offsets), shape=(len(lengths), shape.features))
     starts = range(0, len(lengths), shape.rows)
-    return Workload(name, [_canonical(x[i : i + shape.rows]) for i in starts], shape.width)
+    return Workload(name, [canonical(x[i : i + shape.rows]) for i in starts], shape.width)
 
 
 def read(path: Path) -> sp.csr_array:
     from data_files import DataError, read_matrix  # needs scikit-learn
 
     try:
-        return _canonical(read_matrix(path)[0])
+        return canonical(read_matrix(path)[0])
     except DataError as error:
         sys.exit(f"error: {error}")
 
@@ -87,10 +90,10 @@ def from_file(path: Path, rows: int, width: int, count: int) -> Workload:
     x = read(path)
     random = np.random.default_rng(0)
     samples = (random.permutation(x.shape[0])[:rows] for _ in range(count))
-    return Workload(path.name, [_canonical(x[sample]) for sample in samples], width)
+    return Workload(path.name, [canonical(x[sample]) for sample in samples], width)
 
 
-def _canonical(x: sp.csr_array) -> sp.csr_array:
+def canonical(x: sp.csr_array) -> sp.csr_array:
     """Sorted, without repeats and with int32 indices: the form that suits PyTorch's own kernels."""
     x.sum_duplicates()
     x.indices, x.indptr = x.indices.astype(np.int32), x.indptr.astype(np.int32)
