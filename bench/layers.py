@@ -28,6 +28,9 @@ class Contender(nn.Module):
     def in_by_out(self, like_weight: Tensor) -> Tensor:
         return like_weight
 
+    def trained_weight(self) -> Tensor:
+        return self.in_by_out(self.weight)
+
     def parts(self, x: sp.csr_array) -> list[Tensor]:
         offsets, indices, values = map(torch.from_numpy, (x.indptr, x.indices, x.data))
         return [offsets.to(self.bias.device), indices.to(self.bias.device), values.to(self.bias)]
@@ -120,6 +123,9 @@ class FusedTable(EmbeddingBag):
             [(*weight.shape, *place)], optimizer=tables.OptimType.EXACT_ADAGRAD, eps=eps
         )
         self.table.split_embedding_weights()[0].copy_(weight)
+
+    def trained_weight(self) -> Tensor:
+        return self.table.split_embedding_weights()[0]
 
     @staticmethod
     def can_hold(weight: Tensor) -> bool:

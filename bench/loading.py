@@ -94,16 +94,17 @@ def main() -> None:
         for name in names:
             check(name, matrix)
         tasks = {name: task_of(name, matrix) for name in names}
-        for name, seconds in (times := measure.race(tasks, [None], options.seconds, cpu)).items():
+        for name, timing in report.timings(
+            measure.race(tasks, [None], options.seconds, cpu), OURS
+        ).items():
             peak = measure.peak_bytes(partial(task_of, name, matrix), None, cpu)
-            results.append({"loader": name, "rows": rows, "seconds": seconds, "peak_bytes": peak})
-            results[-1]["ratio"] = seconds / times[OURS]
+            results.append({"loader": name, "rows": rows, "peak_bytes": peak} | timing)
 
-    lines = [["", "rows", "ms an epoch", "ms a batch", "peak MB", "time / ours"]]
+    lines = [["", "rows", "ms an epoch", "ms a batch", "peak MB", report.RATIO_HEADING]]
     for r in results:
         times = (f"{r['seconds'] * 1e3:.1f}", f"{r['seconds'] * 1e3 / -(-r['rows'] // BATCH):.3f}")
         peak = report.megabytes(r["peak_bytes"])
-        lines.append([r["loader"], f"{r['rows']:,}", *times, peak, f"{r['ratio']:.2f}"])
+        lines.append([r["loader"], f"{r['rows']:,}", *times, peak, report.ratio_cell(r)])
     report.print_table(lines)
     report.print_machine(cpu)
     report.save({"epochs": results}, options)

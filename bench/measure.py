@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ import torch
 from torch import Tensor
 
 ROUNDS = 5
-SIXTEEN_BIT_TOLERANCE = 0.25  # admits the peers that round after every addition
+
+Rounds = dict[str, list[float]]  # each contender's seconds in each round that it ran
 
 
 class WrongAnswerError(RuntimeError):
@@ -27,11 +29,15 @@ class WrongAnswerError(RuntimeError):
 
 def require_close(what: str, got: Tensor, want: np.ndarray, tolerance: float = 1e-3) -> None:
     """Compares each element, so that one wrong row or a NaN cannot hide in an average."""
+    if got.shape != want.shape:
+        raise WrongAnswerError(f"{what} is wrong: its shape is {tuple(got.shape)}")
+    error, size = np.abs(got.detach().float().cpu().numpy() - want), np.abs(want)
+    allowed = tolerance * (size + size.max(initial=0) / 100)
     if got.element_size() == 2:
-        tolerance = SIXTEEN_BIT_TOLERANCE
-    error = np.abs(got.detach().float().cpu().numpy() - want)
-    allowed = tolerance * (np.abs(want) + np.abs(want).max(initial=0) / 100)
-    if got.shape != want.shape or not (error <= allowed).all():
+        # Two roundings, of half an eps each: of the sum, and again after the bias. The bias may
+        # cancel the sum, so they are taken of the row's largest element.
+        allowed += torch.finfo(got.dtype).eps * size.max(-1, keepdims=True, initial=0)
+    if not (error <= allowed).all():
         raise WrongAnswerError(f"{what} is wrong: off by up to {error.max():.3g}")
 
 
@@ -56,25 +62,37 @@ def seconds_of(call: Callable[[Any], object], argument: Any, device: torch.devic
     return time.perf_counter() - began
 
 
+def in_turns(timers: dict[str, Callable[[], float]], count: int = ROUNDS) -> Rounds:
+    """Each timer gives its seconds once a round, so that all share any noise."""
+    rounds = {name: [timer()] for name, timer in timers.items()}
+    for _ in range(count - 1):
+        for name, timer in timers.items():
+            # The others are out of the running, and slow to measure.
+            if min(rounds[name]) <= 5 * min(best(rounds).values()):
+                rounds[name].append(timer())
+    return rounds
+
+
+def best(rounds: Rounds) -> dict[str, float]:
+    return {name: min(seconds) for name, seconds in rounds.items()}
+
+
 def race(
     tasks: dict[str, Task], batches: Sequence[Any], seconds: float, device: torch.device
-) -> dict[str, float]:
-    """Seconds a call: the best of several medians, taken in turns so that all share any noise."""
+) -> Rounds:
+    """The median seconds of a call, in each round."""
     rotation = itertools.cycle(batches)
-    best = dict.fromkeys(tasks, float("inf"))
-    for turn in range(ROUNDS):
-        for name, task in tasks.items():
-            if turn > 0 and best[name] > 5 * min(best.values()):
-                continue  # out of the running, and slow to measure
-            if task.finish is not None:
-                best[name] = min(best[name], _mean_of_a_whole_run(task, batches, device))
-                continue
-            times: list[float] = []
-            deadline = time.perf_counter() + seconds / ROUNDS
-            while len(times) < 3 or time.perf_counter() < deadline:
-                times.append(seconds_of(task.run, task.prepare(next(rotation)), device))
-            best[name] = min(best[name], statistics.median(times))
-    return best
+
+    def one_round(task: Task) -> float:
+        if task.finish is not None:
+            return _mean_of_a_whole_run(task, batches, device)
+        times: list[float] = []
+        deadline = time.perf_counter() + seconds / ROUNDS
+        while len(times) < 3 or time.perf_counter() < deadline:
+            times.append(seconds_of(task.run, task.prepare(next(rotation)), device))
+        return statistics.median(times)
+
+    return in_turns({name: partial(one_round, task) for name, task in tasks.items()})
 
 
 def _mean_of_a_whole_run(task: Task, batches: Sequence[Any], device: torch.device) -> float:

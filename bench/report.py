@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from measure import Rounds
 from workloads import positive
 
 import sparse_linear as sl
@@ -20,6 +21,8 @@ from sparse_linear._backends.reference import REFERENCE
 from sparse_linear._native import cpu_module
 
 Row = dict[str, Any]
+
+RATIO_HEADING = "time / ours (least-greatest)"
 
 
 def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
@@ -78,30 +81,48 @@ def print_table(lines: list[list[str]]) -> None:
         print(name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ")
 
 
-def ranked(about: Row, seconds: dict[str, float], peaks: dict[str, int | None], ours: str) -> Row:
-    """One race. A ratio is a contender's time over ours, so above 1 is our win."""
-    contenders = {
-        name: {
-            "seconds": time,
-            "rows_per_second": about["rows"] / time,
-            "peak_bytes": peaks.get(name),
-            "ratio": time / seconds[ours],
+def timings(rounds: Rounds, ours: str) -> dict[str, Row]:
+    """A ratio is a contender's best time over ours, so above 1 is our win.
+
+    Its spread is the least and the greatest of the ratios within a round, or None after one round.
+    """
+    results = {}
+    for name, seconds in rounds.items():
+        ratios = [theirs / our for theirs, our in zip(seconds, rounds[ours], strict=False)]
+        results[name] = {
+            "seconds": min(seconds),
+            "seconds_by_round": seconds,
+            "ratio": min(seconds) / min(rounds[ours]),
+            "spread": [min(ratios), max(ratios)] if len(ratios) > 1 and name != ours else None,
         }
-        for name, time in seconds.items()
+    return results
+
+
+def ratio_cell(timing: Row) -> str:
+    spread = " ({:.2f}-{:.2f})".format(*timing["spread"]) if timing["spread"] else ""
+    return f"{timing['ratio']:.2f}{spread}"
+
+
+def ranked(about: Row, rounds: Rounds, peaks: dict[str, int | None], ours: str) -> Row:
+    """One race, with the ratio and the spread of its fastest peer."""
+    contenders = {
+        name: timing
+        | {"rows_per_second": about["rows"] / timing["seconds"], "peak_bytes": peaks.get(name)}
+        for name, timing in timings(rounds, ours).items()
     }
-    peer = min(seconds.keys() - {ours}, key=seconds.__getitem__)
-    ratio = contenders[peer]["ratio"]
-    return about | {"contenders": contenders, "fastest_peer": peer, "ratio": ratio}
+    peer = min(rounds.keys() - {ours}, key=lambda name: contenders[name]["seconds"])
+    outcome = {key: contenders[peer][key] for key in ("ratio", "spread")}
+    return about | {"contenders": contenders, "fastest_peer": peer} | outcome
 
 
 def print_race(race: Row) -> None:
     title = "{workload}, {mode}: {rows:,} x {features:,} with {nnz:,} entries, {width} outputs"
     print("\n" + title.format(**race))
-    lines = [["", "ms", "rows/s", "peak MB", "time / ours"]]
+    lines = [["", "ms", "rows/s", "peak MB", RATIO_HEADING]]
     for name, result in race["contenders"].items():
         peak = megabytes(result["peak_bytes"])
         speed = [f"{result['seconds'] * 1e3:.3f}", f"{result['rows_per_second']:,.0f}"]
-        lines.append([name, *speed, peak, f"{result['ratio']:.2f}"])
+        lines.append([name, *speed, peak, ratio_cell(result)])
     print_table(lines)
     sys.stdout.flush()
 
@@ -114,17 +135,16 @@ def run_races(of_each_workload: Iterable[list[Row]], options: argparse.Namespace
         races += more
         save({"races": races}, options)  # in case a later one is interrupted
     modes = list(dict.fromkeys(race["mode"] for race in races))
-    ratios: dict[str, dict[str, float]] = {}
+    ratios: dict[str, dict[str, str]] = {}
     for race in races:
-        ratios.setdefault(race["workload"], {})[race["mode"]] = race["ratio"]
+        ratios.setdefault(race["workload"], {})[race["mode"]] = ratio_cell(race)
     means = {
         mode: statistics.geometric_mean(r["ratio"] for r in races if r["mode"] == mode)
         for mode in modes
     }
-    print("\nThe fastest peer's time over ours")
-    rows = (ratios | {"geometric mean": means}).items()
-    cells = ([name, *(f"{r[m]:.2f}" if m in r else "-" for m in modes)] for name, r in rows)
-    print_table([["", *modes], *cells])
+    print("\nThe fastest peer's time over ours (least-greatest over rounds)")
+    cells = ([name, *(by_mode.get(m, "-") for m in modes)] for name, by_mode in ratios.items())
+    print_table([["", *modes], *cells, ["geometric mean", *(f"{means[m]:.2f}" for m in modes)]])
     save({"races": races, "geometric_means": means}, options)
     print_machine(options.device)
 

@@ -1,7 +1,7 @@
 """Times forward and forward+backward beside stock PyTorch, after checking every answer.
 
-Each contender gets its input already converted. Dense ones sit out when a batch would pass 512 MB
-(8 GB on a GPU). Run it on an idle machine.
+Each contender gets its input already converted, from a fresh copy of the batch. Dense ones sit out
+when a batch would pass 512 MB (8 GB on a GPU). Run it on an idle machine.
 """
 
 import fair_start  # noqa: F401
@@ -9,6 +9,7 @@ import fair_start  # noqa: F401
 # isort: split
 import argparse
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -40,48 +41,63 @@ def new_task(name: str, mode: str, sizes: tuple[int, int, int], device: torch.de
     return task_of(layer, mode, ones(rows, width))
 
 
-def checked_layers(load: Workload, upstream: Tensor, names: Iterable[str]) -> dict[str, Contender]:
+def on_fresh_copies(task: Task) -> Task:
+    """Our conversion reads the batch to validate it. A copy leaves it in the cache for everyone."""
+    return replace(task, prepare=lambda x: task.prepare(x.copy()))
+
+
+def checked_layers(
+    load: Workload, upstream: Tensor, names: Iterable[str]
+) -> dict[str, dict[str, Contender]]:
+    """For each mode, those that pass. A peer with a wrong gradient still races forward."""
     weight, bias = (torch.randn(*rows, load.width).to(load.dtype) for rows in ([load.features], []))
-    x, gradient = load.batches[0], upstream.float().cpu().numpy()
+    x, gradient = load.batches[0].copy(), upstream.float().cpu().numpy()
+    x.data = torch.from_numpy(x.data).to(load.dtype).float().numpy()  # as the contenders see it
     product, of_weight = x @ weight.float().numpy() + bias.float().numpy(), x.T @ gradient
 
-    def check(layer: Contender) -> Contender:
+    def check_backward(layer: Contender) -> None:
         out = layer(layer.convert(x))
         got = torch.autograd.grad(out, (layer.weight, layer.bias), upstream)
         require_close("its product", out, product)
         require_close("its weight gradient", layer.in_by_out(got[0]), of_weight)
         require_close("its bias gradient", got[1], gradient.sum(0, dtype=np.float64))
-        with torch.no_grad():
-            require_close("its product without gradients", layer(layer.convert(x)), product)
-        return layer
 
-    layers = {}
+    forward, backward = {}, {}
     for name in names:
         kind = CONTENDERS[name]
-        if can_run(kind, load.rows, load.features, upstream.device):
-            with report.leaving_out_on_failure(name, OURS):
-                layers[name] = check(kind(weight, bias).to(upstream.device))
-    return layers
+        if not can_run(kind, load.rows, load.features, upstream.device):
+            continue
+        with report.leaving_out_on_failure(name, OURS), torch.no_grad():
+            layer = kind(weight, bias).to(upstream.device)
+            require_close("its product without gradients", layer(layer.convert(x)), product)
+            forward[name] = layer
+        if name in forward:
+            with report.leaving_out_on_failure(f"{name} with backward", f"{OURS} with backward"):
+                check_backward(forward[name])
+                backward[name] = forward[name]
+    return dict(zip(MODES, (forward, backward), strict=True))
 
 
 def races(
     load: Workload, options: argparse.Namespace, names: Iterable[str] = CONTENDERS, *, weigh: bool
 ) -> list[report.Row]:
-    """One for each mode. With `weigh`, they also measure peak memory."""
+    """One for each mode that has a peer. With `weigh`, they also measure peak memory."""
     torch.manual_seed(0)
     device, sizes = options.device, (load.rows, load.features, load.width)
     upstream = torch.randn(load.rows, load.width, device=device).to(load.dtype)
     report.progress(f"{load.name}: checking answers")
-    layers = checked_layers(load, upstream, names)
     results = []
-    for mode in MODES:
+    for mode, layers in checked_layers(load, upstream, names).items():
+        if len(layers) == 1:
+            print(f"{load.name}, {mode} is left out: no peer passed its check")
+            continue
         report.progress(f"{load.name}: timing {mode}")
-        tasks = {name: task_of(layer, mode, upstream) for name, layer in layers.items()}
+        tasks = {n: on_fresh_copies(task_of(layer, mode, upstream)) for n, layer in layers.items()}
         with torch.set_grad_enabled(mode != "forward"):
-            seconds = measure.race(tasks, load.batches, options.seconds, device)
+            rounds = measure.race(tasks, load.batches, options.seconds, device)
         makers = {name: partial(new_task, name, mode, sizes, device) for name in layers if weigh}
         peaks = {n: measure.peak_bytes(make, load.batches[0], device) for n, make in makers.items()}
-        results.append(report.ranked(load.describe() | {"mode": mode}, seconds, peaks, OURS))
+        results.append(report.ranked(load.describe() | {"mode": mode}, rounds, peaks, OURS))
     return results
 
 
