@@ -75,14 +75,28 @@ def plot(runs: list[Run], path: Path) -> None:
     figure.savefig(path)
 
 
+def tf_idf(corpus: text_data.Corpus) -> sp.csr_array:
+    weighting = TfidfTransformer(sublinear_tf=True).fit(corpus.counts[corpus.train])
+    return sp.csr_array(weighting.transform(corpus.counts), dtype=np.float32)
+
+
+def new_model(features: int, hidden: int, classes: int, dropout: float) -> nn.Sequential:
+    return nn.Sequential(
+        sl.SparseLinear(features, hidden, sparse_grad=True),  # was nn.Linear
+        nn.ReLU(),
+        nn.Dropout(dropout),
+        nn.Linear(hidden, classes),
+    )
+
+
+def shuffled_batches(rows: np.ndarray, batch_size: int, epochs: int) -> list[np.ndarray]:
+    shuffle, cuts = np.random.default_rng(0).permutation, range(batch_size, len(rows), batch_size)
+    return [batch for _ in range(epochs) for batch in np.split(shuffle(rows), cuts)]
+
+
 def compare(corpus: text_data.Corpus, options: argparse.Namespace) -> None:
     torch.manual_seed(0)
-    x = (
-        TfidfTransformer(sublinear_tf=True)
-        .fit(corpus.counts[corpus.train])
-        .transform(corpus.counts)
-    )
-    x = sp.csr_array(x, dtype=np.float32)
+    x = tf_idf(corpus)
     labels = torch.as_tensor(corpus.labels, dtype=torch.int64, device=options.device)
     features, classes = x.shape[1], int(labels.max()) + 1
     print(f"{x.shape[0]:,} rows, {features:,} features, {classes} labels, on {options.device}")
@@ -93,17 +107,9 @@ def compare(corpus: text_data.Corpus, options: argparse.Namespace) -> None:
     def fetch_dense(rows: np.ndarray) -> tuple[Tensor, Tensor]:
         return torch.as_tensor(x[rows].toarray(), device=options.device), labels[rows]
 
-    model = nn.Sequential(
-        sl.SparseLinear(features, options.hidden, sparse_grad=True),  # was nn.Linear
-        nn.ReLU(),
-        nn.Dropout(options.dropout),
-        nn.Linear(options.hidden, classes),
-    ).to(options.device)
+    model = new_model(features, options.hidden, classes, options.dropout).to(options.device)
     dense_model = nn.Sequential(model[0].to_linear(), *copy.deepcopy(model[1:]))
-
-    shuffle = np.random.default_rng(0).permutation
-    cuts = range(options.batch_size, len(corpus.train), options.batch_size)
-    batches = [b for _ in range(options.epochs) for b in np.split(shuffle(corpus.train), cuts)]
+    batches = shuffled_batches(corpus.train, options.batch_size, options.epochs)
 
     optimizer = sl.optim.AdamW(model.parameters(), options.lr, updates="deferred")  # was torch's
     ours = train(model, optimizer, batches, fetch)
@@ -116,7 +122,7 @@ def compare(corpus: text_data.Corpus, options: argparse.Namespace) -> None:
             plot([ours], options.plot)
         return
 
-    optimizer = torch.optim.AdamW(dense_model.parameters(), options.lr)
+    optimizer = torch.optim.AdamW(dense_model.parameters(), options.lr, fused=True)
     batches = batches if options.plot else batches[:DENSE_STEPS]
     dense = train(dense_model, optimizer, batches, fetch_dense)
     print(f"a step with nn.Linear: {statistics.median(dense.seconds) * 1e3:.1f} ms")
