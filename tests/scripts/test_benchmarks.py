@@ -84,7 +84,9 @@ def test_density_and_its_chart(run, script):
 
 def test_a_loss_points_left_in_a_chart(script):
     about = {"workload": "w", "mode": "forward", "rows": 1}
-    race = script("report").ranked(about, {"us": 2.0, "peer": 1.0, "nn.Linear": 8.0}, {}, "us")
+    race = script("report").ranked(
+        about, {"us": [2.0], "peer": [1.0], "nn.Linear": [8.0]}, {}, "us"
+    )
     results = {"machine": script("report").machine(torch.device("cpu")), "races": [race]}
     (axes,) = script("charts").figure_of(results).axes
     assert [(bar.get_x(), bar.get_width()) for bar in axes.patches] == [(1, -0.5), (1, 3)]
@@ -119,3 +121,59 @@ def test_soak_fails_on_growth(run, script, monkeypatch):
     monkeypatch.setattr(script("soak"), "megabytes_in_use", lambda _: next(megabytes))
     with pytest.raises(SystemExit, match="memory grew by 9"):
         run("soak", "--steps=20")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sixteen_bit_answers_may_be_rounded_and_no_more(script, dtype):
+    want = np.linspace(1, 2, 100).reshape(10, 10)
+    script("measure").require_close("it", torch.tensor(want).to(dtype), want)
+    with pytest.raises(RuntimeError, match="is wrong"):
+        script("measure").require_close("it", torch.tensor(want * 1.03).to(dtype), want)
+
+
+def test_a_spread_pairs_the_times_of_each_round(script):
+    rounds = {"us": [1.0, 2.0, 4.0], "peer": [3.0, 2.0, 8.0], "slow": [9.0]}
+    race = script("report").ranked({"rows": 1}, rounds, {}, "us")
+    assert script("report").ratio_cell(race) == "2.00 (1.00-3.00)"
+    assert race["contenders"]["peer"]["seconds_by_round"] == rounds["peer"]
+    assert race["contenders"]["slow"]["spread"] is None
+
+
+@pytest.mark.parametrize("features", [20, 5000])  # one for each way to find distinct columns
+@pytest.mark.parametrize("width", [3, 4])
+@pytest.mark.parametrize(("optimizer", "rule"), [("Adam", "SparseAdam"), ("Adagrad", "Adagrad")])
+def test_compacted_steps_match_torch(script, features, width, optimizer, rule):
+    shape = script("workloads").Shape(8, features, 5, width, skew=1.0)
+    batches = script("workloads").synthetic("", shape, 3).batches
+    start = (torch.randn(features, width) / 100, torch.zeros(width), torch.randn(8, width))
+    expected = script("expected_update").ExpectedUpdate(batches, *start, 1e-3)
+    for kind in script("compacted").COMPACTED_STEPS.values():
+        step = kind(*start, optimizer, 1e-3)
+        for x in batches:
+            product = torch.from_numpy(x @ step.weight.numpy()) + step.bias
+            torch.testing.assert_close(step(x), product)
+        expected.require(rule, step.weight, step.bias)
+
+
+def test_a_peer_that_does_not_update_is_left_out(run, script, monkeypatch, capsys):
+    monkeypatch.setattr(script("compacted").WithBags, "_update", lambda *_: None)
+    monkeypatch.setattr(script("layers").FusedTable, "can_hold", lambda _: False)
+    run("step", "onehot", "--rows=8", "--batches=3")
+    left_out = re.findall(r"(.*) is left out: the update", capsys.readouterr().out)
+    assert left_out == ["compacted, EmbeddingBag"] * 2
+
+
+def test_text_contenders_learn_the_same_model(run, tmp_path):
+    sp.save_npz(tmp_path / "x.npz", sp.random_array((200, 500), density=0.02, rng=0))
+    np.save(tmp_path / "y.npy", np.arange(200) % 3)
+    results = run("text", f"--data={tmp_path}", "--rounds=1")["contenders"]
+    assert list(results) == ["SparseLinear", "EmbeddingBag", "sparse.mm", "nn.Linear"]
+    assert all(result["gap_in_loss"] < 1e-4 for result in results.values())
+
+
+def test_logistic_runs_without_vowpal_wabbit(run, script, monkeypatch, capsys):
+    monkeypatch.setattr(script("vowpal"), "is_installed", lambda: False)
+    results = run("logistic", "--rows=3000", "--batch-size=256", "--rounds=1")["contenders"]
+    assert "Vowpal Wabbit is left out" in capsys.readouterr().out
+    assert all(result["log_loss"] < math.log(2) for result in results.values())
+    assert results["SGDClassifier"]["reached_in"].keys() == script("logistic").OPTIMIZERS.keys()
