@@ -29,7 +29,7 @@ CPU = torch.device("cpu")
 
 def best_rate(amount: float, seconds: float, *ways: Callable[[], object]) -> float:
     tasks = {str(i): Task(lambda _, way=way: way(), lambda _: None) for i, way in enumerate(ways)}
-    return amount / min(measure.best(measure.race(tasks, [None], seconds, CPU)).values())
+    return amount / min(measure.race(tasks, [None], seconds, CPU).values())
 
 
 def read_rate(size: int, seconds: float) -> float:

@@ -95,7 +95,7 @@ def main() -> None:
             check(name, matrix)
         tasks = {name: task_of(name, matrix) for name in names}
         for name, timing in report.timings(
-            measure.race(tasks, [None], options.seconds, cpu), OURS
+            measure.race_by_round(tasks, [None], options.seconds, cpu), OURS
         ).items():
             peak = measure.peak_bytes(partial(task_of, name, matrix), None, cpu)
             results.append({"loader": name, "rows": rows, "peak_bytes": peak} | timing)

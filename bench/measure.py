@@ -27,16 +27,17 @@ class WrongAnswerError(RuntimeError):
     pass
 
 
-def require_close(what: str, got: Tensor, want: np.ndarray, tolerance: float = 1e-3) -> None:
+def require_close(
+    what: str, got: Tensor, want: np.ndarray, tolerance: float = 1e-3, bias: np.ndarray | float = 0
+) -> None:
     """Compares each element, so that one wrong row or a NaN cannot hide in an average."""
     if got.shape != want.shape:
         raise WrongAnswerError(f"{what} is wrong: its shape is {tuple(got.shape)}")
     error, size = np.abs(got.detach().float().cpu().numpy() - want), np.abs(want)
     allowed = tolerance * (size + size.max(initial=0) / 100)
     if got.element_size() == 2:
-        # Two roundings, of half an eps each: of the sum, and again after the bias. The bias may
-        # cancel the sum, so they are taken of the row's largest element.
-        allowed += torch.finfo(got.dtype).eps * size.max(-1, keepdims=True, initial=0)
+        # Two roundings, of half an eps each: of the sum, and again once `bias` is added.
+        allowed += torch.finfo(got.dtype).eps / 2 * (np.abs(want - bias) + size)
     if not (error <= allowed).all():
         raise WrongAnswerError(f"{what} is wrong: off by up to {error.max():.3g}")
 
@@ -68,16 +69,21 @@ def in_turns(timers: dict[str, Callable[[], float]], count: int = ROUNDS) -> Rou
     for _ in range(count - 1):
         for name, timer in timers.items():
             # The others are out of the running, and slow to measure.
-            if min(rounds[name]) <= 5 * min(best(rounds).values()):
+            if min(rounds[name]) <= 5 * min(map(min, rounds.values())):
                 rounds[name].append(timer())
     return rounds
 
 
-def best(rounds: Rounds) -> dict[str, float]:
-    return {name: min(seconds) for name, seconds in rounds.items()}
-
-
 def race(
+    tasks: dict[str, Task], batches: Sequence[Any], seconds: float, device: torch.device
+) -> dict[str, float]:
+    """Seconds a call, in the best round."""
+    return {
+        name: min(times) for name, times in race_by_round(tasks, batches, seconds, device).items()
+    }
+
+
+def race_by_round(
     tasks: dict[str, Task], batches: Sequence[Any], seconds: float, device: torch.device
 ) -> Rounds:
     """The median seconds of a call, in each round."""

@@ -126,7 +126,7 @@ def race(load: Workload, mode: str, options: argparse.Namespace) -> report.Row:
             # Each peer holds several copies of the weight, so only the fastest so far is kept.
             if (seconds := min(seconds_of_first_steps(peer.task))) < fastest:
                 fastest, tasks = seconds, {OURS: tasks[OURS], peer.name: peer.task}
-    finalists = measure.race(tasks, load.batches, options.seconds, device)
+    finalists = measure.race_by_round(tasks, load.batches, options.seconds, device)
     return report.ranked(load.describe() | {"mode": mode}, finalists, {}, OURS)
 
 

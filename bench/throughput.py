@@ -53,12 +53,13 @@ def checked_layers(
     weight, bias = (torch.randn(*rows, load.width).to(load.dtype) for rows in ([load.features], []))
     x, gradient = load.batches[0].copy(), upstream.float().cpu().numpy()
     x.data = torch.from_numpy(x.data).to(load.dtype).float().numpy()  # as the contenders see it
-    product, of_weight = x @ weight.float().numpy() + bias.float().numpy(), x.T @ gradient
+    added = bias.float().numpy()
+    product, of_weight = x @ weight.float().numpy() + added, x.T @ gradient
 
     def check_backward(layer: Contender) -> None:
         out = layer(layer.convert(x))
         got = torch.autograd.grad(out, (layer.weight, layer.bias), upstream)
-        require_close("its product", out, product)
+        require_close("its product", out, product, bias=added)
         require_close("its weight gradient", layer.in_by_out(got[0]), of_weight)
         require_close("its bias gradient", got[1], gradient.sum(0, dtype=np.float64))
 
@@ -69,7 +70,8 @@ def checked_layers(
             continue
         with report.leaving_out_on_failure(name, OURS), torch.no_grad():
             layer = kind(weight, bias).to(upstream.device)
-            require_close("its product without gradients", layer(layer.convert(x)), product)
+            out = layer(layer.convert(x))
+            require_close("its product without gradients", out, product, bias=added)
             forward[name] = layer
         if name in forward:
             with report.leaving_out_on_failure(f"{name} with backward", f"{OURS} with backward"):
@@ -94,7 +96,7 @@ def races(
         report.progress(f"{load.name}: timing {mode}")
         tasks = {n: on_fresh_copies(task_of(layer, mode, upstream)) for n, layer in layers.items()}
         with torch.set_grad_enabled(mode != "forward"):
-            rounds = measure.race(tasks, load.batches, options.seconds, device)
+            rounds = measure.race_by_round(tasks, load.batches, options.seconds, device)
         makers = {name: partial(new_task, name, mode, sizes, device) for name in layers if weigh}
         peaks = {n: measure.peak_bytes(make, load.batches[0], device) for n, make in makers.items()}
         results.append(report.ranked(load.describe() | {"mode": mode}, rounds, peaks, OURS))
