@@ -106,14 +106,14 @@ float* counter_in(handle counter) {
 // In a small step, this is much quicker than a PyTorch operation.
 void increment(handle counter) { ++*counter_in(counter); }
 
-// The count of steps taken, if `update` can take all these as they are. Otherwise it throws.
-float check_update(const py::tuple& tensors, handle row_ids, handle values, bool is_rowwise,
-                   handle counter) {
+// Throws unless `update` and `increment` can take all these as they are.
+void check_update(const py::tuple& tensors, handle row_ids, handle values, bool is_rowwise,
+                  handle counter) {
   const Rule rule = Rule::named(is_rowwise ? RowwiseAdagrad<double>::kName : Sgd<double>::kName);
   const Update op = read_update(Arguments(), tensors, row_ids, values, rule, false);
   require(row_ids.is_none() || cpu::is_ascending(op.gradient.row_ids, op.tensors.weight.rows),
           "row_ids", "ascend");
-  return counter.is_none() ? 1 : *counter_in(counter);
+  if (!counter.is_none()) counter_in(counter);
 }
 
 cpu::Block new_block(int64_t bytes, bool zeroed, int threads) {

@@ -16,9 +16,10 @@ void update(const Update& op, const Context& context) {
   if (weight.bytes() == 0) return;
   const int64_t rows = op.every_row ? weight.rows : op.gradient.row_ids.size;
   const int threads = threads_for_rows(rows, weight, context.threads);
-  // Only these rules' moments decay. With no eps, one flushed to zero would be divided by.
+  // Only these rules' moments decay. A second moment may be flushed only if eps dwarfs its root.
+  constexpr double kLeastEps = 2e-17;
   const bool flushes =
-      op.rule.is<Sgd>() || (op.rule.is<Adam>() && op.rule.as<Adam, double>().eps > 0);
+      op.rule.is<Sgd>() || (op.rule.is<Adam>() && op.rule.as<Adam, double>().eps > kLeastEps);
   parallel_for(threads, threads, [&](int64_t part) {
     const FlushDenormals flush(flushes);
     kernels().update(op, even_part(rows, part, threads));

@@ -1,5 +1,4 @@
 // The forward product of the transposed batch, where a hot column is just a long row.
-#include <stdexcept>
 
 #include <stdexcept>
 

@@ -7,9 +7,6 @@ from torch import Tensor
 
 WEIGHT_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
-# Below this, float32 may round an eps to zero.
-LEAST_EPS = 1e-20
-
 
 class WeightAndMoments(NamedTuple):
     """A contiguous matrix and its moments, which are float32 if it is a 16-bit type."""

@@ -14,7 +14,8 @@ _COST_OF_A_BYTE = 2.5
 
 def has_a_deferrable_form(weight: Tensor) -> bool:
     is_matrix = type(weight) in ORDINARY_TYPES and weight.dim() == 2 and weight.is_contiguous()
-    return is_matrix and weight.dtype in (torch.float32, torch.float64) and not weight.is_meta
+    is_in_memory = not (weight.is_meta or weight.is_neg())
+    return is_matrix and is_in_memory and weight.dtype in (torch.float32, torch.float64)
 
 
 def can_defer(tensors: WeightAndMoments, rule: Rule) -> bool:

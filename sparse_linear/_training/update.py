@@ -2,6 +2,7 @@
 
 from sparse_linear._backends import backend_for
 from sparse_linear._backends.arguments import DenseGradient, RowSparse, Rule, WeightAndMoments
+from sparse_linear._batch.memory import plain
 from sparse_linear._training import guard
 from sparse_linear._training.row_gradient import as_matrix
 
@@ -18,7 +19,7 @@ def update_now(
         if id(tensor) in guard.posts:
             guard.interrupt(tensor, "a step that is not deferred")
     parameter = tensors.weight
-    weight = parameter.contiguous()
+    weight = plain(parameter)
     if gradient.row_ids is not None and (weight is not parameter or weight.dim() != 2):
         moments = (None if moment is None else as_matrix(moment) for moment in tensors[1:])
         tensors = WeightAndMoments(as_matrix(weight), *moments)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim.adagrad import adagrad
 from torch.optim.optimizer import ParamsT
 
-from sparse_linear._backends.arguments import LEAST_EPS, WeightAndMoments, slope
+from sparse_linear._backends.arguments import WeightAndMoments, slope
 from sparse_linear.optim._by_torch import (
     OptimizerLikeTorchs,
     gradients_of,
@@ -18,6 +18,8 @@ from sparse_linear.optim._by_torch import (
 from sparse_linear.optim._optimizer import Names
 from sparse_linear.optim._options import UPDATES_DOC, Group, Updates, arguments_of, rate_of, sign_of
 
+_LEAST_EPS = 1e-20  # float32 may round a smaller one to zero, and 0 / 0 is a change
+
 
 class AdagradRule(NamedTuple):
     rate: float
@@ -26,7 +28,7 @@ class AdagradRule(NamedTuple):
     eps: float
 
     def has_drift(self) -> bool:
-        return self.decay != 0 or self.eps <= LEAST_EPS
+        return self.decay != 0 or self.eps <= _LEAST_EPS
 
     def can_be_deferred(self) -> bool:
         return False

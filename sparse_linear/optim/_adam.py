@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.optimizer import ParamsT
 
-from sparse_linear._backends.arguments import LEAST_EPS, WeightAndMoments, slope
+from sparse_linear._backends.arguments import WeightAndMoments, slope
 from sparse_linear.optim._by_torch import (
     OptimizerLikeTorchs,
     gradients_of,
@@ -18,6 +18,9 @@ from sparse_linear.optim._by_torch import (
 )
 from sparse_linear.optim._optimizer import Names
 from sparse_linear.optim._options import UPDATES_DOC, Group, Updates, arguments_of, rate_of, sign_of
+
+# Catching up flushes a denormal second moment to zero, so eps must dwarf its root.
+_LEAST_EPS = 2e-17
 
 
 class AdamRule(NamedTuple):
@@ -35,7 +38,7 @@ class AdamRule(NamedTuple):
         return True
 
     def can_be_deferred(self) -> bool:
-        is_smooth = self.second_keep > 0.5 and self.eps > LEAST_EPS
+        is_smooth = self.second_keep > 0.5 and self.eps > _LEAST_EPS
         return is_smooth and self.decay == 0 and self.shrink > 0
 
     def step(self, x: WeightAndMoments, gradient: Tensor) -> WeightAndMoments:

@@ -10,6 +10,8 @@ from sparse_linear._backends.arguments import WeightAndMoments
 from sparse_linear.optim._optimizer import Names, Optimizer
 from sparse_linear.optim._options import Group
 
+_LEAST_RATE = 1e-20  # quotients by it must fit float32
+
 
 class FtrlRule(NamedTuple):
     rate: float
@@ -49,7 +51,7 @@ class FTRL(Optimizer):
     That step, and one after a change of options, pass over all rows. Others cost only touched rows.
 
     Args:
-        lr: the paper's alpha. It must be above zero.
+        lr: the paper's alpha. It must be at least 1e-20.
         beta: keeps the first steps of an element small.
         l1: an element is exactly zero until its `z`, about the sum of its gradients, passes this.
         l2: the strength of an L2 penalty.
@@ -73,8 +75,10 @@ class FTRL(Optimizer):
 
     def _check_options(self, group: Group) -> None:
         super()._check_options(group)
-        if not group["lr"] > 0:
-            raise ValueError(f"FTRL divides by lr, so it must be above 0, but is {group['lr']}")
+        if not group["lr"] >= _LEAST_RATE:
+            raise ValueError(
+                f"FTRL divides by lr, so it must be at least {_LEAST_RATE}, but is {group['lr']}"
+            )
 
     def _moment_names(self, group: Group) -> Names:
         return "z", "n", None

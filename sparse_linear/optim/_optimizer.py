@@ -32,8 +32,7 @@ class _Update(NamedTuple):
     tensors: WeightAndMoments
     gradient: RowSparse | DenseGradient
     is_sparse: bool
-    counter: Tensor | None = None
-    steps_taken: float | None = None  # None if the state has yet to be made or converted
+    is_ready: bool = False  # or else the state has yet to be made or converted
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -163,15 +162,18 @@ class Optimizer(torch.optim.Optimizer):
         else:
             return None
         is_rowwise = self._is_rowwise(group, like)
-        if gradient.shape != like.shape or rows.values.is_neg() or (is_rowwise and like.dim() > 2):
+        tensors, shape = WeightAndMoments(parameter, *map(state.get, names)), like.shape
+        # The kernels see no negation bit, and all dimensions but the last as one.
+        if gradient.shape != shape or rows.values.is_neg() or like.is_neg():
             return None
-        tensors = WeightAndMoments(parameter, *map(state.get, names))
+        if len(shape) > 2 and any(t is not None and t.shape != shape for t in tensors):
+            return None
         counter = state["step"] if self._COUNTS_STEPS else None
         try:
-            taken = cpu_module.check_update(tensors, rows.row_ids, rows.values, is_rowwise, counter)
+            cpu_module.check_update(tensors, rows.row_ids, rows.values, is_rowwise, counter)
         except (BufferError, RuntimeError, TypeError, ValueError):
             return None
-        return _Update(tensors, rows, is_sparse, counter, taken)
+        return _Update(tensors, rows, is_sparse, is_ready=True)
 
     def _check_state(self, group: Group, parameter: Tensor, gradient: Tensor) -> bool:
         """Returns whether the moments have a wider type than the parameter."""
@@ -189,9 +191,12 @@ class Optimizer(torch.optim.Optimizer):
         return is_wider
 
     def _update(self, group: Group, update: _Update) -> None:
-        tensors, gradient, is_sparse, counter, taken = update
+        tensors, gradient, is_sparse, is_ready = update
         parameter, mode = tensors.weight, group["updates"]
-        if taken is None:
+        if is_ready:  # counted only now, as a parameter may be listed twice
+            counter = self.state[parameter]["step"] if self._COUNTS_STEPS else None
+            taken = 1 if counter is None else counter.item()
+        else:
             tensors, counter, taken = self._prepared(group, parameter)
         is_lazy = is_sparse and mode == "lazy"
         rule = self._rule(group, parameter, int(taken) + 1, is_lazy)

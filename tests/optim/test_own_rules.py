@@ -166,7 +166,9 @@ def test_a_checkpoint_decides_whether_adagrad_is_rowwise():
 
 
 @pytest.mark.parametrize(
-    "options", [{"lr": 0}, {"lr": -1}, {"beta": -1}, {"l1": -1}, {"l2": float("nan")}], ids=str
+    "options",
+    [{"lr": 0}, {"lr": 1e-39}, {"lr": -1}, {"beta": -1}, {"l1": -1}, {"l2": float("nan")}],
+    ids=str,
 )
 def test_ftrl_refuses_bad_options(options):
     with pytest.raises(ValueError, match=f"{next(iter(options))}.* must be"):

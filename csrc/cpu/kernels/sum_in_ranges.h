@@ -38,9 +38,10 @@ int64_t mark_range_typed(const ColumnRange own) {
     const Range run = own.runs[row];
     if (run.size() < 0) return -1;
     for (int64_t k = run.begin; k < run.end; ++k) {
-      const uint64_t bit = static_cast<uint64_t>(read_once(indices[k])) - own.columns.begin;
-      if (bit >= static_cast<uint64_t>(own.columns.size())) [[unlikely]]
+      const int64_t column = read_once(indices[k]);
+      if (!own.columns.contains(column)) [[unlikely]]
         return -1;
+      const uint64_t bit = column - own.columns.begin;
       own.marks[bit / 64] |= uint64_t{1} << (bit % 64);
     }
   }
@@ -93,9 +94,9 @@ bool sum_range_typed(const ColumnRange own, const RangeSums plan, Shape tile) {
     for (int i = 0; i < Shape::kSize; ++i) upstream.v[i] = tile.read(plan.upstream.row<T>(row), i);
     for (int64_t k = own.runs[row].begin, end = own.runs[row].end; k < end; ++k) {
       const int64_t column = read_once(indices[k]);
-      const uint64_t bit = static_cast<uint64_t>(column) - own.columns.begin;
-      if (bit >= static_cast<uint64_t>(own.columns.size())) [[unlikely]]
+      if (!own.columns.contains(column)) [[unlikely]]
         return false;
+      const uint64_t bit = column - own.columns.begin;
       const uint64_t up_to_its_mark = own.marks[bit / 64] << (~bit % 64);
       if (up_to_its_mark >> 63 == 0) [[unlikely]]
         return false;

@@ -24,7 +24,8 @@ struct Ftrl {
     // The difference of the roots, in a form that does not cancel.
     const Value growth = root_after > 0 ? square / (root_after + root_before) : zero;
     x.first += gradient - growth * (1 / rate) * x.weight;
-    const Value within = x.first > l1 ? zero + l1 : (x.first < -l1 ? zero - l1 : x.first);
+    const Value capped = x.first > l1 ? zero + l1 : x.first;
+    const Value within = capped < -l1 ? zero - l1 : capped;
     const Value excess = within - x.first;
     const Value stiffness = (beta + root_after) * (1 / rate) + l2;
     x.weight = excess == 0 || stiffness == 0 ? zero : excess / stiffness;
