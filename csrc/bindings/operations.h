@@ -38,7 +38,6 @@ inline WeightAndMoments read_weight_and_moments(const Arguments& read, const tup
     require(fits && view.type == sum_type(weight.type), "a moment", "fit the weight");
     return view.data;
   };
-  require(!is_rowwise || !tensors[2].is_none(), "a row-wise rule", "have its sums");
   return {weight, moment(1), moment(2), moment(3)};
 }
 
@@ -127,6 +126,8 @@ void call_update(const tuple& tensors, handle row_ids, handle values, const tupl
                  bool every_row, typename Call::Place place) {
   Call call(place);
   const Update op = read_update(call.read, tensors, row_ids, values, read_rule(rule), every_row);
+  require(op.tensors.weight.bytes() == 0 || op.rule.keeps().allows(op.tensors), "the moments",
+          "be those of the rule");
   call.run([&](const auto& context) { update(op, context); });
 }
 
@@ -139,6 +140,8 @@ void call_catch_up(const tuple& tensors, handle indices, handle stamps, handle d
   const int64_t rows = views.weight.rows;
   const int64_t known = read.matrix(drifts, "drifts").rows;
   require(views.weight.type == sum_type(views.weight.type), "weight", "be float32 or float64");
+  require(views.weight.bytes() == 0 || kSgdDrifts.allows(views) || kAdamDrifts.allows(views),
+          "the moments", "be those of SGD or Adam");
   require(steps >= 0 && steps <= known && mark >= steps, "steps", "each have a drift");
   const CatchUp op{
       views,

@@ -58,6 +58,12 @@ inline __attribute__((always_inline)) void prefetch(uintptr_t address) {
   asm volatile("");
 }
 
+// Into the L1 cache, for a line that is in the L2 already or soon will be.
+inline __attribute__((always_inline)) void prefetch_near(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 3);
+  asm volatile("");
+}
+
 // Takes a line from the core that has it.
 inline __attribute__((always_inline)) void prefetch_to_write(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 1);

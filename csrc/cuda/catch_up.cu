@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kBlock, kLeastResidentBlocks)
   const int64_t width = op.tensors.weight.width;
   for (int64_t output = lane * kPack; output < width; output += kPack << team.shift()) {
     change_pack<T, kPack>(op.tensors, row * width + output, [&](Element<T>& x, int /*i*/) {
-      drift(x, by, op.tensors, SquareRoot{});
+      drift(x, by, op.tensors.second != nullptr, SquareRoot{});
     });
   }
 }

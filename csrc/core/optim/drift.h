@@ -24,11 +24,14 @@ struct Drift {
   }
 };
 
+inline constexpr KeptMoments kSgdDrifts{.first = Kept::kMaybe};
+inline constexpr KeptMoments kAdamDrifts{.first = Kept::kAlways, .second = Kept::kAlways};
+
 template <class Value, class Real, class SquareRoot>
-SL_INLINE void drift(Element<Value>& x, const Drift<Real>& by, const WeightAndMoments& kept,
+SL_INLINE void drift(Element<Value>& x, const Drift<Real>& by, bool is_adam,
                      SquareRoot square_root) {
   const Value weight = x.weight;
-  if (kept.second != nullptr) {
+  if (is_adam) {
     const Value root = square_root(x.second);
     const Value pull = by.pull[0] / (root + by.eps[0]) + by.pull[1] / (root + by.eps[1]);
     x.weight = by.weight_from_weight * weight - pull * x.first;

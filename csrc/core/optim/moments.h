@@ -12,7 +12,25 @@ struct WeightAndMoments {
   void* largest;  // the running maximum of `second`, for AMSGrad
 };
 
-// The same place in each of those.
+enum class Kept : uint8_t { kNever, kMaybe, kAlways };
+
+// Which moments a rule has. A loop that knows this when it is compiled spends nothing on the
+// others.
+struct KeptMoments {
+  Kept first = Kept::kNever;
+  Kept second = Kept::kNever;
+  Kept largest = Kept::kNever;
+
+  bool allows(const WeightAndMoments& tensors) const {
+    const auto fits = [](Kept kept, const void* moment) {
+      return kept != (moment == nullptr ? Kept::kAlways : Kept::kNever);
+    };
+    return fits(first, tensors.first) && fits(second, tensors.second) &&
+           fits(largest, tensors.largest);
+  }
+};
+
+// The same place in a weight and in each moment.
 template <class Value>
 struct Element {
   Value weight;

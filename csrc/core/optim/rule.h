@@ -1,6 +1,7 @@
 // Every optimizer's step, for the CPU and for CUDA. A rule is a type in rules/ that has
 //
 //   kName        the name of the Python class whose fields fill its own, in order
+//   kKeeps       its moments
 //   step()       the step of one element, or of a vector of them. A moment not kept reads as zero
 //
 // A row-wise rule keeps one number a row, as `second`, and has for_row() in place of step().
@@ -38,6 +39,11 @@ struct RuleAmong {
 
   bool is_rowwise() const {
     constexpr bool kAnswers[] = {kIsRowwise<Kinds>...};
+    return kAnswers[kind];
+  }
+
+  KeptMoments keeps() const {
+    constexpr KeptMoments kAnswers[] = {Kinds<double>::kKeeps...};
     return kAnswers[kind];
   }
 

@@ -11,13 +11,12 @@ namespace sl::cpu::SL_ISA {
 
 // Rows are claimed a chunk at a time, by swapping their stamps, so that each drifts on one thread
 // only and can be prefetched.
-template <class T, bool kOneWide>
+template <class T, bool kIsAdam, bool kOneWide>
 SL_FLATTEN void catch_up_typed(const CatchUp op, Range entries) {
   constexpr int64_t kChunk = 1024;
   constexpr int64_t kStampsAhead = 32;
-  const Elements<T, kOneWide> elements(op.tensors);
+  const Elements<T, kIsAdam ? kAdamDrifts : kSgdDrifts, kOneWide> elements(op.tensors);
   const int64_t width = elements.width();
-  const int64_t ahead = elements.prefetch_distance();
   const auto row_at = [&](int64_t k) -> int64_t {
     if (op.indices.data == nullptr) return k;
     return with_index_type(op.indices.type, [&]<class Index>(Index) -> int64_t {
@@ -56,16 +55,18 @@ SL_FLATTEN void catch_up_typed(const CatchUp op, Range entries) {
     }
     for (int64_t i = 0; i < count; ++i) {
       const auto by = op.drifts[stamps[i]].template as<Sum<T>>();
-      elements.change(rows[i] * width, width, {rows[std::min(i + ahead, count - 1)] * width},
-                      [&](auto& x, auto /*read*/) { drift(x, by, op.tensors, SquareRoot{}); });
+      const Later later = elements.later(i, count, [&](int64_t j) { return rows[j]; });
+      elements.change(rows[i] * width, width, later,
+                      [&](auto& x, auto /*read*/) { drift(x, by, kIsAdam, SquareRoot{}); });
     }
   }
 }
 
 inline void catch_up(const CatchUp& op, Range entries) {
   with_sum_type(op.tensors.weight.type, [&]<class T>(T) {
-    return op.tensors.weight.width == 1 ? catch_up_typed<T, true>(op, entries)
-                                        : catch_up_typed<T, false>(op, entries);
+    if (op.tensors.second == nullptr) return catch_up_typed<T, false, false>(op, entries);
+    return op.tensors.weight.width == 1 ? catch_up_typed<T, true, true>(op, entries)
+                                        : catch_up_typed<T, true, false>(op, entries);
   });
 }
 

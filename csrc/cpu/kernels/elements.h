@@ -54,19 +54,37 @@ struct Single {
   }
 };
 
-// Where the work will be soon.
+// The elements at which the work will be soon, and after that. The processor drops some prefetches
+// when memory is busy, so each line is asked for twice.
 struct Later {
-  int64_t element;
-  uintptr_t gradient = 0;
+  int64_t near;
+  int64_t far;
 };
 
 // A weight and its moments. Rows of one element are compiled apart: loops would dwarf their work.
-template <class T, bool kOneWide = false>
+template <class T, KeptMoments kKeeps, bool kOneWide = false>
 class Elements {
  public:
-  SL_INLINE explicit Elements(const WeightAndMoments& tensors) : trained_(tensors) {}
+  SL_INLINE explicit Elements(const WeightAndMoments& tensors)
+      : trained_(tensors),
+        rows_ahead_(std::clamp<int64_t>(kBytesAhead / tensors.weight.row_bytes(), 1, 64)) {}
 
   SL_INLINE int64_t width() const { return kOneWide ? 1 : trained_.weight.width; }
+
+  // For a loop over positions up to `end`, which is now at `k`. row_at may give any number.
+  template <class RowAt>
+  SL_INLINE Later later(int64_t k, int64_t end, const RowAt& row_at) const {
+    const auto start = [&](int64_t ahead) {
+      return static_cast<int32_t>(row_at(std::min(k + ahead, end - 1))) * width();
+    };
+    return {start(rows_ahead_), start(2 * rows_ahead_)};
+  }
+
+  // For a loop over adjacent elements.
+  SL_INLINE static Later later(int64_t element) {
+    constexpr int64_t kAhead = kBytesAhead / sizeof(Sum<T>);
+    return {element + kAhead, element + 2 * kAhead};
+  }
 
   // Calls change(element, read) on each vector of a stretch. read(p) loads the vector that is as
   // far past p as this one is past `first`. Meanwhile it fetches as long a stretch from `later`, a
@@ -81,8 +99,8 @@ class Elements {
     };
     fetch(later, 0);
     if (count == 1) return write(first, changed(0, Single{}), Single{});
+    if (count % kInALine != 0) fetch(later, count - 1);
     if (count < kLanes<T>) {
-      fetch(later, count - 1);
       const Partial way{static_cast<int>(count)};
       return write(first, changed(0, way), way);
     }
@@ -93,53 +111,53 @@ class Elements {
       if ((i + kLanes<T>) % kInALine == 0) fetch(later, i + kLanes<T>);
       write(first + i, changed(i, Whole{}), Whole{});
     }
-    if (count > kInALine) fetch(later, last);
-    if (count % kInALine != 0) fetch(later, count - 1);
+    if (i < last && (i + kLanes<T>) % kInALine == 0) fetch(later, i + kLanes<T>);
     const auto at_end = changed(last, Whole{});
     if (i < last) write(first + i, changed(i, Whole{}), Whole{});
     write(first + last, at_end, Whole{});
   }
 
-  // Rows between a prefetch and its use.
-  SL_INLINE int64_t prefetch_distance() const {
-    constexpr int64_t kBytesInFlight = 4096;
-    return std::clamp<int64_t>(kBytesInFlight / trained_.weight.row_bytes(), 1, 128);
-  }
-
  private:
+  static constexpr int64_t kBytesAhead = 2048;
   static constexpr int64_t kInALine = kCacheLine / sizeof(Sum<T>);
 
-  SL_INLINE void fetch(const Later& later, int64_t offset) const {
-    const auto from = [&]<class Stored>(const Stored* start) {
-      if (start != nullptr) prefetch(row_address(start, later.element + offset, 1));
+  SL_INLINE T* weight() const { return static_cast<T*>(trained_.weight.data); }
+
+  // Calls body(start, member) with the weight and with each moment that is kept.
+  template <class Value, class Body>
+  SL_INLINE void each_array(const Body& body) const {
+    const auto if_kept = [&](Kept kept, void* moment, Value Element<Value>::* member) {
+      if (kept == Kept::kAlways || (kept == Kept::kMaybe && moment != nullptr))
+        body(static_cast<Sum<T>*>(moment), member);
     };
-    from(weight());
-    from(moment(trained_.first));
-    from(moment(trained_.second));
-    if (later.gradient != 0) prefetch(later.gradient + offset * sizeof(T));
+    body(weight(), &Element<Value>::weight);
+    if_kept(kKeeps.first, trained_.first, &Element<Value>::first);
+    if_kept(kKeeps.second, trained_.second, &Element<Value>::second);
+    if_kept(kKeeps.largest, trained_.largest, &Element<Value>::largest);
   }
 
-  SL_INLINE T* weight() const { return static_cast<T*>(trained_.weight.data); }
-  SL_INLINE static Sum<T>* moment(void* data) { return static_cast<Sum<T>*>(data); }
+  SL_INLINE void fetch(const Later& later, int64_t offset) const {
+    each_array<Sum<T>>([&](const auto* start, auto /*member*/) {
+      prefetch(row_address(start, later.far + offset, 1));
+      prefetch_near(row_address(start, later.near + offset, 1));
+    });
+  }
 
   template <class Way>
   SL_INLINE auto read(int64_t at, Way way) const {
-    Element<decltype(way.read(weight()))> x{way.read(weight() + at), {}, {}, {}};
-    if (trained_.first != nullptr) x.first = way.read(moment(trained_.first) + at);
-    if (trained_.second != nullptr) x.second = way.read(moment(trained_.second) + at);
-    if (trained_.largest != nullptr) x.largest = way.read(moment(trained_.largest) + at);
+    using Value = decltype(way.read(weight()));
+    Element<Value> x{};
+    each_array<Value>([&](const auto* start, auto member) { x.*member = way.read(start + at); });
     return x;
   }
 
   template <class Value, class Way>
   SL_INLINE void write(int64_t at, const Element<Value>& x, Way way) const {
-    way.write(weight() + at, x.weight);
-    if (trained_.first != nullptr) way.write(moment(trained_.first) + at, x.first);
-    if (trained_.second != nullptr) way.write(moment(trained_.second) + at, x.second);
-    if (trained_.largest != nullptr) way.write(moment(trained_.largest) + at, x.largest);
+    each_array<Value>([&](auto* start, auto member) { way.write(start + at, x.*member); });
   }
 
   WeightAndMoments trained_;
+  int64_t rows_ahead_;
 };
 
 }  // namespace sl::cpu::SL_ISA

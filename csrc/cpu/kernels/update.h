@@ -14,25 +14,21 @@ namespace sl::cpu::SL_ISA {
 template <class T, class Kind>
 SL_FLATTEN void update_stretch(const WeightAndMoments tensors, const Kind rule, int64_t first,
                                int64_t count, const T* gradient) {
-  constexpr int64_t kAhead = 1024;
-  Elements<T>(tensors).change(first, count, {first + kAhead}, [&](auto& x, auto read) {
-    rule.step(x, read(gradient), SquareRoot{});
-  });
+  const Elements<T, Kind::kKeeps> elements(tensors);
+  elements.change(first, count, elements.later(first),
+                  [&](auto& x, auto read) { rule.step(x, read(gradient), SquareRoot{}); });
 }
 
 // Updates the rows at some positions of the gradient.
 template <class T, bool kOneWide, class Kind>
 SL_FLATTEN void update_touched(const Update op, const Kind rule, Range positions) {
-  const Elements<T, kOneWide> elements(op.tensors);
+  const Elements<T, Kind::kKeeps, kOneWide> elements(op.tensors);
   const auto* row_ids = op.gradient.row_ids.as<int64_t>();
   const int64_t width = elements.width();
-  const int64_t ahead = elements.prefetch_distance();
   for (int64_t k = positions.begin; k < positions.end; ++k) {
     const int64_t row = read_once(row_ids[k]);
     if (!in_range(row, op.tensors.weight.rows)) continue;
-    const int64_t next = std::min(k + ahead, positions.end - 1);
-    const Later later{static_cast<int32_t>(row_ids[next]) * width,
-                      row_address(op.gradient.values.row<T>(0), next, width)};
+    const Later later = elements.later(k, positions.end, [&](int64_t i) { return row_ids[i]; });
     elements.change(row * width, width, later, [&](auto& x, auto read) {
       rule.step(x, read(op.gradient.values.row<T>(k)), SquareRoot{});
     });

@@ -27,8 +27,9 @@ SL_INLINE Sum<T> mean_square_slope(const Kind& rule, const T* gradient, const T*
 
 template <class T, class Kind>
 SL_FLATTEN void update_rowwise(const Update op, const Kind given, Range part) {
+  constexpr int64_t kSumsAhead = 32;
   const Matrix& weight = op.tensors.weight;
-  const Elements<T> elements({weight, nullptr, nullptr, nullptr});
+  const Elements<T, KeptMoments{}> elements(op.tensors);
   auto* const sums = static_cast<Sum<T>*>(op.tensors.second);
   const auto* row_ids = op.gradient.row_ids.as<int64_t>();
   const int64_t touched = op.gradient.row_ids.size;
@@ -43,11 +44,8 @@ SL_FLATTEN void update_rowwise(const Update op, const Kind given, Range part) {
   if (!op.every_row || op.has_every_row()) {
     for (int64_t k = part.begin; k < part.end; ++k) {
       const int64_t row = row_at(k);
-      const int64_t next = std::min(k + elements.prefetch_distance(), part.end - 1);
-      const auto next_row = static_cast<int32_t>(row_at(next));
-      prefetch(row_address(sums, next_row, 1));
-      const Later later{next_row * weight.width,
-                        row_address(op.gradient.values.row<T>(0), next, weight.width)};
+      prefetch(row_address(sums, row_at(std::min(k + kSumsAhead, part.end - 1)), 1));
+      const Later later = elements.later(k, part.end, row_at);
       if (in_range(row, weight.rows)) update_row(row, op.gradient.values.row<T>(k), given, later);
     }
     return;
@@ -58,7 +56,8 @@ SL_FLATTEN void update_rowwise(const Update op, const Kind given, Range part) {
   for (int64_t row = part.begin; row < part.end; ++row) {
     const bool is_touched = k < touched && row_at(k) == row;
     const T* gradient = is_touched ? op.gradient.values.row<T>(k++) : weight.row<T>(row);
-    update_row(row, gradient, is_touched ? given : with_no_gradient, {(row + 4) * weight.width});
+    update_row(row, gradient, is_touched ? given : with_no_gradient,
+               elements.later(row * weight.width));
   }
 }
 

@@ -8,6 +8,7 @@ namespace sl {
 template <class Real>
 struct Adagrad {
   static constexpr const char* kName = "AdagradRule";
+  static constexpr KeptMoments kKeeps{.second = Kept::kAlways};
 
   Real rate;
   Real sign;
@@ -25,6 +26,7 @@ struct Adagrad {
 template <class Real>
 struct RowwiseAdagrad {
   static constexpr const char* kName = "RowwiseAdagradRule";
+  static constexpr KeptMoments kKeeps{.second = Kept::kAlways};
 
   Real rate;
   Real sign;

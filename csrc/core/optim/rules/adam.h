@@ -8,6 +8,7 @@ namespace sl {
 template <class Real>
 struct Adam {
   static constexpr const char* kName = "AdamRule";
+  static constexpr KeptMoments kKeeps{Kept::kAlways, Kept::kAlways, Kept::kMaybe};
 
   Real rate;
   Real sign;

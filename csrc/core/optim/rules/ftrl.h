@@ -8,6 +8,7 @@ namespace sl {
 template <class Real>
 struct Ftrl {
   static constexpr const char* kName = "FtrlRule";
+  static constexpr KeptMoments kKeeps{Kept::kAlways, Kept::kAlways};
 
   Real rate;
   Real beta;

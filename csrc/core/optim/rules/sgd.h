@@ -7,6 +7,7 @@ namespace sl {
 template <class Real>
 struct Sgd {
   static constexpr const char* kName = "SgdRule";
+  static constexpr KeptMoments kKeeps{.first = Kept::kMaybe};
 
   Real rate;
   Real sign;   // -1 to maximize
