@@ -228,6 +228,11 @@ is_zero_tensor = Tensor._is_zerotensor
 coo_indices, coo_values = Tensor._indices, Tensor._values
 
 
+def version_of(tensor: Tensor) -> int | None:
+    """How often it has been changed in place. An inference tensor keeps no count."""
+    return None if tensor.is_inference() else tensor._version
+
+
 def running_data_parallel() -> DistributedDataParallel | None:
     """The wrapper whose forward is in progress."""
     return DistributedDataParallel._active_ddp_module

@@ -14,6 +14,7 @@ from support import ROOT
 
 from sparse_linear._backends.devices import Gpu
 from sparse_linear._backends.native import NativeBackend
+from sparse_linear._compat import dispatch_ignored
 
 TOOLS_PATH = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
 
@@ -47,7 +48,8 @@ def module(name):
 
 def poisoned(tensor):
     """So that an element which no kernel writes reads as NaN or -1."""
-    tensor.untyped_storage().fill_(0xFF)
+    with dispatch_ignored():
+        tensor.untyped_storage().fill_(0xFF)
     return tensor
 
 

@@ -12,7 +12,7 @@ import sparse_linear as sl
 
 PACKAGE = Path(sl.__file__).parent
 FLOORS = [
-    {"_compat", "_cpu", "_cuda", "_native", "_version"},
+    {"_compat", "_cpu", "_cuda", "_native", "_streams", "_version"},
     {"_batch"},
     {"_backends"},
     {"_training"},

@@ -53,6 +53,11 @@ inline Update read_update(const Arguments& read, const tuple& tensors, handle ro
   return {views, {ids, rows}, rule, every_row};
 }
 
+inline void require_moments_of_rule(const Update& op) {
+  require(op.tensors.weight.bytes() == 0 || op.rule.keeps().allows(op.tensors), "the moments",
+          "be those of the rule");
+}
+
 inline WeightGradient read_weight_gradient(const Arguments& read, handle offsets, handle indices,
                                            handle values, int64_t features, handle upstream,
                                            double alpha) {
@@ -126,8 +131,7 @@ void call_update(const tuple& tensors, handle row_ids, handle values, const tupl
                  bool every_row, typename Call::Place place) {
   Call call(place);
   const Update op = read_update(call.read, tensors, row_ids, values, read_rule(rule), every_row);
-  require(op.tensors.weight.bytes() == 0 || op.rule.keeps().allows(op.tensors), "the moments",
-          "be those of the rule");
+  require_moments_of_rule(op);
   call.run([&](const auto& context) { update(op, context); });
 }
 

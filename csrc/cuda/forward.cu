@@ -70,6 +70,14 @@ class Lane {
     in_row(op_.out, op_.out_rows != nullptr ? op_.out_rows[row] : row) = result;
   }
 
+  __device__ void write_padding(uint32_t row) const {
+    if (!has_outputs()) return;
+    Elements zeros;
+    SL_UNROLL
+    for (int i = 0; i < kPack; ++i) zeros.v[i] = narrow<T>(static_cast<Sum<T>>(-0.0));
+    in_row(op_.out, row) = zeros;
+  }
+
  private:
   using Elements = Pack<T, kPack>;
 
@@ -139,7 +147,9 @@ __device__ void sum_short_row(const Product& op, const ForwardPlan& plan, const 
   const Span entries = exists ? entries_of(op.x, row) : Span{};
   const bool is_short = entries.size() <= plan.tile;
   const auto sums = lane.sum_entries(is_short ? entries : Span{}, plan.team);
-  if (exists && is_short && lane.leads(plan.team)) lane.write_result(row, sums);
+  if (!lane.leads(plan.team)) return;
+  if (exists && is_short) lane.write_result(row, sums);
+  if (!exists && op.pads && row < op.x.rows()) lane.write_padding(row);
 }
 
 template <class Lane>

@@ -39,4 +39,10 @@ SL_INLINE uint32_t row_of(const Batch& x, uint32_t entry, uint32_t first, uint32
   return first;
 }
 
+// Whether an entry lies in a row. Those in a batch's spare room, after its last row, lie in none.
+SL_INLINE bool is_in_row(const Batch& x, uint32_t entry, uint32_t row) {
+  const Span entries = entries_of(x, row);
+  return entry >= entries.begin && entry < entries.end;
+}
+
 }  // namespace sl::cuda

@@ -1,12 +1,40 @@
 // A thread for each pack of each row to update. When that is every row, a thread searches
 // the gradient's sorted row ids for its own, so no dense gradient is needed. A row-wise rule gets a
-// team for each row, which measures the row before it moves it.
+// team for each row, which measures the row before it moves it. With a clock, one thread first
+// works out the step's pace for all of them.
 #include "core/arithmetic.h"
 #include "cuda/elements.cuh"
 #include "cuda/operations.h"
 
 namespace sl::cuda {
 namespace {
+
+template <class Real>
+__global__ void __launch_bounds__(kBlock, kLeastResidentBlocks)
+    advance_clock(const Clock clock, Pace<Real>* const out) {
+  if (threadIdx.x != 0) return;
+  const double lr =
+      clock.lr.type == Type::kFloat32 ? *clock.lr.as<float>() : *clock.lr.as<double>();
+  const double step = clock.steps != nullptr ? *clock.steps + 1.0 : 1.0;
+  if (clock.steps != nullptr) *clock.steps = static_cast<float>(step);
+  const Pace<double> pace = clock.schedule.at(lr, step);
+  *out = {Real(pace.rate), Real(pace.shrink), Real(pace.eps)};
+}
+
+template <class Kind>
+concept Shrinks = requires(Kind rule) { rule.shrink; };
+
+template <class Kind>
+concept HasEps = requires(Kind rule) { rule.eps; };
+
+template <class Kind, class Real>
+__device__ Kind at_pace(Kind rule, const Pace<Real>* pace) {
+  if (pace == nullptr) return rule;
+  rule.rate = pace->rate;
+  if constexpr (Shrinks<Kind>) rule.shrink = pace->shrink;
+  if constexpr (HasEps<Kind>) rule.eps = pace->eps;
+  return rule;
+}
 
 // The position of a row among ascending ids, or -1.
 __device__ int64_t find(const Array& row_ids, int64_t row) {
@@ -29,14 +57,16 @@ struct Target {
 };
 
 __device__ Target target_of(const Update& op, int64_t item) {
-  if (op.has_every_row()) return {item, item};
+  // With ids, as many as the weight has rows may still end in padding.
+  if (op.has_every_row() && op.gradient.row_ids.data == nullptr) return {item, item};
   if (op.every_row) return {item, find(op.gradient.row_ids, item)};
   return {op.gradient.row_ids.as<int64_t>()[item], item};
 }
 
 template <class T, int kPack, class Kind>
 __global__ void __launch_bounds__(kBlock, kLeastResidentBlocks)
-    update_packs(const Update op, const Kind rule, const int64_t rows) {
+    update_packs(const Update op, const Kind given, const Pace<Sum<T>>* const pace,
+                 const int64_t rows) {
   const int64_t width = op.tensors.weight.width;
   const int64_t element = (int64_t{blockIdx.x} * kBlock + threadIdx.x) * kPack;
   const int64_t item = element / width;
@@ -45,6 +75,7 @@ __global__ void __launch_bounds__(kBlock, kLeastResidentBlocks)
   const Target at = target_of(op, item);
   if (!in_range(at.row, op.tensors.weight.rows)) return;
 
+  const Kind rule = at_pace(given, pace);
   Pack<T, kPack> gradient{};
   if (at.position >= 0) gradient = pack_at<kPack>(op.gradient.values.row<T>(at.position) + output);
   change_pack<T, kPack>(op.tensors, at.row * width + output, [&](Element<Sum<T>>& x, int i) {
@@ -54,7 +85,9 @@ __global__ void __launch_bounds__(kBlock, kLeastResidentBlocks)
 
 template <class T, class Kind>
 __global__ void __launch_bounds__(kBlock, kLeastResidentBlocks)
-    update_whole_rows(const Update op, const Kind rule, const int64_t rows, const Team team) {
+    update_whole_rows(const Update op, const Kind given, const Pace<Sum<T>>* const pace,
+                      const int64_t rows, const Team team) {
+  const Kind rule = at_pace(given, pace);
   const int64_t item = int64_t{blockIdx.x} * team.in_block() + (threadIdx.x >> team.shift());
   const uint32_t lane = threadIdx.x & (team.width_lanes() - 1);
   const Target at = item < rows ? target_of(op, item) : Target{-1, -1};
@@ -88,30 +121,44 @@ __global__ void __launch_bounds__(kBlock, kLeastResidentBlocks)
 }
 
 template <class T, template <class> class Kind>
-void launch_for(const Update& op, const Kind<Sum<T>>& rule, Stream stream) {
+void launch_for(const Update& op, const Kind<Sum<T>>& rule, const Pace<Sum<T>>* pace,
+                Stream stream) {
   using Typed = Kind<Sum<T>>;
   const int64_t rows = op.every_row ? op.tensors.weight.rows : op.gradient.row_ids.size;
   const int64_t width = op.tensors.weight.width;
   if constexpr (kIsRowwise<Kind>) {
     const Team team = team_across(width);
     const int64_t blocks = width == 0 ? 0 : ceil_div(rows, team.in_block());
-    launch(update_whole_rows<T, Typed>, blocks, 0, stream, op, rule, rows, team);
+    launch(update_whole_rows<T, Typed>, blocks, 0, stream, op, rule, pace, rows, team);
   } else {
     // Each size of pack is compiled for each rule, so there are only two.
     constexpr int kPack = kMostPackBytes / sizeof(Sum<T>);
     const bool packs = pack_for(op.tensors, op.gradient.values.data) >= kPack;
     launch(packs ? update_packs<T, kPack, Typed> : update_packs<T, 1, Typed>,
-           ceil_div(rows * width / (packs ? kPack : 1), kBlock), 0, stream, op, rule, rows);
+           ceil_div(rows * width / (packs ? kPack : 1), kBlock), 0, stream, op, rule, pace, rows);
   }
+}
+
+template <class T>
+void update_as(const Update& op, const Clock* clock, const Context& context) {
+  Pace<Sum<T>>* pace = nullptr;
+  if (clock != nullptr) {
+    pace = static_cast<Pace<Sum<T>>*>(context.buffers(int64_t{sizeof *pace})[0]);
+    launch(advance_clock<Sum<T>>, 1, 0, context.stream, *clock, pace);
+  }
+  op.rule.visit<Sum<T>>([&](const auto& rule) { launch_for<T>(op, rule, pace, context.stream); });
 }
 
 }  // namespace
 
 void update(const Update& op, const Context& context) {
-  with_real_type(op.tensors.weight.type, [&](auto zero) {
-    using T = decltype(zero);
-    op.rule.visit<Sum<T>>([&](const auto& rule) { launch_for<T>(op, rule, context.stream); });
-  });
+  with_real_type(op.tensors.weight.type,
+                 [&](auto zero) { update_as<decltype(zero)>(op, nullptr, context); });
+}
+
+void update_by_clock(const Update& op, const Clock& clock, const Context& context) {
+  with_real_type(op.tensors.weight.type,
+                 [&](auto zero) { update_as<decltype(zero)>(op, &clock, context); });
 }
 
 }  // namespace sl::cuda

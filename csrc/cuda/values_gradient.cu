@@ -42,6 +42,7 @@ __global__ void __launch_bounds__(kBlock, kLeastResidentBlocks)
   const uint32_t team = blockIdx.x * plan.team.in_block() + (threadIdx.x >> plan.team.shift());
   const auto rows = static_cast<uint32_t>(op.x.rows());
   const int widest = plan.packing.widest;
+  const int64_t stored = rows > 0 ? least(number_at(op.x.offsets, rows), op.x.nnz()) : 0;
   uint32_t row = 0;
 
   // Every team makes the same number of rounds, because a warp shuffles together.
@@ -52,7 +53,7 @@ __global__ void __launch_bounds__(kBlock, kLeastResidentBlocks)
     SL_UNROLL
     for (int j = 0; j < kLoadsInFlight; ++j) {
       const uint32_t k = first + j;
-      if (k >= op.x.nnz()) continue;
+      if (k >= stored) continue;
       const auto has_ended = [&] {
         return row + 1 < rows && k >= number_at(op.x.offsets, row + 1);
       };
@@ -91,7 +92,6 @@ void launch_for(Pack<T, kPack> /*kind*/, const ValuesGradient& op, const ValuesG
 }  // namespace
 
 void values_gradient(const ValuesGradient& op, const Context& context) {
-  if (op.x.rows() == 0) return;
   const int64_t width = op.weight.width;
   const Packing packing = plan_packing(op.out.type, width, {op.upstream.data, op.weight.data});
   const ValuesGradientPlan plan = plan_values_gradient(op.x.nnz(), width, packing);

@@ -1,5 +1,7 @@
-// The forward product of the transposed batch, where a hot column is just a long row.
+// The forward product of the transposed batch, where a hot column is just a long row. It is planned
+// for the most columns that there could be, so every form of the gradient has the same bits.
 
+#include <algorithm>
 #include <stdexcept>
 
 #include "cuda/forward.h"
@@ -9,43 +11,51 @@
 namespace sl::cuda {
 namespace {
 
-bool is_empty(const Batch& x) { return x.rows() == 0 || x.nnz() == 0 || x.features == 0; }
-
-Product product_of(const Batch& transposed, const WeightGradient& op, const Matrix& out) {
-  return {{.x = transposed,
+Product product_of(const Transposed& transposed, const WeightGradient& op, const Matrix& out) {
+  return {{.x = transposed.x,
            .weight = op.upstream,
            .bias = {},
            .out = out,
            .alpha = op.alpha,
-           .beta = 0}};
+           .beta = 0},
+          transposed.count};
 }
 
 }  // namespace
 
+int64_t most_columns(const Batch& x) { return x.rows() == 0 ? 0 : std::min(x.nnz(), x.features); }
+
 void weight_gradient(const WeightGradient& op, const DenseRows& out, const Context& context) {
   if (!out.holds_zeros) throw std::invalid_argument("a dense gradient must start as zeros");
-  if (is_empty(op.x)) return;
-  const Transposed transposed = transpose(op.x, nullptr, context);
-  Product product = product_of(transposed.x, op, out.values);
-  product.rows_in_use = transposed.count;
+  if (most_columns(op.x) == 0) return;
+  const Transposed transposed = transpose(sort_by_column(op.x, nullptr, context), {}, context);
+  Product product = product_of(transposed, op, out.values);
   product.out_rows = transposed.columns;
   run_forward(product, context);
 }
 
 void sparse_weight_gradient(const WeightGradient& op, const AllocateRows& allocate,
                             const Context& context) {
-  if (is_empty(op.x)) {
+  if (most_columns(op.x) == 0) {
     allocate(0);
     return;
   }
   const Counter distinct = context.new_counter();
-  Transposed transposed = transpose(op.x, distinct.on_device, context);
+  const SortedEntries sorted = sort_by_column(op.x, distinct.on_device, context);
   const int64_t count = distinct.wait_and_read();
-  if (!in_range(count, transposed.x.rows() + 1)) throw std::invalid_argument("too many columns");
+  if (!in_range(count, most_columns(op.x) + 1)) throw std::invalid_argument("too many columns");
   const RowSparse out = allocate(count);
-  transposed.x.offsets.size = count + 1;
-  copy_columns(transposed, out.row_ids, context);
-  run_forward(product_of(transposed.x, op, out.values), context);
+  const PaddedIds ids{out.row_ids.as<int64_t>(), nullptr, count};
+  run_forward(product_of(transpose(sorted, ids, context), op, out.values), context);
+}
+
+void padded_weight_gradient(const WeightGradient& op, const PaddedIds& ids, const Matrix& values,
+                            const Context& context) {
+  if (most_columns(op.x) == 0) return;
+  const Transposed transposed = transpose(sort_by_column(op.x, nullptr, context), ids, context);
+  Product product = product_of(transposed, op, values);
+  product.pads = true;
+  run_forward(product, context);
 }
 
 }  // namespace sl::cuda

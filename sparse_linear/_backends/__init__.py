@@ -5,6 +5,7 @@ import warnings
 import torch
 from torch import Tensor
 
+from sparse_linear import _streams
 from sparse_linear._backends import self_check
 from sparse_linear._backends.devices import Cpu, Gpu
 from sparse_linear._backends.native import NativeBackend
@@ -38,7 +39,7 @@ def _first_use(device: torch.device) -> Backend:
     try:
         backend = NativeBackend(Gpu(self_check.native_module(), device))
         # The check waits for the device, which a capture forbids. A later call will make it.
-        if not self_check.is_capturing(device):
+        if not _streams.is_capturing():
             self_check.check(backend, device)
             by_device[device] = backend
     except self_check.UnusableError as error:

@@ -1,11 +1,13 @@
 """The arguments of the kernels. csrc/bindings/operations.h reads them by position."""
 
-from typing import NamedTuple, Protocol
+import math
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
 
 WEIGHT_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_DRIFT_NUMBERS = 9
 
 
 class WeightAndMoments(NamedTuple):
@@ -29,9 +31,31 @@ class RowSparse(NamedTuple):
         )
 
 
+class PaddedRows(NamedTuple):
+    """A RowSparse of a size that does not depend on the data, as a graph needs.
+
+    The padding comes last. Its values are negative zeros, which change no sum.
+    """
+
+    row_ids: Tensor  # padded with the number of rows, which the kernels pass over
+    values: Tensor
+    coo_ids: Tensor  # padded with the last id, or 0 if there is none, as PyTorch checks no bounds
+
+    def to_coo(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.sparse_coo_tensor(self.coo_ids, self.values, shape, check_invariants=False)
+
+    def without_padding(self, rows: int) -> RowSparse:
+        count = int((self.row_ids < rows).sum())
+        return RowSparse(self.row_ids[:, :count], self.values[:count])
+
+
 class DenseGradient(NamedTuple):
     row_ids: None
     values: Tensor
+
+
+Rows: TypeAlias = RowSparse | PaddedRows
+Gradient: TypeAlias = RowSparse | PaddedRows | DenseGradient
 
 
 class Rule(Protocol):
@@ -47,6 +71,34 @@ class Rule(Protocol):
         """The definition of its result, in plain PyTorch."""
 
 
+class Schedule(NamedTuple):
+    """How a rule's `rate`, `shrink` and `eps` follow from the learning rate and the step's number.
+
+    Its twin is in csrc/cuda/clock.h.
+    """
+
+    lr_decay: float = 0.0
+    first_keep: float = 0.0
+    second_keep: float = 0.0
+    weight_decay: float = 0.0  # only if it is decoupled
+    eps: float = 0.0
+    corrects_eps: bool = False
+
+    def at(self, lr: float, step: int) -> tuple[float, float, float]:
+        lr_decay, first_keep, second_keep, weight_decay, eps, corrects_eps = self
+        correction = math.sqrt(1 - second_keep**step)
+        rate = lr * correction / (1 - first_keep**step) / (1 + (step - 1) * lr_decay)
+        return rate, 1 - lr * weight_decay, eps * correction if corrects_eps else eps
+
+
+class Clock(NamedTuple):
+    """The learning rate and the steps taken, on the device, where a replay reads them afresh."""
+
+    lr: Tensor
+    steps: Tensor | None
+    schedule: Schedule
+
+
 def slope(gradient: Tensor, sign: float, weight: Tensor, decay: float) -> Tensor:
     """The gradient that a rule descends. `sign` is -1 to maximize."""
     return sign * gradient + decay * weight if decay != 0 else sign * gradient
@@ -58,3 +110,8 @@ class MissedSteps(NamedTuple):
     stamps: Tensor
     drifts: Tensor
     steps: int
+
+
+def drifts_of(history: Any) -> Tensor:
+    """A native History's table, without a copy: a row for each step that it has room for."""
+    return torch.frombuffer(history, dtype=torch.float64).view(-1, _DRIFT_NUMBERS)

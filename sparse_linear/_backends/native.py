@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from sparse_linear._backends.arguments import (
-    DenseGradient,
+    Clock,
+    Gradient,
     MissedSteps,
+    PaddedRows,
     RowSparse,
     Rule,
     WeightAndMoments,
@@ -51,6 +53,15 @@ class NativeBackend(Backend):
         gradient: RowSparse = self._run(self.kernels.sparse_weight_gradient, x, *arguments)
         return gradient
 
+    def padded_weight_gradient(self, x: SparseBatch, upstream: Tensor, alpha: float) -> PaddedRows:
+        features = x.shape[-1]
+        size = min(x.nnz, features) if len(x.offsets) > 1 else 0
+        row_ids, coo_ids = (upstream.new_empty(1, size, dtype=torch.int64) for _ in range(2))
+        values = self.device.new_gradient(upstream, size, upstream.shape[-1], zeroed=False)
+        out, kernel = PaddedRows(row_ids, values, coo_ids), self.kernels.padded_weight_gradient
+        self._run(kernel, x, plain(x.values), features, plain(upstream), out, alpha)
+        return out
+
     def values_gradient(
         self, x: SparseBatch, upstream: Tensor, weight: Tensor, alpha: float
     ) -> Tensor:
@@ -68,11 +79,18 @@ class NativeBackend(Backend):
     def update(
         self,
         tensors: WeightAndMoments,
-        gradient: RowSparse | DenseGradient,
+        gradient: Gradient,
         rule: Rule,
         every_row: bool,
+        clock: Clock | None = None,
     ) -> None:
-        self.device.run(self.kernels.update, tensors, *gradient, rule, every_row)
+        arguments = (tensors, gradient.row_ids, gradient.values, rule, every_row)
+        if clock is None:
+            self.device.run(self.kernels.update, *arguments)
+        else:  # the bindings take no tensor without a dimension
+            steps = None if clock.steps is None else clock.steps.view(1)
+            timing = (clock.lr.view(1), steps, clock.schedule)
+            self.device.run(self.kernels.update_by_clock, *arguments, *timing)
 
     def catch_up(
         self, tensors: WeightAndMoments, indices: Tensor | None, missed: MissedSteps, mark: int

@@ -2,22 +2,26 @@
 
 It runs on any device and under any transform, and needs memory for stored entries x width. It
 cannot raise on a bad index without waiting for the device, so that entry's output row is NaN.
+Entries after the last row are spare room, and count for nothing.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparse_linear._backends.arguments import (
-    DenseGradient,
+    Clock,
+    Gradient,
     MissedSteps,
+    PaddedRows,
     RowSparse,
     Rule,
     WeightAndMoments,
 )
 from sparse_linear._batch import SparseBatch
-from sparse_linear._batch.coordinates import add_up, row_of_each_entry
+from sparse_linear._batch.coordinates import add_up, is_stored, row_of_each_entry
 
 
 class Backend:
@@ -27,12 +31,13 @@ class Backend:
         self, x: SparseBatch, weight: Tensor, bias: Tensor | None, alpha: float, beta: float
     ) -> Tensor:
         """`alpha * x @ weight + beta * bias`, for a bias of one row or of the result's shape."""
-        rows, columns, valid = _entries(x)
+        _, columns, valid = _entries(x)
         values = torch.where(valid, _widen(x.values), math.nan)
-        terms = values[:, None] * _widen(weight.index_select(0, columns))
-        out = (
-            add_up(terms, rows, x.offsets.shape[0] - 1).view(*x.shape[:-1], weight.shape[1]) * alpha
-        )
+        terms = _without_spare_room(x, values)[:, None] * _widen(weight.index_select(0, columns))
+        # Spare room goes to a row of its own, which is dropped.
+        count = x.offsets.shape[0] - 1
+        sums = add_up(terms, row_of_each_entry(x.offsets, x.nnz), count + 1)[:count]
+        out = sums.view(*x.shape[:-1], weight.shape[1]) * alpha
         if bias is not None:
             out = out + _widen(bias) * beta
         return out.to(weight.dtype)
@@ -51,6 +56,13 @@ class Backend:
         sums = add_up(terms, slots, len(touched))
         return RowSparse(touched[None], (sums * alpha).to(upstream.dtype))
 
+    def padded_weight_gradient(self, x: SparseBatch, upstream: Tensor, alpha: float) -> PaddedRows:
+        """The same rows, padded to as many as a batch of these sizes could have."""
+        raise RuntimeError(
+            "a sparse gradient can be captured only where the CUDA kernels are in use, which "
+            "`python -m sparse_linear` tells. Use sparse_grad=False, or do not capture it."
+        )
+
     def values_gradient(
         self, x: SparseBatch, upstream: Tensor, weight: Tensor, alpha: float
     ) -> Tensor:
@@ -59,7 +71,8 @@ class Backend:
         terms = _widen(_as_matrix(upstream).index_select(0, rows)) * _widen(
             weight.index_select(0, columns)
         )
-        return torch.where(valid, terms.sum(1) * alpha, math.nan).to(weight.dtype)
+        sums = torch.where(valid, terms.sum(1) * alpha, math.nan)
+        return _without_spare_room(x, sums).to(weight.dtype)
 
     def bias_gradient(self, upstream: Tensor, beta: float) -> Tensor:
         """`beta` times the sum of the rows of `upstream`."""
@@ -70,11 +83,19 @@ class Backend:
     def update(
         self,
         tensors: WeightAndMoments,
-        gradient: RowSparse | DenseGradient,
+        gradient: Gradient,
         rule: Rule,
         every_row: bool,
+        clock: Clock | None = None,
     ) -> None:
-        """Steps the gradient's rows or, with zeros for the others, every row."""
+        """Steps the gradient's rows or, with zeros for the others, every row.
+
+        A clock is advanced, and sets the numbers of the rule that change from step to step.
+        """
+        if isinstance(gradient, PaddedRows):
+            gradient = gradient.without_padding(len(tensors.weight))
+        if clock is not None:
+            rule = _at_next_step(rule, clock)
         row_ids = None if gradient.row_ids is None else gradient.row_ids[0]
         values = _widen(gradient.values)
         chosen = slice(None) if every_row or row_ids is None else row_ids
@@ -82,6 +103,8 @@ class Backend:
         if every_row and row_ids is not None:
             values = torch.zeros_like(before.weight).index_copy_(0, row_ids, values)
         _put_rows(tensors, chosen, rule.step(before, values))
+        if clock is not None and clock.steps is not None:
+            clock.steps.add_(1)
 
     def catch_up(
         self, tensors: WeightAndMoments, indices: Tensor | None, missed: MissedSteps, mark: int
@@ -119,6 +142,12 @@ class Backend:
 REFERENCE = Backend()
 
 
+def _at_next_step(rule: Any, clock: Clock) -> Any:
+    step = 1 if clock.steps is None else int(clock.steps) + 1
+    pace = zip(("rate", "shrink", "eps"), clock.schedule.at(float(clock.lr), step), strict=True)
+    return rule._replace(**{name: number for name, number in pace if name in rule._fields})
+
+
 def _rows_of(tensors: WeightAndMoments, rows: Tensor | slice) -> WeightAndMoments:
     moments = (None if moment is None else moment[rows] for moment in tensors[1:])
     return WeightAndMoments(_widen(tensors.weight.data[rows]), *moments)
@@ -133,8 +162,16 @@ def _put_rows(tensors: WeightAndMoments, rows: Tensor | slice, results: WeightAn
 def _entries(x: SparseBatch) -> tuple[Tensor, Tensor, Tensor]:
     """The row and column of each entry, both safe to index with, and whether it was valid."""
     rows = row_of_each_entry(x.offsets, x.nnz).clamp(max=x.offsets.shape[0] - 2)
-    valid = (x.indices >= 0) & (x.indices < x.shape[-1])
+    valid = valid_entries(x)
     return rows, torch.where(valid, x.indices, 0).long(), valid
+
+
+def valid_entries(x: SparseBatch) -> Tensor:
+    return (x.indices >= 0) & (x.indices < x.shape[-1]) & is_stored(x.offsets, x.nnz)
+
+
+def _without_spare_room(x: SparseBatch, of_entries: Tensor) -> Tensor:
+    return torch.where(is_stored(x.offsets, x.nnz), of_entries, 0)
 
 
 def _gradient_terms(values: Tensor, upstream: Tensor, rows: Tensor) -> Tensor:

@@ -1,16 +1,24 @@
 """Decides whether a GPU can use the CUDA kernels."""
 
 import importlib
+import re
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sparse_linear._backends import trial
 from sparse_linear._backends.devices import Gpu
 from sparse_linear._backends.native import NativeBackend
-from sparse_linear._backends.reference import REFERENCE, Backend
-from sparse_linear._batch.batch import SparseBatch, trusted_batch
+from sparse_linear._backends.reference import REFERENCE
 from sparse_linear._native import check_sources
+
+# In cudaGetErrorString's words: the build does not suit the driver or the GPU. A lack of memory or
+# a busy device is not among them.
+_LASTING_CUDA_ERROR = re.compile(
+    r"CUDA error: [^\n]*(driver|kernel image|PTX|forward compatibility|too many resources"
+    r"|invalid (argument|configuration|device function)|named symbol|not supported)"
+)
 
 
 class UnusableError(Exception):
@@ -33,39 +41,23 @@ def native_module() -> Any:
     return module
 
 
-def is_capturing(device: torch.device) -> bool:
-    with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()
-
-
 def check(backend: NativeBackend, device: torch.device) -> None:
-    """Runs every kernel on small integers, a long row and a hot column among them."""
-    numbers = torch.arange(1200, device="cpu")
-    values = (numbers % 5 - 2).float()
-    offsets = numbers.new_tensor([0, 3, 3, *range(1100, 1201)])
-    rows, features, width = len(offsets) - 1, 9, 12
-    x = trusted_batch(offsets, numbers % 2 * (numbers % 7), values, torch.Size((rows, features)))
-    weight = values[: features * width].view(features, width)
-    upstream = values.repeat(2)[: rows * width].view(rows, width)
-
-    def results(of: Backend, x: SparseBatch, weight: Tensor, upstream: Tensor) -> list[Tensor]:
-        return [
-            of.forward(x, weight, weight[1], 2.0, 3.0),
-            of.weight_gradient(x, upstream, 2.0),
-            *of.sparse_weight_gradient(x, upstream, 2.0),
-            of.values_gradient(x, upstream, weight, 2.0),
-        ]
-
+    """Raises UnusableError only for a cause that will last. Any other leaves the question open."""
     try:
-        got = results(backend, x.to(device), weight.to(device), upstream.to(device))
-        got = [result.cpu() for result in got]
-    except torch.OutOfMemoryError:
-        raise  # says nothing about the kernels
+        got = trial.results(backend, device)
     except (RuntimeError, ValueError, BufferError) as error:
+        if isinstance(error, RuntimeError) and not _LASTING_CUDA_ERROR.search(str(error)):
+            raise
         built = backend.kernels.build_description()
         raise UnusableError(f"the kernels, built with {built}, do not run ({error})") from error
-    if not all(map(torch.equal, got, results(REFERENCE, x, weight, upstream))):
-        raise UnusableError("the CUDA kernels gave a wrong answer in their self-check")
+    for name, answers in trial.results(REFERENCE, torch.device("cpu")).items():
+        if not all(map(_agree, got[name], answers)):
+            raise UnusableError(f"the CUDA kernels gave a wrong answer in the self-check of {name}")
+
+
+def _agree(got: Tensor, answer: Tensor) -> bool:
+    """The sums are of small integers, so this tolerance is for the optimizers alone."""
+    return got.shape == answer.shape and bool(((got - answer).abs() <= 1e-4).all())
 
 
 def status() -> str:

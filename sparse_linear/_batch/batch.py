@@ -10,6 +10,8 @@ import scipy.sparse as sp
 import torch
 from torch import Tensor
 
+from sparse_linear import _streams
+from sparse_linear._batch.capacity import Buffers
 from sparse_linear._batch.coordinates import add_up, offsets_of_rows, row_of_each_entry, unflatten
 from sparse_linear._batch.gather import gather_rows, row_numbers
 from sparse_linear._batch.parts import Array, compressed, owned, values_for
@@ -20,7 +22,13 @@ from sparse_linear._batch.validation import (
     check_structure,
     checked_shape,
 )
-from sparse_linear._compat import Caller, GetAttrKey, caller, register_pytree_node
+from sparse_linear._compat import (
+    Caller,
+    GetAttrKey,
+    caller,
+    is_tracing_by_mode,
+    register_pytree_node,
+)
 
 PARTS = ("offsets", "indices", "values")
 
@@ -38,12 +46,13 @@ class SparseBatch:
         shape: `(..., features)`. All dimensions but the last are flattened into rows.
     """
 
-    __slots__ = ("indices", "offsets", "shape", "values")
+    __slots__ = ("_buffers", "indices", "offsets", "shape", "values")
 
     offsets: Tensor
     indices: Tensor
     values: Tensor
     shape: torch.Size
+    _buffers: Buffers  # set only by `with_capacity`
 
     def __init__(
         self,
@@ -59,7 +68,7 @@ class SparseBatch:
 
     @property
     def nnz(self) -> int:
-        """The number of stored entries, explicit zeros and repeats included."""
+        """The number of stored entries, with explicit zeros, repeats and any spare room."""
         return self.indices.shape[0]
 
     @property
@@ -93,12 +102,42 @@ class SparseBatch:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SparseBatch, (self.offsets, self.indices, self.values, tuple(self.shape))
+        x = self._without_spare_room()
+        return SparseBatch, (x.offsets, x.indices, x.values, tuple(x.shape))
 
     def with_values(self, values: Array) -> SparseBatch:
         """The same entries with other values, such as `x.with_values(x.values.log1p())`."""
         tensor, _ = values_for(self.indices, values)
         return self._with_own_values(owned(tensor))
+
+    def with_capacity(self, entries: int) -> SparseBatch:
+        """A copy with room for this many stored entries, into which `copy_` puts other batches.
+
+        Its memory never moves, so a CUDA graph can read it. On a GPU, `indices`, `values` and
+        `nnz` include the spare room after `offsets[-1]`, which counts for nothing.
+        """
+        fixed = trusted_batch(self.offsets, self.indices, self.values, self.shape)
+        fixed._buffers = Buffers.like(self.offsets, self.indices, self.values, entries)
+        return fixed.copy_(self._without_spare_room())
+
+    def copy_(self, batch: SparseBatch, non_blocking: bool = False) -> SparseBatch:
+        """Overwrites a result of `with_capacity` with a batch of its shape, from any device."""
+        if not hasattr(self, "_buffers"):
+            raise TypeError("only a batch made by with_capacity() can be overwritten")
+        if not isinstance(batch, SparseBatch):
+            raise TypeError(
+                f"expected a SparseBatch, but got {type(batch).__name__}. Use sl.as_batch()."
+            )
+        if batch.shape != self.shape:
+            raise ValueError(
+                f"the batch has shape {tuple(batch.shape)}, but this one is fixed at "
+                f"{tuple(self.shape)}. Drop a short last batch, or pass it to the model itself."
+            )
+        if not _streams.is_on_gpu(batch.values):
+            check_structure(batch.offsets, batch.indices, batch.shape[-1])
+        parts = self._buffers.fill(batch.offsets, batch.indices, batch.values, non_blocking)
+        self.offsets, self.indices, self.values = parts
+        return self
 
     def to(
         self,
@@ -118,9 +157,10 @@ class SparseBatch:
         if self.values.is_cpu:
             # The last chance to check without waiting for a device.
             check_structure(self.offsets, self.indices, self.shape[-1])
-        offsets = self.offsets.to(values.device, non_blocking=non_blocking)
-        indices = self.indices.to(values.device, non_blocking=non_blocking)
-        return trusted_batch(offsets, indices, values, self.shape)
+        x = self if values.is_cuda else self._without_spare_room()
+        offsets = x.offsets.to(values.device, non_blocking=non_blocking)
+        indices = x.indices.to(values.device, non_blocking=non_blocking)
+        return trusted_batch(offsets, indices, values if x is self else values[: x.nnz], x.shape)
 
     def pin_memory(self) -> SparseBatch:
         """A copy in page-locked memory, from which `to(non_blocking=True)` does not wait."""
@@ -129,22 +169,24 @@ class SparseBatch:
 
     def coalesce(self) -> SparseBatch:
         """The same matrix with each row sorted by column and its repeated columns added up."""
-        features = max(self.shape[-1], 1)
-        positions, slots = (self._rows() * features + self.indices).unique(return_inverse=True)
-        values = self._add_up(slots, len(positions))
+        x, features = self._without_spare_room(), max(self.shape[-1], 1)
+        positions, slots = (x._rows() * features + x.indices).unique(return_inverse=True)
+        values = x._add_up(slots, len(positions))
         offsets = offsets_of_rows(positions // features, len(self.offsets) - 1)
         return trusted_batch(offsets, positions % features, values, self.shape)
 
     def to_dense(self) -> Tensor:
-        positions = self._rows() * self.shape[-1] + self.indices
-        return self._add_up(positions, self.shape.numel()).view(self.shape)
+        x = self._without_spare_room()
+        positions = x._rows() * x.shape[-1] + x.indices
+        return x._add_up(positions, x.shape.numel()).view(x.shape)
 
     def to_scipy(self) -> sp.csr_array[Any] | sp.coo_array[Any]:
         """A copy as a CSR array, or as COO if it is not 2-D. 16-bit floats become float32."""
-        values = self.values.detach().cpu()
+        x = self._without_spare_room()
+        values = x.values.detach().cpu()
         if values.is_floating_point() and values.element_size() < 4:
             values = values.float()
-        coordinates: Any = tuple(axis.cpu().numpy() for axis in self._coordinates())
+        coordinates: Any = tuple(axis.cpu().numpy() for axis in x._coordinates())
         if len(self.shape) != 2:
             return sp.coo_array((values.numpy(), coordinates), shape=tuple(self.shape), copy=True)
         parts = (values.numpy(), coordinates[-1], self.offsets.cpu().numpy())
@@ -165,6 +207,14 @@ class SparseBatch:
     def _with_own_values(self, values: Tensor) -> SparseBatch:
         offsets, indices = owned(self.offsets), owned(self.indices)
         return trusted_batch(offsets, indices, values, self.shape)
+
+    def _without_spare_room(self) -> SparseBatch:
+        """Only a batch on a GPU can have any, and finding out waits for it."""
+        if not _streams.is_on_gpu(self.offsets) or is_tracing_by_mode():
+            return self
+        if not 0 <= (end := int(self.offsets[-1])) < self.nnz:
+            return self
+        return trusted_batch(self.offsets, self.indices[:end], self.values[:end], self.shape)
 
     def _rows(self) -> Tensor:
         check_structure(self.offsets, self.indices, self.shape[-1])

@@ -11,6 +11,11 @@ def row_of_each_entry(offsets: Tensor, nnz: int) -> Tensor:
     return boundaries.cumsum(0)[:nnz]
 
 
+def is_stored(offsets: Tensor, nnz: int) -> Tensor:
+    """Whether each entry lies in a row, and not in the spare room after the last."""
+    return torch.arange(nnz, device=offsets.device) < offsets[-1:]
+
+
 def offsets_of_rows(sorted_rows: Tensor, count: int) -> Tensor:
     return torch.searchsorted(sorted_rows, torch.arange(count + 1, device=sorted_rows.device))
 

@@ -1,5 +1,6 @@
 """Getting tensors into the form that native code wants."""
 
+import weakref
 from types import SimpleNamespace
 from typing import Any
 
@@ -7,6 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+_reused: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 def plain(tensor: Tensor) -> Tensor:
@@ -36,9 +39,16 @@ def from_numpy(array: NDArray[Any]) -> Tensor:
     return torch.from_numpy(array)
 
 
+def note_reuse(*buffers: Tensor) -> None:
+    """Says that other batches will be copied over these."""
+    _reused.update(buffer.untyped_storage() for buffer in buffers)
+
+
 def is_borrowed(tensor: Tensor) -> bool:
-    """Whether the memory belongs to another library, which may rearrange it unseen."""
+    """Whether the memory is another library's or a reused buffer, and so may change unseen."""
     try:
+        if _reused and tensor.untyped_storage() in _reused:
+            return True
         is_fixed = tensor.is_cpu and not tensor.untyped_storage().resizable()
     except NotImplementedError:  # the wrappers of torch.func have no storage
         return False

@@ -9,9 +9,10 @@ import scipy.sparse as sp
 import torch
 from torch import Tensor
 
+from sparse_linear import _streams
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._batch.conversion import Input, as_batch
-from sparse_linear._batch.coordinates import offsets_of_lengths
+from sparse_linear._batch.coordinates import is_stored, offsets_of_lengths
 from sparse_linear._batch.dense import as_tensor, is_sparse_frame
 from sparse_linear._batch.gather import gather_rows
 from sparse_linear._batch.masks import dropped
@@ -36,6 +37,10 @@ def cat(parts: Iterable[Any], dim: int = 0) -> SparseBatch:
     offsets = offsets_of_lengths(torch.cat([x.offsets.diff() for x in batches]))
     indices = torch.cat([x.indices.long() + by for x, by in zip(batches, shifts, strict=False)])
     values = torch.cat([x.values.to(dtype) for x in batches])
+    if _streams.is_on_gpu(values):  # any spare room moves to the end, with no wait
+        is_spare = torch.cat([~is_stored(x.offsets, x.nnz) for x in batches])
+        order = is_spare.byte().argsort(stable=True)
+        indices, values = indices.index_select(0, order), values.index_select(0, order)
     if dim == 0 and not is_features:
         return trusted_batch(offsets, indices, values, shape)
 
@@ -59,7 +64,7 @@ def normalize(x: Input, p: float = 2.0) -> SparseBatch:
     """Scales each row to a `p`-norm of one, after adding up repeated columns. Zero rows stay so."""
     if not p > 0:
         raise ValueError(f"p must be positive, but is {p}")
-    return normalized(_as_floats(x), p)
+    return normalized(_as_floats(x)._without_spare_room(), p)
 
 
 def _as_floats(x: Input) -> SparseBatch:

@@ -69,6 +69,8 @@ def addmm(
     elif x.layout != torch.strided or x.is_nested:
         batch = as_batch(x)
     else:
+        if not is_compiling():
+            views.note_if_capturing(like)
         return _dense_addmm(bias, x, weight, beta, alpha)
 
     _check_input(batch.shape, batch.values, like)

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from sparse_linear import _streams
 from sparse_linear._backends import backend_for
 from sparse_linear._backends.arguments import RowSparse
-from sparse_linear._backends.reference import REFERENCE
+from sparse_linear._backends.reference import REFERENCE, valid_entries
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._compat import (
     Function,
@@ -24,6 +25,7 @@ from sparse_linear._compat import (
 from sparse_linear._ops import native
 from sparse_linear._ops.half_gradient import summable
 from sparse_linear._ops.route import Route, choose_route
+from sparse_linear._training.own_gradients import as_gradient, known_rows, touched_rows
 from sparse_linear._training.state import state_of
 
 
@@ -57,22 +59,18 @@ def _weight_gradient(x: SparseBatch, upstream: Tensor, options: Options, route: 
     if route is not Route.NATIVE:
         return REFERENCE.weight_gradient(x, upstream, options.alpha)
     is_recorded = _needs_graph(x.values, upstream)
-    backend = backend_for(upstream, x.values)
     if not options.sparse_grad:
         if is_recorded:
             return _WeightGradient.apply(x.values, upstream, x, options)
-        return backend.weight_gradient(x, upstream, options.alpha)
+        return backend_for(upstream, x.values).weight_gradient(x, upstream, options.alpha)
 
-    if is_recorded:
-        gradient = _recorded_rows(x, upstream, options.alpha)
-    else:
-        gradient = backend.sparse_weight_gradient(x, upstream, options.alpha)
-    return summable(gradient.to_coo((x.shape[-1], upstream.shape[-1])))
+    rows = (_recorded_rows if is_recorded else touched_rows)(x, upstream, options.alpha)
+    return summable(as_gradient(rows, (x.shape[-1], upstream.shape[-1])))
 
 
 def _recorded_rows(x: SparseBatch, upstream: Tensor, alpha: float) -> RowSparse:
     """The dense gradient of the batch without its untouched columns, which is differentiable."""
-    valid = (x.indices >= 0) & (x.indices < x.shape[-1])
+    valid = valid_entries(x)
     columns = x.indices[valid].long().unique()
     slots = torch.where(valid, torch.searchsorted(columns, x.indices.long()), -1)
     compact = trusted_batch(x.offsets, slots, x.values, torch.Size((*x.shape[:-1], len(columns))))
@@ -111,6 +109,13 @@ def _save(ctx: Any, x: SparseBatch, first: Tensor, second: Tensor, options: Opti
     ctx.shape, ctx.options = x.shape, options
 
 
+def _refuse_a_gradient_from_before_the_capture(node_of_weight: Any) -> None:
+    """Autograd would add it to the new one on every replay."""
+    weight = getattr(node_of_weight, "variable", None)
+    if weight is not None and weight.grad is not None and weight.grad.is_sparse:
+        known_rows(weight.grad)
+
+
 def _materialized(upstream: Tensor) -> Tensor:
     """Autograd may hand over a sparse tensor, or zeros that have no memory."""
     if upstream.layout != torch.strided:
@@ -144,6 +149,8 @@ class _Product(Function):
         if ctx.needs_input_grad[0]:
             of_values = _values_gradient(x, upstream, weight, ctx.options, route)
         if ctx.needs_input_grad[1]:
+            if _streams.is_capturing():
+                _refuse_a_gradient_from_before_the_capture(ctx.next_functions[1][0])
             of_weight = _weight_gradient(x, upstream, ctx.options, route)
         if ctx.needs_input_grad[2]:
             one_row = ctx.bias_is_one_row

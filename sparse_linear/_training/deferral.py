@@ -1,15 +1,31 @@
 """When a step's drift can be put off, and when that is worth while."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
+from sparse_linear import _streams
 from sparse_linear._backends import ORDINARY_TYPES
 from sparse_linear._backends.arguments import Rule, WeightAndMoments
 
-# Costs in bytes of a full pass, measured on a CPU. A deferred row is visited twice, out of order.
-_COST_OF_A_STEP = 512 << 10
-_COST_OF_A_ROW = 384
-_COST_OF_A_BYTE = 2.5
+
+class _Costs(NamedTuple):
+    """In bytes of a full pass. A deferred row is visited twice, out of order."""
+
+    of_a_step: int
+    of_a_row: int
+    of_a_byte: float
+
+
+_CPU_COSTS = _Costs(512 << 10, 384, 2.5)  # measured
+# Estimated, not measured. Two more launches and a copy take about 30 us, in which Adam's full pass
+# covers 16 MB of a weight at 3 TB/s. A row costs at least one 32-byte sector on each visit.
+_GPU_COSTS = _Costs(16 << 20, 64, 2.5)
+
+
+def _costs(weight: Tensor) -> _Costs:
+    return _GPU_COSTS if _streams.is_on_gpu(weight) else _CPU_COSTS
 
 
 def has_a_deferrable_form(weight: Tensor) -> bool:
@@ -26,11 +42,13 @@ def can_defer(tensors: WeightAndMoments, rule: Rule) -> bool:
 
 def is_cheaper_to_defer(weight: Tensor, touched: int, is_deferring: bool) -> bool:
     row_bytes = weight.shape[1] * weight.element_size()
-    cost = _COST_OF_A_STEP + touched * (_COST_OF_A_ROW + _COST_OF_A_BYTE * row_bytes)
+    of_a_step, of_a_row, of_a_byte = _costs(weight)
+    cost = of_a_step + touched * (of_a_row + of_a_byte * row_bytes)
     # To stop deferring takes a pass of its own.
     return cost < weight.nbytes * (1.5 if is_deferring else 1)
 
 
 def steps_between_watches(weight: Tensor) -> int:
     """Guarding a weight only to see who uses it should cost a few percent of the full passes."""
-    return 16 * _COST_OF_A_STEP // max(weight.nbytes, _COST_OF_A_STEP)
+    of_a_step = _costs(weight).of_a_step
+    return 16 * of_a_step // max(weight.nbytes, of_a_step)

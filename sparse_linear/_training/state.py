@@ -12,7 +12,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from sparse_linear._backends.arguments import RowSparse, Rule, WeightAndMoments
+from sparse_linear._backends.arguments import Rows, Rule, WeightAndMoments
 from sparse_linear._compat import is_in_backward, outside_transforms, running_data_parallel
 from sparse_linear._training import deferral, guard, views
 from sparse_linear._training.backlog import Backlog
@@ -57,14 +57,14 @@ class WeightState:
         with self._lock:
             if self._guarded_ids:
                 self._interrupted_by = self._interrupted_by or cause
-                self._settle()
+                self._settle(waits=True)  # other streams will not know that a read has written
 
     def is_in_step_with_other_ranks(self) -> bool:
         """Whether no drift was applied at a moment of this rank's own, where it rounds apart."""
         self._is_replicated = True
         return bool(self._guarded_ids) and not self._was_read_by_this_rank_alone
 
-    def step(self, held: WeightAndMoments, gradient: RowSparse, rule: Rule) -> None:
+    def step(self, held: WeightAndMoments, gradient: Rows, rule: Rule) -> None:
         """`held` has the tensors that the user can reach."""
         with self._lock:
             self._count_interruption()
@@ -114,7 +114,7 @@ class WeightState:
             self._interrupted_steps = 0
         self._interrupted_by, self._was_read_by_this_rank_alone = None, False
 
-    def _first_step(self, held: WeightAndMoments, gradient: RowSparse, rule: Rule) -> None:
+    def _first_step(self, held: WeightAndMoments, gradient: Rows, rule: Rule) -> None:
         """Starts to defer if it is safe. In a habit, only watches now and then for its end."""
         self._settle()
         weight, *moments = tensors = [tensor for tensor in held if tensor is not None]
@@ -152,11 +152,13 @@ class WeightState:
                 guard.protect(tensor, memory, self)
         return plain
 
-    def _settle(self) -> None:
+    def _settle(self, waits: bool = False) -> None:
         """Ctrl-C at any line leaves every row that is behind guarded."""
         if self._backlog is not None:
             with outside_transforms():
                 self._backlog.flush()
+            if waits:
+                self._backlog.wait()
             self._backlog = None
         guard.release(self._guarded_ids, self)
         self._guarded_ids = []
@@ -174,11 +176,13 @@ def track(weight: Tensor) -> WeightState:
 def with_current_rows(weight: Tensor, indices: Tensor, is_training: bool = False) -> Tensor:
     """The weight's memory, unguarded, with the indexed rows up to date."""
     if (post := guard.posts.get(id(weight))) is None:
+        views.note_if_capturing(weight)
         return weight
     if (state := state_of(weight)) is post.keeper and state is not None:
         state.catch_up(indices, is_training)
     else:
         post.keeper.interrupt("a product with its state dict or its optimizer state")
+    views.note_if_capturing(post.plain)
     return post.plain
 
 

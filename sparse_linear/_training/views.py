@@ -7,6 +7,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from sparse_linear import _streams
+from sparse_linear._backends import ORDINARY_TYPES
 from sparse_linear._compat import (
     has_native_owner,
     is_allocated_by_pytorch,
@@ -16,6 +18,7 @@ from sparse_linear._compat import (
 
 _of_state_dicts: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 _traced_ids: set[int] = set()
+_captured: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 def allow(view: Tensor) -> None:
@@ -26,6 +29,18 @@ def allow(view: Tensor) -> None:
 def note_tracing(weight: Tensor) -> None:
     """A traced module keeps the weight itself, and reads it from C++."""
     _traced_ids.add(id(weight))
+
+
+def note_if_capturing(weight: Tensor) -> None:
+    """A graph keeps the weight's address, and nothing tells when it is replayed or dropped."""
+    if _streams.is_capturing() and type(weight) in ORDINARY_TYPES and _streams.is_on_gpu(weight):
+        _captured.add(weight.untyped_storage())
+
+
+def was_captured(weight: Tensor) -> bool:
+    if not (_captured and type(weight) in ORDINARY_TYPES and weight.layout == torch.strided):
+        return False
+    return weight.untyped_storage() in _captured
 
 
 def allowed_views(weight: Tensor) -> list[Tensor]:
@@ -50,6 +65,8 @@ def is_own(tensor: Tensor) -> bool:
 
 def find_onlooker(weight: Tensor, allowed: int, moments: Iterable[Tensor]) -> str | None:
     """Says what else can see these tensors, given how many views of the weight will be guarded."""
+    if was_captured(weight):
+        return "a captured CUDA graph may read it"
     if _is_seen_by_others(weight, allowed):
         return "a view, a NumPy array or another tensor shares its memory"
     if any(_is_seen_by_others(moment, 0) or has_native_owner(moment) for moment in moments):

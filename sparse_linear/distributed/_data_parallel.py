@@ -7,8 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from sparse_linear import _streams
 from sparse_linear._batch.coordinates import offsets_of_lengths
 from sparse_linear._compat import DataParallelWithSparse
+from sparse_linear._training.own_gradients import as_gradient
 from sparse_linear._training.row_gradient import rows_of, sum_by_row_id
 from sparse_linear._training.state import state_of
 
@@ -69,7 +71,12 @@ class DistributedDataParallel(DataParallelWithSparse):
 
 def _mean_over_ranks(gradient: Tensor, parameter: Tensor, group: Any) -> Tensor:
     """Each rank gathers all the rows and adds them in rank order, so all get the same bits."""
-    (row_ids,), rows = rows_of(gradient)
+    if _streams.is_capturing():
+        raise RuntimeError(
+            "the exchange of a sparse gradient cannot be captured, since the ranks must wait for "
+            "its size. Use sparse_grad=False, or do not capture the step."
+        )
+    (row_ids,), rows = rows_of(gradient)[:2]
     state = state_of(parameter)
     is_in_step = state is not None and state.is_in_step_with_other_ranks()
     counts, are_in_step = _all_gather(row_ids.new_tensor([len(row_ids), is_in_step]), 2, group).T
@@ -84,7 +91,7 @@ def _mean_over_ranks(gradient: Tensor, parameter: Tensor, group: Any) -> Tensor:
 
     offsets = offsets_of_lengths(is_real)  # padding has no id
     mean = sum_by_row_id(offsets, all_ids, all_rows, len(gradient), 1 / len(counts))
-    return mean.to_coo(gradient.shape)
+    return as_gradient(mean, gradient.shape)
 
 
 def _all_gather(tensor: Tensor, length: int, group: Any) -> Tensor:

@@ -1,13 +1,14 @@
 """Adagrad, with an accumulator for each element or for each row."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim.adagrad import adagrad
 from torch.optim.optimizer import ParamsT
 
-from sparse_linear._backends.arguments import WeightAndMoments, slope
+from sparse_linear._backends import trial
+from sparse_linear._backends.arguments import Schedule, WeightAndMoments, slope
 from sparse_linear.optim._by_torch import (
     OptimizerLikeTorchs,
     gradients_of,
@@ -50,6 +51,10 @@ class RowwiseAdagradRule(AdagradRule):
         return WeightAndMoments(x.weight - self.rate * direction, None, sums)
 
 
+trial.include(AdagradRule(0.1, 1, 0.1, 0.01), "second")
+trial.include(RowwiseAdagradRule(0.1, 1, 0.1, 0.01), "second", is_rowwise=True)
+
+
 class Adagrad(OptimizerLikeTorchs):
     __doc__ = f"""`torch.optim.Adagrad` for sparse gradients.
     {UPDATES_DOC}
@@ -58,7 +63,7 @@ class Adagrad(OptimizerLikeTorchs):
     """
 
     _FUSED_DEVICES = ("cpu",)
-    _OWN_OPTIONS = ("rowwise",)
+    _OWN_OPTIONS = ("capturable", "rowwise")
 
     def __init__(
         self,
@@ -75,6 +80,7 @@ class Adagrad(OptimizerLikeTorchs):
         fused: bool | None = None,
         updates: Updates = "dense",
         rowwise: bool = False,
+        capturable: bool = False,
     ) -> None:
         super().__init__(torch.optim.Adagrad, **arguments_of(locals()))
 
@@ -84,21 +90,19 @@ class Adagrad(OptimizerLikeTorchs):
     def _initial_moment(self, group: Group) -> float:
         return float(group["initial_accumulator_value"])
 
+    def _schedule(self, group: Group, is_lazy: bool) -> Schedule:
+        return Schedule(lr_decay=group["lr_decay"], eps=group["eps"])
+
     def _rule(self, group: Group, parameter: Tensor, step: int, is_lazy: bool) -> AdagradRule:
-        rate = rate_of(group) / (1 + (step - 1) * group["lr_decay"])
+        rate, _, eps = self._schedule(group, is_lazy).at(rate_of(group), step)
         kind = RowwiseAdagradRule if self._is_rowwise(group, parameter) else AdagradRule
-        return kind(rate, sign_of(group), float(group["weight_decay"]), group["eps"])
+        return kind(rate, sign_of(group), float(group["weight_decay"]), eps)
 
     def _is_rowwise(self, group: Group, parameter: Tensor) -> bool:
         return bool(group["rowwise"]) and parameter.dim() > 1
 
     def _is_known_to_torch(self, group: Group) -> bool:
         return not group["rowwise"]
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        for options in (self.defaults, *self.param_groups):
-            options.setdefault("rowwise", False)  # torch.optim's and the first format's have none
 
     def _call_torch(self, group: Group, parameters: list[Tensor], fused: bool | None) -> None:
         sums, steps = (states_of(self, parameters, name) for name in ("sum", "step"))

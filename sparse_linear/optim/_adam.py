@@ -1,6 +1,5 @@
 """Adam and AdamW."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +7,8 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.optimizer import ParamsT
 
-from sparse_linear._backends.arguments import WeightAndMoments, slope
+from sparse_linear._backends import trial
+from sparse_linear._backends.arguments import Schedule, WeightAndMoments, slope
 from sparse_linear.optim._by_torch import (
     OptimizerLikeTorchs,
     gradients_of,
@@ -52,19 +52,24 @@ class AdamRule(NamedTuple):
         return WeightAndMoments(weight, first, second, largest)
 
 
+trial.include(AdamRule(0.1, 1, 0, 0.9, 0.8, 0.2, 0.9, 0.1, 0.01), "first", "second")
+
+
 class _Adam(OptimizerLikeTorchs):
     def _moment_names(self, group: Group) -> Names:
         return "exp_avg", "exp_avg_sq", "max_exp_avg_sq" if group["amsgrad"] else None
 
-    def _rule(self, group: Group, parameter: Tensor, step: int, is_lazy: bool) -> AdamRule:
-        lr, weight_decay = rate_of(group), float(group["weight_decay"])
+    def _schedule(self, group: Group, is_lazy: bool) -> Schedule:
         beta1, beta2 = map(float, group["betas"])
-        correction = math.sqrt(1 - beta2**step)
-        decoupled = group["decoupled_weight_decay"]
-        decay, shrink = (0.0, 1 - lr * weight_decay) if decoupled else (weight_decay, 1.0)
+        decay = float(group["weight_decay"]) if group["decoupled_weight_decay"] else 0.0
         # SparseAdam adds eps before the bias correction, and Adam after it.
-        eps = group["eps"] * (1 if is_lazy else correction)
-        rate = lr * correction / (1 - beta1**step)
+        return Schedule(0.0, beta1, beta2, decay, group["eps"], not is_lazy)
+
+    def _rule(self, group: Group, parameter: Tensor, step: int, is_lazy: bool) -> AdamRule:
+        schedule = self._schedule(group, is_lazy)
+        rate, shrink, eps = schedule.at(rate_of(group), step)
+        beta1, beta2 = schedule.first_keep, schedule.second_keep
+        decay = 0.0 if group["decoupled_weight_decay"] else float(group["weight_decay"])
         return AdamRule(
             rate, sign_of(group), decay, shrink, beta1, 1 - beta1, beta2, 1 - beta2, eps
         )

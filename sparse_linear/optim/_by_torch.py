@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from sparse_linear._backends import ORDINARY_TYPES
-from sparse_linear.optim._optimizer import Optimizer, step_counter
+from sparse_linear.optim._optimizer import Optimizer
 from sparse_linear.optim._options import Group, check_mode
+from sparse_linear.optim._state import step_counter
 
 
 class OptimizerLikeTorchs(Optimizer):
@@ -29,6 +30,12 @@ class OptimizerLikeTorchs(Optimizer):
         ours = {name: options.pop(name) for name in self._OWN_OPTIONS}
         defaults = like([torch.empty(0, device="cpu")], **options).defaults
         super().__init__(params, defaults | ours | {"updates": updates})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for options in (self.defaults, *self.param_groups):
+            for name in self._OWN_OPTIONS:  # torch.optim's and the first format's have none
+                options.setdefault(name, False)
 
     def _call_torch(self, group: Group, parameters: list[Tensor], fused: bool | None) -> None:
         raise NotImplementedError

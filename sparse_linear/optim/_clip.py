@@ -5,8 +5,11 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from sparse_linear._backends.arguments import RowSparse
+from sparse_linear._backends.arguments import PaddedRows, Rows
 from sparse_linear._batch.validation import refuse_tracing
+from sparse_linear._compat import coo_indices, coo_values
+from sparse_linear._training import guard, views
+from sparse_linear._training.own_gradients import as_gradient
 from sparse_linear._training.row_gradient import rows_of
 
 
@@ -44,21 +47,34 @@ class _Gradient:
     """The stored values of a parameter's gradient, with repeated rows added up."""
 
     def __init__(self, parameter: Tensor, gradient: Tensor) -> None:
-        self.parameter, self.values = parameter, gradient
-        self.row_ids: Tensor | None = None
+        self.parameter, self.gradient, self.values = parameter, gradient, gradient
+        self.rows: Rows | None = None
         if gradient.is_sparse:
             refuse_tracing("clipping a sparse gradient")
-            self.row_ids, rows = rows_of(gradient)
-            self.values = rows.view(len(rows), *gradient.shape[1:])
+            self.rows = rows_of(gradient)
+            self.values = self.rows.values.view(len(self.rows.values), *gradient.shape[1:])
         self.has_gaps = self.values.shape != gradient.shape
 
     def change(self, operation: Callable[..., Tensor], *arguments: object) -> None:
-        if self.row_ids is None:
+        """A gradient that a graph writes keeps its memory, where the next replay will write."""
+        if self.rows is None:
             operation(self.values, *arguments, out=self.values)
             return
-        # Not in place: the sparse gradients of two embeddings may share their values.
-        values = operation(self.values, *arguments)
-        self.parameter.grad = RowSparse(self.row_ids, values).to_coo(self.parameter.shape)
+        # Not in place if it can be helped: the gradients of two embeddings may share their values.
+        out = self.values.data if isinstance(self.rows, PaddedRows) else None
+        rows = self.rows._replace(values=operation(self.values, *arguments, out=out))
+        is_replayed = views.was_captured(guard.plain_of(self.parameter))
+        if out is None and is_replayed and self.gradient.sparse_dim() == 1:
+            _overwrite(self.gradient, rows)
+        else:
+            self.parameter.grad = as_gradient(rows, self.parameter.shape)
+
+
+def _overwrite(gradient: Tensor, rows: Rows) -> None:
+    """The first entry of each row takes the row's values, and its repeats become padding."""
+    ids, order = coo_indices(gradient)[0].sort(stable=True)
+    firsts = order[torch.searchsorted(ids, rows.row_ids[0])]
+    coo_values(gradient).data.fill_(-0.0).index_copy_(0, firsts, rows.values)
 
 
 def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[_Gradient]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from sparse_linear._backends import trial
 from sparse_linear._backends.arguments import WeightAndMoments
 from sparse_linear.optim._optimizer import Names, Optimizer
 from sparse_linear.optim._options import Group
@@ -36,6 +37,9 @@ class FtrlRule(NamedTuple):
         stiffness = (self.beta + n.sqrt()) / self.rate + self.l2
         excess = z.clamp(-self.l1, self.l1) - z
         return WeightAndMoments(torch.where(stiffness == 0, 0, excess / stiffness), z, n)
+
+
+trial.include(FtrlRule(0.1, 1, 0.5, 0.1, True), "first", "second")
 
 
 class FTRL(Optimizer):
@@ -75,6 +79,8 @@ class FTRL(Optimizer):
 
     def _check_options(self, group: Group) -> None:
         super()._check_options(group)
+        if group.get("capturable"):
+            raise ValueError("capturable=True is not supported by FTRL. Step it between replays.")
         if not group["lr"] >= _LEAST_RATE:
             raise ValueError(
                 f"FTRL divides by lr, so it must be at least {_LEAST_RATE}, but is {group['lr']}"

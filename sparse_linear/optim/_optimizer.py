@@ -7,32 +7,51 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from sparse_linear import _streams
 from sparse_linear._backends import ORDINARY_TYPES
-from sparse_linear._backends.arguments import DenseGradient, RowSparse, Rule, WeightAndMoments
+from sparse_linear._backends.arguments import (
+    Clock,
+    DenseGradient,
+    Gradient,
+    RowSparse,
+    Rule,
+    Schedule,
+    WeightAndMoments,
+)
 from sparse_linear._backends.devices import on_huge_pages
 from sparse_linear._batch.validation import refuse_tracing
 from sparse_linear._compat import coo_indices, coo_values, quiet_unless_observed
 from sparse_linear._native import cpu_module
 from sparse_linear._training import guard, views
-from sparse_linear._training.row_gradient import rows_of
+from sparse_linear._training.row_gradient import dense_rows, rows_of
 from sparse_linear._training.state import WeightState, state_of, track
 from sparse_linear._training.update import update_now
+from sparse_linear.optim import _capture
+from sparse_linear.optim._capture import CapturableGroup
 from sparse_linear.optim._options import Group, check_mode, check_numbers
+from sparse_linear.optim._state import (
+    HALVES,
+    State,
+    check_moment,
+    is_counter,
+    moment_type,
+    step_counter,
+    suits_kernels,
+)
 
-State: TypeAlias = dict[str, Any]
 Names: TypeAlias = tuple[str | None, str | None, str | None]
 
 _CPU = torch.device("cpu")
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 class _Update(NamedTuple):
     """Checked work for the kernels."""
 
     tensors: WeightAndMoments
-    gradient: RowSparse | DenseGradient
+    gradient: Gradient
     is_sparse: bool
     is_ready: bool = False  # or else the state has yet to be made or converted
+    lr: Tensor | None = None  # on the GPU, if the step is capturable
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -51,6 +70,9 @@ class Optimizer(torch.optim.Optimizer):
     def _rule(self, group: Group, parameter: Tensor, step: int, is_lazy: bool) -> Rule:
         """Step number `step`, counted from 1."""
         raise NotImplementedError
+
+    def _schedule(self, group: Group, is_lazy: bool) -> Schedule:
+        return Schedule()
 
     def _initial_moment(self, group: Group) -> float:
         return 0.0
@@ -102,7 +124,9 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
             check_mode(self.defaults | param_group)
+        _capture.warn_if_captured(self.param_groups, "add_param_group()")
         super().add_param_group(param_group)
+        _capture.adopt(self.param_groups)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Takes one step. If it raises because of an option or a gradient, nothing has changed."""
@@ -111,6 +135,9 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        _capture.adopt(self.param_groups)
+        if _streams.is_capturing():
+            _capture.begin(self.param_groups, self._is_prepared)
         with torch.set_grad_enabled(False):
             for group, ours, torchs in [self._checked_work(group) for group in self.param_groups]:
                 for update in ours:
@@ -126,7 +153,8 @@ class Optimizer(torch.optim.Optimizer):
     step = quiet_unless_observed(step)
 
     def _checked_work(self, group: Group) -> tuple[Group, list[_Update], list[Tensor]]:
-        self._check_options(group)
+        clocked = group if isinstance(group, CapturableGroup) and group.is_in_use() else None
+        self._check_options(group if clocked is None else clocked.on_host())
         names, ours, torchs = self._moment_names(group), [], []
         for parameter in group["params"]:
             if (gradient := parameter.grad) is None:
@@ -136,8 +164,10 @@ class Optimizer(torch.optim.Optimizer):
                 continue
             has_wider_state = self._check_state(group, parameter, gradient)
             is_sparse = gradient.layout != torch.strided
-            if is_sparse or has_wider_state or not self._is_known_to_torch(group):
-                ours.append(_Update(WeightAndMoments(parameter), rows_of(gradient), is_sparse))
+            lr = None if clocked is None else clocked.lr_for(guard.plain_of(parameter))
+            if is_sparse or has_wider_state or lr is not None or not self._is_known_to_torch(group):
+                rows = rows_of(gradient) if is_sparse else dense_rows(gradient)
+                ours.append(_Update(WeightAndMoments(parameter), rows, is_sparse, lr=lr))
             else:
                 torchs.append(parameter)
         return group, ours, torchs
@@ -147,7 +177,9 @@ class Optimizer(torch.optim.Optimizer):
     ) -> _Update | None:
         """The usual case, where the CPU kernels take everything as it is. They check that."""
         like, state = guard.plain_of(parameter), self.state.get(parameter, {})
-        if not (type(like) in ORDINARY_TYPES and type(gradient) is Tensor and gradient.is_cpu):
+        if not (type(like) in ORDINARY_TYPES and type(gradient) is Tensor) or _streams.is_on_gpu(
+            gradient
+        ):
             return None
         for name in (*names, "step") if self._COUNTS_STEPS else names:
             if name is not None and state.get(name) is None:
@@ -181,7 +213,7 @@ class Optimizer(torch.optim.Optimizer):
         for name in self._moment_names(group):
             if (moment := state.get(name)) is not None:
                 moment = guard.plain_of(moment)
-                _check_moment(name, moment, self._moment_shape(group, like), like)
+                check_moment(name, moment, self._moment_shape(group, like), like)
                 is_wider = moment.dtype != like.dtype
         if gradient.shape != like.shape or gradient.dtype != like.dtype:
             raise ValueError(
@@ -191,18 +223,27 @@ class Optimizer(torch.optim.Optimizer):
         return is_wider
 
     def _update(self, group: Group, update: _Update) -> None:
-        tensors, gradient, is_sparse, is_ready = update
+        tensors, gradient, is_sparse, is_ready, lr = update
         parameter, mode = tensors.weight, group["updates"]
-        if is_ready:  # counted only now, as a parameter may be listed twice
+        if is_ready:
             counter = self.state[parameter]["step"] if self._COUNTS_STEPS else None
-            taken = 1 if counter is None else counter.item()
+            has_started = True
         else:
-            tensors, counter, taken = self._prepared(group, parameter)
+            tensors, counter, has_started = self._prepared(group, parameter, lr)
         is_lazy = is_sparse and mode == "lazy"
+        if lr is not None and isinstance(group, CapturableGroup):
+            options = group.on_host()
+            rule = self._rule(options, parameter, has_started + 1, is_lazy)
+            clock = Clock(lr, counter, self._schedule(options, is_lazy))
+            update_now(tensors, gradient, rule, is_lazy=is_lazy, clock=clock)
+            return
+
+        # Counted only now, as a parameter may be listed twice.
+        taken = has_started if counter is None else counter.item()
         rule = self._rule(group, parameter, int(taken) + 1, is_lazy)
         if not is_sparse:
             self._before_dense_step(group, parameter)
-        if is_sparse and mode == "deferred" and isinstance(gradient, RowSparse):
+        if mode == "deferred" and not isinstance(gradient, DenseGradient):
             self._weight_state(parameter).step(tensors, gradient, rule)
         else:
             update_now(tensors, gradient, rule, is_lazy=is_lazy)
@@ -217,30 +258,42 @@ class Optimizer(torch.optim.Optimizer):
             guard.interrupt(parameter, "a step that is not deferred")
 
     def _prepared(
-        self, group: Group, parameter: Tensor
-    ) -> tuple[WeightAndMoments, Tensor | None, float]:
-        """The state in the form that the kernels take, its counter, and the steps taken."""
+        self, group: Group, parameter: Tensor, lr: Tensor | None
+    ) -> tuple[WeightAndMoments, Tensor | None, bool]:
+        """The state as the kernels take it, its counter, and whether it had a first moment."""
         state, names = self.state[parameter], self._moment_names(group)
-        counter = step_counter(state, _CPU) if self._COUNTS_STEPS else None
-        taken = state.get(names[0]) is not None if counter is None else counter.item()
+        counter = (
+            step_counter(state, _CPU if lr is None else lr.device) if self._COUNTS_STEPS else None
+        )
+        has_started = state.get(names[0]) is not None
         like = guard.plain_of(parameter)
         moments = [
             None if name is None else self._moment(group, state, name, like) for name in names
         ]
-        return WeightAndMoments(parameter, *moments), counter, taken
+        if _streams.is_on_gpu(like) and type(like) in ORDINARY_TYPES:
+            kept = [guard.plain_of(moment) for moment in moments if moment is not None]
+            _streams.record_use(*kept, lr, None if lr is None else counter)
+        return WeightAndMoments(parameter, *moments), counter, has_started
+
+    def _is_prepared(self, group: Group, parameter: Tensor) -> bool:
+        """Whether a capturable step would take the state as it is."""
+        state, like = self.state.get(parameter, {}), guard.plain_of(parameter)
+        moments = [state.get(name) for name in self._moment_names(group) if name is not None]
+        has_counter = not self._COUNTS_STEPS or is_counter(state.get("step"), like.device)
+        return has_counter and all(m is not None and suits_kernels(m, like) for m in moments)
 
     def _moment_shape(self, group: Group, parameter: Tensor) -> torch.Size:
         return parameter.shape[:1] if self._is_rowwise(group, parameter) else parameter.shape
 
     def _moment(self, group: Group, state: State, name: str, weight: Tensor) -> Tensor:
-        dtype = torch.float32 if weight.dtype in _HALVES else weight.dtype
+        dtype = moment_type(weight)
         moment: Tensor | None = state.get(name)
         if moment is None:
             moment = weight.new_empty(self._moment_shape(group, weight), dtype=dtype)
             if moment.is_cpu and type(moment) is Tensor and moment.dim() > 0:
                 on_huge_pages(moment)
             moment = state[name] = moment.fill_(self._initial_moment(group))
-        elif (like := guard.plain_of(moment)).dtype != dtype or not like.is_contiguous():
+        elif not suits_kernels(moment, weight):
             moment = state[name] = moment.to(dtype).contiguous()
         return moment
 
@@ -256,16 +309,18 @@ class Optimizer(torch.optim.Optimizer):
             check_mode(group | saved_group)
             for parameter, key in zip(group["params"], saved_group["params"], strict=False):
                 saved.append((parameter, state_dict["state"].get(key, {})))
+        _capture.warn_if_captured(self.param_groups, "load_state_dict()")
         self._interrupt("load_state_dict()")
         super().load_state_dict(state_dict)
 
         for group, (before, _) in zip(self.param_groups, pairs, strict=True):
             group.update(before | group)
+        _capture.adopt(self.param_groups)
         for parameter, state in saved:
             for name, moment in state.items():
                 # The base class has rounded these to the parameter's type.
                 is_wide = isinstance(moment, Tensor) and moment.dtype == torch.float32
-                if is_wide and name != "step" and parameter.dtype in _HALVES:
+                if is_wide and name != "step" and parameter.dtype in HALVES:
                     self.state[parameter][name] = moment.to(parameter.device)
         for group in self.param_groups:
             if group["updates"] == "deferred":
@@ -282,24 +337,4 @@ class Optimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.__dict__.setdefault("_weight_states", {})
-
-
-def step_counter(state: State, device: torch.device) -> Tensor:
-    """A tensor as in torch.optim, on the device where it can be read without waiting."""
-    counter = state.get("step", 0)
-    if (
-        not isinstance(counter, Tensor)
-        or counter.device != device
-        or counter.dtype != torch.float32
-    ):
-        counter = state["step"] = torch.as_tensor(counter, dtype=torch.float32, device=device)
-    return counter
-
-
-def _check_moment(name: str | None, moment: Tensor, shape: torch.Size, parameter: Tensor) -> None:
-    if moment.shape != shape or moment.device != parameter.device:
-        raise ValueError(
-            f"a parameter is {tuple(parameter.shape)} on {parameter.device}, but its {name} is "
-            f"{tuple(moment.shape)} on {moment.device}. Make the optimizer after moving the model, "
-            "transpose any state that was saved with nn.Linear, and keep `rowwise` as it was."
-        )
+        _capture.adopt(self.param_groups)

@@ -40,10 +40,14 @@ def sign_of(group: Group) -> float:
 def check_mode(group: Group) -> None:
     if group["updates"] not in _UPDATES:
         raise ValueError(f"updates must be one of {_UPDATES}, but is {group['updates']!r}")
-    if group.get("capturable") or group.get("differentiable"):
+    if group.get("differentiable"):
         raise ValueError(
-            "capturable=True and differentiable=True are not supported. "
-            "Use torch.optim, with sparse_grad=False."
+            "differentiable=True is not supported. Use torch.optim, with sparse_grad=False."
+        )
+    if group.get("capturable") and group["updates"] == "deferred":
+        raise ValueError(
+            "capturable=True is not supported with updates='deferred', whose record of missed "
+            "steps is kept by the host. updates='dense' gives the same result."
         )
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from torch.optim.sgd import sgd
 
+from sparse_linear._backends import trial
 from sparse_linear._backends.arguments import WeightAndMoments, slope
 from sparse_linear.optim._by_torch import (
     OptimizerLikeTorchs,
@@ -39,10 +40,14 @@ class SgdRule(NamedTuple):
         return WeightAndMoments(x.weight - self.rate * direction, first)
 
 
+trial.include(SgdRule(0.1, 1, 0.1, 0.9, 1, True), "first")
+
+
 class SGD(OptimizerLikeTorchs):
     __doc__ = "`torch.optim.SGD` for sparse gradients.\n" + UPDATES_DOC
 
     _COUNTS_STEPS = False
+    _OWN_OPTIONS = ("capturable",)
 
     def __init__(
         self,
@@ -58,6 +63,7 @@ class SGD(OptimizerLikeTorchs):
         differentiable: bool = False,
         fused: bool | None = None,
         updates: Updates = "dense",
+        capturable: bool = False,
     ) -> None:
         super().__init__(torch.optim.SGD, **arguments_of(locals()))
 

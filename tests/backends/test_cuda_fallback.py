@@ -1,15 +1,17 @@
 """The choice between the CUDA kernels and the reference, and the calls into torch.cuda."""
 
 import contextlib
+import re
 import sys
 import types
 
 import emulation
 import pytest
 import torch
+from support import ROOT
 
-from sparse_linear import _backends
-from sparse_linear._backends import devices, self_check
+from sparse_linear import _backends, _streams
+from sparse_linear._backends import devices, self_check, trial
 from sparse_linear._backends.reference import REFERENCE
 from sparse_linear._native import cpu_module
 
@@ -24,7 +26,6 @@ def backend(monkeypatch):
     check = self_check.check
     monkeypatch.setattr(_backends, "NativeBackend", lambda device: emulated)
     monkeypatch.setattr(self_check, "check", lambda backend, _: check(backend, torch.device("cpu")))
-    monkeypatch.setattr(self_check, "is_capturing", lambda device: False)
     monkeypatch.setitem(sys.modules, "sparse_linear._cuda", emulated.kernels)
     monkeypatch.setattr(emulated.kernels, "__file__", cpu_module.__file__)
     return emulated
@@ -44,7 +45,7 @@ def test_working_kernels_are_kept_and_draw_no_random_numbers(backend):
 
 
 def test_the_check_is_put_off_during_a_capture(backend, monkeypatch):
-    monkeypatch.setattr(self_check, "is_capturing", lambda device: True)
+    monkeypatch.setattr(_streams, "is_capturing", lambda: True)
     monkeypatch.delattr(self_check, "check")
     assert _backends._first_use(GPU) is backend
     assert GPU not in _backends.by_device
@@ -66,19 +67,85 @@ def test_rocm(backend, monkeypatch):
     assert_falls_back("ROCm")
 
 
-def test_a_driver_that_is_too_old(backend):
+def refuse_with(error):
     def refuse(*arguments):
-        raise RuntimeError("CUDA error: CUDA driver version is insufficient")
+        raise error
 
-    backend.device.run = refuse
-    assert_falls_back("driver version is insufficient")
+    return refuse
+
+
+@pytest.mark.parametrize(
+    "cause",
+    [
+        "CUDA driver version is insufficient for CUDA runtime version",
+        "no kernel image is available for execution on the device",
+        "the provided PTX was compiled with an unsupported toolchain",
+        "invalid device function",
+    ],
+)
+def test_a_build_that_does_not_suit_the_machine(backend, cause):
+    backend.device.run = refuse_with(RuntimeError(f"CUDA error: {cause}"))
+    assert_falls_back(cause)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB"),
+        RuntimeError("CUDA error: out of memory"),
+        RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable"),
+        RuntimeError("CUDA error: operation not permitted when stream is capturing"),
+        RuntimeError("called a synchronizing CUDA operation"),
+        MemoryError("std::bad_alloc"),
+        KeyboardInterrupt("Ctrl-C"),
+    ],
+    ids=str,
+)
+def test_a_passing_error_decides_nothing(backend, error):
+    backend.device.run = refuse_with(error)
+    with pytest.raises(type(error)):
+        _backends._first_use(GPU)
+    assert GPU not in _backends.by_device
+
+
+def test_the_check_is_tried_again_after_a_passing_error(backend):
+    backend.device.run = refuse_with(RuntimeError("CUDA error: out of memory"))
+    with pytest.raises(RuntimeError):
+        _backends._first_use(GPU)
+    del backend.device.run
+    assert _backends._first_use(GPU) is backend
 
 
 @pytest.mark.parametrize("operation", ["forward", "weight_gradient", "values_gradient"])
 def test_a_wrong_answer(backend, operation):
     right = getattr(backend, operation)
     setattr(backend, operation, lambda *arguments: right(*arguments).roll(1, 0))
-    assert_falls_back("wrong answer")
+    assert_falls_back(f"wrong answer in the self-check of {operation}")
+
+
+@pytest.mark.parametrize("operation", ["sparse_weight_gradient", "padded_weight_gradient"])
+def test_a_fault_that_only_cubs_sort_for_large_batches_has(backend, operation):
+    right = getattr(backend, operation)
+
+    def faulty(x, *arguments):
+        rows = right(x, *arguments)
+        is_large = int(x.offsets[-1]) > 16_000 and x.shape[-1] > 512
+        return rows._replace(values=rows.values.roll(int(is_large), 0))
+
+    setattr(backend, operation, faulty)
+    assert_falls_back(f"wrong answer in the self-check of {operation}")
+
+
+@pytest.mark.parametrize("kernel", ["update", "update_by_clock", "catch_up"])
+def test_an_optimizer_kernel_that_does_nothing(backend, monkeypatch, kernel):
+    monkeypatch.setattr(backend.kernels, kernel, lambda *arguments: None)
+    assert_falls_back("wrong answer in the self-check of .*Rule")
+
+
+def test_the_check_has_every_rule():
+    text = "".join(file.read_text() for file in (ROOT / "csrc/core/optim/rules").iterdir())
+    names = re.findall(r'kName = "(\w+)"', text)
+    assert sorted(type(rule).__name__ for rule, *_ in trial._rules) == sorted(names)
 
 
 @pytest.mark.parametrize("current", [0, 1])

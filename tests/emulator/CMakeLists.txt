@@ -9,7 +9,7 @@ include(${csrc}/settings.cmake)
 include(${csrc}/cuda/sources.cmake)
 include_directories(BEFORE ${PROJECT_SOURCE_DIR})
 
-set(simt fiber.cpp simt.cpp ${csrc}/cuda/plan.cpp)
+set(simt fiber.cpp queue.cpp simt.cpp ${csrc}/cuda/plan.cpp)
 list(REMOVE_ITEM cuda_sources ${csrc}/cuda/plan.cpp)
 set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX)
 set_source_files_properties(simt.cpp PROPERTIES COMPILE_OPTIONS -O2)

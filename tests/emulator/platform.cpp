@@ -1,5 +1,6 @@
 // Stands in for csrc/cuda/platform.cu. Like CUB, it overwrites its temporary storage and the spare
-// buffers, and leaves a sort's result in whichever buffer the number of passes gives.
+// buffers, and leaves a sort's result in whichever buffer the number of passes gives. Each call
+// counts as one launch.
 #include "cuda/platform.h"
 
 #include <sanitizer/asan_interface.h>
@@ -11,6 +12,8 @@
 #include <utility>
 #include <vector>
 
+#include "queue.h"
+
 namespace sl::cuda {
 namespace {
 
@@ -20,7 +23,6 @@ bool only_sizes(Temporary& temporary, size_t needed) {
     return true;
   }
   if (temporary.bytes < needed) throw std::runtime_error("too little temporary storage");
-  std::memset(temporary.data, 0xFF, needed);
   return false;
 }
 
@@ -37,26 +39,35 @@ void forbid(void* data, int64_t bytes) { ASAN_POISON_MEMORY_REGION(data, bytes);
 void sort_pairs(Temporary& temporary, DoubleBuffer<uint32_t>& keys, DoubleBuffer<uint64_t>& items,
                 int32_t size, int bits, Stream /*stream*/) {
   if (only_sizes(temporary, 1000 + size)) return;
-  std::vector<std::pair<uint32_t, uint64_t>> pairs;
-  for (int32_t k = 0; k < size; ++k) pairs.emplace_back(keys.current[k], items.current[k]);
-  std::ranges::stable_sort(pairs, {}, [&](const auto& pair) { return pair.first << (32 - bits); });
+  const uint32_t* given_keys = keys.current;
+  const uint64_t* given_items = items.current;
   for (int sorted = 0; sorted < bits; sorted += 8) {
     std::swap(keys.current, keys.spare);
     std::swap(items.current, items.spare);
   }
-  for (int32_t k = 0; k < size; ++k) {
-    std::tie(keys.current[k], items.current[k]) = pairs[k];
-    items.spare[k] = keys.spare[k] = UINT32_MAX;
-  }
+  emulator::submit([=] {
+    std::memset(temporary.data, 0xFF, temporary.bytes);
+    std::vector<std::pair<uint32_t, uint64_t>> pairs;
+    for (int32_t k = 0; k < size; ++k) pairs.emplace_back(given_keys[k], given_items[k]);
+    std::ranges::stable_sort(pairs, {},
+                             [&](const auto& pair) { return pair.first << (32 - bits); });
+    for (int32_t k = 0; k < size; ++k) {
+      std::tie(keys.current[k], items.current[k]) = pairs[k];
+      items.spare[k] = keys.spare[k] = UINT32_MAX;
+    }
+  });
 }
 
 void select_run_ends(Temporary& temporary, EndsRun ends_run, uint32_t* ends, int32_t* count,
                      Stream /*stream*/) {
   if (only_sizes(temporary, 2000)) return;
-  *count = 0;
-  for (uint32_t end = 1; end <= ends_run.size; ++end) {
-    if (ends_run(end)) ends[(*count)++] = end;
-  }
+  emulator::submit([=] {
+    std::memset(temporary.data, 0xFF, temporary.bytes);
+    *count = 0;
+    for (uint32_t end = 1; end <= ends_run.size; ++end) {
+      if (ends_run(end)) ends[(*count)++] = end;
+    }
+  });
 }
 
 }  // namespace sl::cuda

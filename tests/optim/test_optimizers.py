@@ -47,7 +47,8 @@ def test_arguments_are_those_of_torch(name):
         return [(p.name, p.kind, p.default) for p in inspect.signature(kind).parameters.values()]
 
     assert issubclass(getattr(sl.optim, name), torch.optim.Optimizer)
-    shared = [d for d in defaults(getattr(sl.optim, name)) if d[0] not in ("updates", "rowwise")]
+    ours = {"updates", "rowwise"} | ({"capturable"} if name in ("SGD", "Adagrad") else set())
+    shared = [d for d in defaults(getattr(sl.optim, name)) if d[0] not in ours]
     assert shared == defaults(getattr(torch.optim, name))
 
 
@@ -243,7 +244,7 @@ def test_the_released_checkpoint_format_loads():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"capturable": True}, "not supported"),
+        ({"capturable": True, "updates": "deferred"}, "not supported"),
         ({"differentiable": True}, "not supported"),
         ({"updates": "eager"}, "updates must be one of"),
         ({"lr": -1}, "learning rate"),
@@ -259,7 +260,7 @@ FAULTS = {
     "row -1": lambda t, group: setattr(t.weight, "grad", row_sparse([-1], t.weight.data[:1], 23)),
     "lr must be finite": lambda t, group: group.update(lr=float("nan")),
     "betas must be": lambda t, group: group.update(betas=(0.9, 1.0)),
-    "not supported": lambda t, group: group.update(capturable=True),
+    "not supported": lambda t, group: group.update(differentiable=True),
     "its exp_avg is": lambda t, group: t.ours.state[t.weight].update(exp_avg=torch.ones(5, 23)),
 }
 

@@ -7,6 +7,7 @@
 
 #include "cuda/plan.h"
 #include "cuda/platform.h"
+#include "queue.h"
 #include "simt.h"
 
 #define __global__
@@ -38,7 +39,10 @@ namespace sl::cuda {
 template <class... Arguments>
 void launch(void (*kernel)(Arguments...), int64_t blocks, int shared_bytes, Stream /*stream*/,
             std::type_identity_t<Arguments>... arguments) {
-  emulator::run_grid(checked_blocks(blocks), kBlock, shared_bytes, [&] { kernel(arguments...); });
+  if (blocks == 0) return;
+  emulator::submit([=] {
+    emulator::run_grid(checked_blocks(blocks), kBlock, shared_bytes, [&] { kernel(arguments...); });
+  });
 }
 
 template <class T>

@@ -1,0 +1,92 @@
+"""The self-check's work: every kernel, on data that is the same each time."""
+
+import torch
+from torch import Tensor
+
+from sparse_linear._backends.arguments import (
+    Clock,
+    MissedSteps,
+    RowSparse,
+    Rule,
+    Schedule,
+    WeightAndMoments,
+    drifts_of,
+)
+from sparse_linear._backends.reference import REFERENCE, Backend
+from sparse_linear._batch.batch import SparseBatch, trusted_batch
+from sparse_linear._native import cpu_module
+
+# CUB sorts the first in one block. The second takes its onesweep sort, in two passes.
+_ENTRIES_AND_FEATURES = ((1200, 9), (20_000, 701))
+_SPARE_ROOM = 50
+_WIDTH = 4
+_TABLE_ROWS = 6
+
+_rules: list[tuple[Rule, tuple[str, ...], bool]] = []
+
+
+def include(rule: Rule, *moments: str, is_rowwise: bool = False) -> None:
+    """Adds an example of a rule, which keeps these fields of WeightAndMoments."""
+    _rules.append((rule, moments, is_rowwise))
+
+
+def results(backend: Backend, device: torch.device) -> dict[str, list[Tensor]]:
+    """By operation, on the CPU."""
+    found: dict[str, list[Tensor]] = {}
+    for entries, features in _ENTRIES_AND_FEATURES:
+        of_products = _products(backend, _batch(entries, features, device))
+        found |= {f"{name} on {entries} entries": parts for name, parts in of_products.items()}
+    for rule, moments, is_rowwise in _rules:
+        found[type(rule).__name__] = _steps(backend, device, rule, moments, is_rowwise)
+    return {name: [part.cpu() for part in parts] for name, parts in found.items()}
+
+
+def _integers(device: torch.device, *shape: int) -> Tensor:
+    numbers = torch.arange(torch.Size(shape).numel(), device="cpu")
+    return (numbers * numbers // 3 % 5 - 2).view(shape).to(device, torch.float32)
+
+
+def _batch(entries: int, features: int, device: torch.device) -> SparseBatch:
+    """It has an empty row, a long one, a hot column, an unused one and spare room."""
+    numbers = torch.arange(entries + _SPARE_ROOM, device="cpu")
+    offsets = numbers.new_tensor([0, 3, 3, *range(1000, entries + 1, 100)])
+    indices = numbers % 2 * (numbers * 37 % (features - 2))
+    shape = torch.Size((len(offsets) - 1, features))
+    values = _integers(device, len(indices))
+    return trusted_batch(offsets.to(device), indices.to(device), values, shape)
+
+
+def _products(backend: Backend, x: SparseBatch) -> dict[str, list[Tensor]]:
+    weight, upstream = (_integers(x.device, rows, _WIDTH) for rows in x.shape[::-1])
+    rows = unpadded = backend.sparse_weight_gradient(x, upstream, 2.0)
+    if backend is not REFERENCE:
+        unpadded = backend.padded_weight_gradient(x, upstream, 2.0).without_padding(len(weight))
+    return {
+        "forward": [backend.forward(x, weight, weight[1], 2.0, 3.0)],
+        "weight_gradient": [backend.weight_gradient(x, upstream, 2.0)],
+        "sparse_weight_gradient": [*rows],
+        "padded_weight_gradient": [*unpadded],
+        "values_gradient": [backend.values_gradient(x, upstream, weight, 2.0)],
+    }
+
+
+def _steps(
+    backend: Backend, device: torch.device, rule: Rule, moments: tuple[str, ...], is_rowwise: bool
+) -> list[Tensor]:
+    weight = _integers(device, _TABLE_ROWS, _WIDTH)
+    shape = weight.shape[:1] if is_rowwise else weight.shape
+    kept = {name: weight.new_ones(shape) for name in moments}
+    tensors = WeightAndMoments(weight, **kept)
+    gradient = RowSparse(torch.tensor([[1, 4]], device=device), _integers(device, 2, _WIDTH))
+    schedule = Schedule(0.1, 0.5, 0.8, 0.2, 0.01, corrects_eps=True)
+    lr, steps = weight.new_full((), 0.25), weight.new_full((), 2.0)
+
+    backend.update(tensors, gradient, rule, False)
+    backend.update(tensors, gradient, rule, True, Clock(lr, steps, schedule))
+    if rule.can_be_deferred():
+        history = cpu_module.History()
+        history.record(rule)
+        stamps = weight.new_zeros(_TABLE_ROWS, dtype=torch.int32)
+        missed = MissedSteps(stamps, drifts_of(history)[:1].to(device), 1)
+        backend.catch_up(tensors, torch.tensor([2, 0, 2], device=device), missed, 1)
+    return [weight, *kept.values(), steps]
