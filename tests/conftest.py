@@ -1,11 +1,12 @@
 """The fixtures that run one suite over every back end and instruction set."""
 
 import importlib
+import random
+from importlib.util import find_spec
 
 import emulation
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 from support import ROOT
 
 from sparse_linear import _backends
@@ -14,21 +15,69 @@ from sparse_linear._backends.reference import REFERENCE
 from sparse_linear._native import cpu_module
 from sparse_linear._training import deferral
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=40,
-    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
-)
-settings.load_profile("seeded")
+if find_spec("hypothesis"):  # bench/gpu_check.sh runs without it
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=40,
+        suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+    )
+    settings.load_profile("seeded")
 
 CPU = torch.device("cpu")
 INSTRUCTION_SETS = cpu_module.instruction_sets()
-CUDA_KERNELS = ["emulator", "cuda"] if torch.cuda.is_available() else ["emulator"]
+GPU = ["cuda"] if torch.cuda.is_available() else []
+CUDA_KERNELS = ["emulator", *GPU]
+DEVICE_FIXTURES = ("device", "kernel_device", "cuda_device", "real_device")
 
 collect_ignore = [] if torch.cuda.is_available() else ["backends/test_cuda_streams.py"]
+
+
+def pytest_addoption(parser):
+    add = parser.addoption
+    add("--on", choices=["cuda", "cpu"], help="run only the cases for this device's own kernels")
+    add("--cases", type=int, help="run at most this many cases of each test")
+
+
+def pytest_configure(config):
+    # PyTorch warns of its own backward thread, if a dense product is that thread's first work.
+    config.addinivalue_line("filterwarnings", "ignore:Attempting to run cuBLAS:UserWarning")
+
+
+def is_on(item, name):
+    """`-k cuda` would also match the names of files that need the emulator."""
+    names = {name, cpu_module.instruction_set()} if name == "cpu" else {name}
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return any(str(parameters.get(fixture)) in names for fixture in DEVICE_FIXTURES)
+
+
+@pytest.hookimpl(trylast=True)  # after -k and -m
+def pytest_collection_modifyitems(config, items):
+    by_test, kept = {}, set()
+    for item in items:
+        if config.option.on is None or is_on(item, config.option.on):
+            by_test.setdefault(item.nodeid.partition("[")[0], []).append(item)
+    for test, cases in by_test.items():
+        count = min(config.option.cases or len(cases), len(cases))
+        kept.update(random.Random(test).sample(cases, count))
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
+
+
+@pytest.fixture(autouse=True)
+def _stop_at_a_gpu_fault(request):
+    """CUDA cannot recover from one, so each later test would fail and bury the cause."""
+    yield
+    if torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            request.session.shouldfail = f"the GPU is unusable after {request.node.nodeid}"
+            raise
 
 
 @pytest.fixture(autouse=True)
@@ -69,6 +118,12 @@ def kernel_device(request, monkeypatch):
 @pytest.fixture(params=CUDA_KERNELS)
 def cuda_device(request, monkeypatch):
     """As `device`, for the CUDA kernels alone."""
+    return select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["cpu", *GPU])
+def real_device(request, monkeypatch):
+    """The CPU and any GPU, for tests of what surrounds the kernels."""
     return select(request.param, monkeypatch)
 
 

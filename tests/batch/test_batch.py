@@ -30,20 +30,22 @@ def test_to(x):
         x.to(torch.complex64)
 
 
-def test_coalesce_sorts_and_adds(x):
-    coalesced = x.coalesce()
+def test_coalesce_sorts_and_adds(real_device, x):
+    coalesced = x.to(real_device).coalesce()
     assert coalesced.offsets.tolist() == [0, 2, 2, 3]
     assert coalesced.indices.tolist() == [0, 2, 1]
     assert coalesced.values.tolist() == [2, 4, 4]
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.bfloat16], ids=str)
-def test_repeats_neither_overflow_nor_round_as_they_add_up(dtype):
-    x = sl.SparseBatch([0, 512], [0] * 512, torch.ones(512, dtype=dtype), (1, 1))
+def test_repeats_neither_overflow_nor_round_as_they_add_up(real_device, dtype):
+    x = sl.SparseBatch([0, 512], [0] * 512, torch.ones(512, dtype=dtype), (1, 1)).to(real_device)
     assert x.to_dense().item() == x.coalesce().values.item() == 512
 
 
-def test_gradients_pass_through_the_methods(x):
+def test_gradients_pass_through_the_methods(real_device, x):
+    x = x.to(real_device)
+
     def function(values):
         return x.with_values(values).coalesce().to_dense()
 
@@ -66,9 +68,9 @@ def test_new_values_do_not_follow_scipys_sorting(derive):
 
 
 @pytest.mark.parametrize("shape", [(5,), (6, 5), (2, 3, 5)], ids=str)
-def test_export_to_scipy_and_torch(shape):
+def test_export_to_scipy_and_torch(real_device, shape):
     flat = batch_of([4] * int(np.prod(shape[:-1])), 5)
-    x = sl.SparseBatch(flat.offsets, flat.indices, flat.values, shape)
+    x = sl.SparseBatch(flat.offsets, flat.indices, flat.values, shape).to(real_device)
     want = densified(x)
     exported = x.to_scipy()
     assert_equal(torch.from_numpy(exported.toarray()), want)
@@ -84,7 +86,9 @@ def test_export_to_scipy_and_torch(shape):
         lambda x: pytree.tree_map(torch.clone, x),
     ],
 )
-def test_copies(x, duplicate):
+def test_copies(real_device, x, duplicate):
+    x = x.to(real_device)
     twin = duplicate(x)
+    assert twin.device == real_device
     assert twin.values.data_ptr() != x.values.data_ptr()
     assert_equal(twin.to_dense(), densified(x))

@@ -1,7 +1,6 @@
 """one_hot, multi_hot and from_embedding."""
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from support import assert_equal, densified
@@ -19,11 +18,6 @@ ONE_HOT = [[0, 0, 1], [0, 0, 0], [1, 0, 0]]
         [2, -1, 0],
         torch.tensor([2, -1, 0], dtype=torch.int8),
         np.array([0, -1, 2], dtype=np.int32)[::-1],
-        pd.Series([2, -1, 0], index=[9, 3, 5]),
-        pd.Series([2, None, 0], dtype="UInt8"),
-        pd.array([2, None, 0]),
-        pd.Series(pd.Categorical(["c", None, "a"], categories=["a", "b", "c"])),
-        pd.Categorical([30, None, 10], categories=[10, 20, 30]),
     ],
     ids=lambda ids: type(ids).__name__,
 )
@@ -31,11 +25,6 @@ def test_one_hot(ids):
     x = sl.one_hot(ids, 3)
     assert (x.nnz, x.dtype) == (2, torch.float32)
     assert_equal(densified(x), ONE_HOT)
-
-
-def test_missing_values_give_no_entry_whatever_is_ignored():
-    ids = pd.Series(["a", None, "b"], dtype="category")
-    assert_equal(densified(sl.one_hot(ids, 2, ignore_index=0)), [[0, 0], [0, 0], [0, 1]])
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (2, 3), (2, 0, 3)], ids=str)
@@ -57,8 +46,6 @@ def test_shapes(device, shape):
         [torch.tensor([2, 0, 2]), torch.tensor([]), torch.tensor([1])],
         np.array([[2, 0, 2], [-1, -1, -1], [-1, 1, -1]]),
         np.array([[2, 0, 2], [], [1]], dtype=object),
-        pd.Series([[2, 0, 2], None, [1]]),
-        pd.DataFrame([[2, 0, 2], [None] * 3, [None, 1, None]], dtype="Int64"),
     ],
     ids=lambda ids: type(ids).__name__,
 )
@@ -95,9 +82,7 @@ def test_multi_hot_values(device):
         (lambda: sl.multi_hot([[0], [], [1, -2]], 3), IndexError, r"id -2 at position \[2, 1\]"),
         (lambda: sl.one_hot(np.array([2**64 - 1], np.uint64), 3), IndexError, "2\\^63"),
         (lambda: sl.one_hot([2.0, 1.0], 3), TypeError, "Cast them"),
-        (lambda: sl.one_hot(pd.Series([2, None]), 3), TypeError, "'Int64'"),
         (lambda: sl.one_hot(torch.eye(3), 3), TypeError, "one-hot already"),
-        (lambda: sl.one_hot(pd.Series(["a"]), 3), TypeError, "astype.'category'"),
         (lambda: sl.one_hot([1], 2**31), ValueError, "the limit"),
         (lambda: sl.one_hot([2, 1.5], 3), TypeError, "Cast them"),
         (lambda: sl.one_hot(np.int32([1, -2]), 2**31 - 1), IndexError, "id -2 at"),

@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-import pandas as pd
 import pytest
 import scipy.sparse as sp
 import torch
@@ -33,12 +32,13 @@ def test_rows(device, key, shape, requires_grad):
         [key] if isinstance(key, slice) else [key, np.array(key), torch.tensor(key, device=device)]
     )
     for form in forms:
+        assert x[form].device == device
         assert_equal(densified(x[form]), want)
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int16, torch.bfloat16, torch.float64], ids=str)
-def test_rows_of_any_type(dtype):
-    x = shaped(4, 5, dtype=dtype, index_type=torch.int64)
+def test_rows_of_any_type(real_device, dtype):
+    x = shaped(4, 5, dtype=dtype, index_type=torch.int64).to(real_device)
     assert x[[3, 1]].dtype == dtype
     assert_equal(densified(x[[3, 1]]), densified(x)[[3, 1]])
 
@@ -60,8 +60,8 @@ def test_bad_rows(key, error, message):
 
 @pytest.mark.parametrize("requires_grad", [False, True])
 @pytest.mark.parametrize("offset", [-1, 1, 2**40])
-def test_rows_of_altered_offsets(offset, requires_grad):
-    x = batch_of([2, 2], 5, index_type=torch.int64)
+def test_rows_of_altered_offsets(real_device, offset, requires_grad):
+    x = batch_of([2, 2], 5, index_type=torch.int64).to(real_device)
     x.values.requires_grad_(requires_grad)
     x.offsets[2] = offset
     with pytest.raises(ValueError, match="offsets must ascend"):
@@ -86,11 +86,6 @@ def test_cat(device, shape, dim):
     assert_equal(
         densified(joined), torch.cat([densified(first), dense.cpu(), densified(last)], dim)
     )
-
-
-def test_cat_takes_scipy_numpy_and_pandas():
-    parts = [sp.eye_array(2), np.array([[2], [3]]), pd.DataFrame({"a": [4, 0], "b": [True, False]})]
-    assert_equal(densified(sl.cat(parts, 1)), [[1, 0, 2, 4, 1], [0, 1, 3, 0, 0]])
 
 
 @pytest.mark.parametrize(
@@ -227,9 +222,9 @@ def check_normalized(x, p, tolerance):
 @pytest.mark.parametrize("p", [1, 2, 3, math.inf])
 @pytest.mark.parametrize("features", [3, 300_000])
 @pytest.mark.parametrize("spread", [0, 1])
-def test_normalize_keeps_its_digits_on_a_long_row(p, features, spread):
+def test_normalize_keeps_its_digits_on_a_long_row(real_device, p, features, spread):
     x = batch_of([300_000], features, columns=torch.arange(300_000) % features)
-    check_normalized(x.with_values(0.1 + spread * torch.rand(x.nnz)), p, 2e-6)
+    check_normalized(x.with_values(0.1 + spread * torch.rand(x.nnz)).to(real_device), p, 2e-6)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -248,8 +243,8 @@ def test_normalize_rows_at_both_ends_of_the_range(device, dtype, p, columns):
 @pytest.mark.parametrize(
     "lengths", [[], [0], [1], [0, 900, 0, 1] * 200, [5, 140_000, 0, 5]], ids=len
 )
-def test_normalize_any_rows(lengths, index_type):
-    x = batch_of(lengths, 200_000, index_type=index_type)
+def test_normalize_any_rows(real_device, lengths, index_type):
+    x = batch_of(lengths, 200_000, index_type=index_type).to(real_device)
     check_normalized(x, 1, 2e-6)
     check_normalized(x.coalesce(), 2, 2e-6)
 
@@ -267,8 +262,8 @@ def test_normalize_keeps_a_bad_value_in_its_row(p, bad):
     assert values[2] == 1
 
 
-def test_normalize_checks_an_altered_batch():
-    x = batch_of([2, 2], 5)
+def test_normalize_checks_an_altered_batch(real_device):
+    x = batch_of([2, 2], 5).to(real_device)
     x.offsets[1] = 9
     with pytest.raises(ValueError, match="never decrease"):
         sl.normalize(x)
@@ -293,8 +288,8 @@ def test_normalize_counts():
 
 
 @pytest.mark.parametrize("p", [1, 2, math.inf])
-def test_gradients_reach_the_values(p):
-    x = batch_of([3, 0, 4], 3)
+def test_gradients_reach_the_values(real_device, p):
+    x = batch_of([3, 0, 4], 3).to(real_device)
 
     def function(values, dense):
         torch.manual_seed(0)
@@ -302,5 +297,6 @@ def test_gradients_reach_the_values(p):
         kept = sl.dropout(sl.normalize(joined[[2, 0, 2]], p), 0.2)
         return sl.cat([kept, joined]).to_dense()
 
-    dense = torch.tensor([[0.3], [0.0], [0.7]], dtype=torch.float64, requires_grad=True)
-    assert gradcheck(function, (torch.randn(7, dtype=torch.float64, requires_grad=True), dense))
+    dense = torch.tensor([[0.3], [0.0], [0.7]], dtype=torch.float64)
+    leaves = (torch.randn(7, dtype=torch.float64), dense)
+    assert gradcheck(function, tuple(leaf.to(real_device).requires_grad_() for leaf in leaves))

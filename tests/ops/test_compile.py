@@ -34,11 +34,11 @@ def results(model, x, *leaves):
     return out, *torch.autograd.grad(out.square().sum(), [*model.parameters(), *leaves])
 
 
-def test_one_full_graph_serves_every_size_on_the_native_kernels():
-    model = model_of()
+def test_one_full_inductor_graph_serves_every_size_on_the_native_kernels(real_device):
+    model = model_of(device=real_device)
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
     for number, lengths in enumerate([[3, 0, 4], [1, 1], [5] * 40, [2] * 8]):
-        x = batch_of(lengths, 30, dtype=torch.float64)
+        x = batch_of(lengths, 30, dtype=torch.float64).to(real_device)
         x.values.requires_grad_()
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
             assert_close(results(compiled, x, x.values), results(model, x, x.values))
@@ -51,13 +51,14 @@ def test_one_full_graph_serves_every_size_on_the_native_kernels():
 
 
 @pytest.mark.parametrize("bias_shape", [None, (4,), (3, 1)], ids=str)
-def test_addmm_with_leading_dimensions_and_a_weight_used_twice(bias_shape):
+def test_addmm_with_leading_dimensions_and_a_weight_used_twice(real_device, bias_shape):
     def function(bias, x, weight):
         doubled = x.with_values(x.values * 2)
         return sl.addmm(bias, x, weight, alpha=2, beta=0.5) * sl.addmm(None, doubled, weight)
 
-    x, weight = sl.as_batch(torch.randn(2, 3, 5)), torch.randn(5, 4, requires_grad=True)
-    bias = bias_shape and torch.randn(bias_shape, requires_grad=True)
+    x = sl.as_batch(torch.randn(2, 3, 5, device=real_device))
+    weight = torch.randn(5, 4, device=real_device, requires_grad=True)
+    bias = bias_shape and torch.randn(bias_shape, device=real_device, requires_grad=True)
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
     leaves = [leaf for leaf in (weight, bias) if leaf is not None]
     outs = [f(bias, x, weight) for f in (compiled, function)]
@@ -65,8 +66,8 @@ def test_addmm_with_leading_dimensions_and_a_weight_used_twice(bias_shape):
 
 
 @pytest.mark.parametrize("name", ["forward", "weight_gradient", "values_gradient", "bias_gradient"])
-def test_opcheck(name):
-    x, weight, bias, upstream = operands(batch_of([3, 0, 4], 6), 5, "cpu")
+def test_opcheck(real_device, name):
+    x, weight, bias, upstream = operands(batch_of([3, 0, 4], 6), 5, real_device)
     leaves = [tensor.clone().requires_grad_() for tensor in (x.values, weight, bias)]
     arguments = {
         "forward": (x.offsets, x.indices, *leaves, 2.0, 3.0),
@@ -87,25 +88,25 @@ def test_opcheck(name):
     ],
     ids=["scipy", "csr", "coo", "batch of csr"],
 )
-def test_other_inputs_break_the_graph_and_work(convert):
-    model = model_of()
+def test_other_inputs_break_the_graph_and_work(real_device, convert):
+    model = model_of(device=real_device)
     compiled = torch.compile(model, backend="aot_eager")
     for lengths in ([3, 0, 4], [2, 2]):
-        x = convert(batch_of(lengths, 30))
+        x = convert(batch_of(lengths, 30).to(real_device))
         assert_close(results(compiled, x), results(model, x))
 
 
-def test_sparse_gradients_and_deferred_rows():
+def test_sparse_gradients_and_deferred_rows_under_inductor(real_device, defer_small_weights):
     def step(model, optimizer, x):
         optimizer.zero_grad()
         model(x).square().sum().backward()
         optimizer.step()
 
-    model = model_of(20_000, 16, sparse_grad=True)
+    model = model_of(20_000, 16, sparse_grad=True, device=real_device)
     twin = copy.deepcopy(model)
     optimizers = [sl.optim.AdamW(m.parameters(), 0.1, updates="deferred") for m in (model, twin)]
     compiled_step = torch.compile(step, backend="aot_eager")
-    batches = [batch_of([5, 5], 20_000) for _ in range(3)]
+    batches = [batch_of([5, 5], 20_000).to(real_device) for _ in range(3)]
     for x in batches:
         compiled_step(model, optimizers[0], x)
         step(twin, optimizers[1], x)
@@ -127,8 +128,11 @@ def test_sparse_gradients_and_deferred_rows():
 X = batch_of([3, 0, 4], 6, dtype=torch.float64)
 
 
-def sparse(values, weight):
-    return sl.addmm(weight[0], X.with_values(values), weight, sparse_grad=True).sin().sum()
+def sparse_function(x):
+    def sparse(values, weight):
+        return sl.addmm(weight[0], x.with_values(values), weight, sparse_grad=True).sin().sum()
+
+    return sparse
 
 
 def dense(values, weight):
@@ -154,15 +158,16 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
-def test_transforms_equal_those_of_the_dense_product(name):
+def test_transforms_equal_those_of_the_dense_product(real_device, name):
     values, weights = torch.randn(3, X.nnz).double(), torch.randn(3, 6, 2).double()
     want = TRANSFORMS[name.removeprefix("compiled ")](dense, values, weights)
-    assert_close(TRANSFORMS[name](sparse, values, weights), want)
+    x, values, weights = (each.to(real_device) for each in (X, values, weights))
+    assert_close(TRANSFORMS[name](sparse_function(x), values, weights), want, check_device=False)
 
 
-def test_an_ensemble_of_layers():
-    layers = [sl.SparseLinear(6, 6, dtype=torch.float64) for _ in range(3)]
-    state = func.stack_module_state(layers)
-    for x in (X, X.to_scipy()):
+def test_an_ensemble_of_layers(real_device):
+    layers = [sl.SparseLinear(6, 6, device=real_device, dtype=torch.float64) for _ in range(3)]
+    state, batch = func.stack_module_state(layers), X.to(real_device)
+    for x in (batch, X.to_scipy()):
         got = func.vmap(lambda state, x=x: func.functional_call(layers[0], state, (x,)))(state)
-        assert_close(got, torch.stack([layer(X.to_dense()) for layer in layers]))
+        assert_close(got, torch.stack([layer(batch.to_dense()) for layer in layers]))

@@ -1,0 +1,55 @@
+"""Columns and frames as ids and as parts. Apart from the rest, which run without pandas."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse as sp
+import torch
+from support import assert_equal, densified
+
+import sparse_linear as sl
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        pd.Series([2, -1, 0], index=[9, 3, 5]),
+        pd.Series([2, None, 0], dtype="UInt8"),
+        pd.array([2, None, 0]),
+        pd.Series(pd.Categorical(["c", None, "a"], categories=["a", "b", "c"])),
+        pd.Categorical([30, None, 10], categories=[10, 20, 30]),
+    ],
+    ids=lambda ids: type(ids).__name__,
+)
+def test_one_hot(ids):
+    x = sl.one_hot(ids, 3)
+    assert (x.nnz, x.dtype) == (2, torch.float32)
+    assert_equal(densified(x), [[0, 0, 1], [0, 0, 0], [1, 0, 0]])
+
+
+def test_missing_values_give_no_entry_whatever_is_ignored():
+    ids = pd.Series(["a", None, "b"], dtype="category")
+    assert_equal(densified(sl.one_hot(ids, 2, ignore_index=0)), [[0, 0], [0, 0], [0, 1]])
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        pd.Series([[2, 0, 2], None, [1]]),
+        pd.DataFrame([[2, 0, 2], [None] * 3, [None, 1, None]], dtype="Int64"),
+    ],
+    ids=lambda ids: type(ids).__name__,
+)
+def test_multi_hot(ids):
+    assert_equal(densified(sl.multi_hot(ids, 3)), [[1, 0, 2], [0, 0, 0], [0, 1, 0]])
+
+
+@pytest.mark.parametrize(("ids", "advice"), [([2, None], "'Int64'"), (["a"], "astype.'category'")])
+def test_bad_ids(ids, advice):
+    with pytest.raises(TypeError, match=advice):
+        sl.one_hot(pd.Series(ids), 3)
+
+
+def test_cat_takes_scipy_numpy_and_pandas():
+    parts = [sp.eye_array(2), np.array([[2], [3]]), pd.DataFrame({"a": [4, 0], "b": [True, False]})]
+    assert_equal(densified(sl.cat(parts, 1)), [[1, 0, 2, 4, 1], [0, 1, 3, 0, 0]])

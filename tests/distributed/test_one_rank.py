@@ -1,0 +1,71 @@
+"""A group of one rank, which is all that one GPU allows: NCCL there, and gloo on the CPU."""
+
+import copy
+from contextlib import nullcontext
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import batch_of
+from torch import nn
+from torch.testing import assert_close
+
+import sparse_linear as sl
+
+FEATURES = 50
+LENGTHS = [[3, 0, 4], [2], [], [5, 5], [], [], [1, 9], [4]]  # of the rows of each batch
+
+
+@pytest.fixture
+def rank_device(real_device, monkeypatch):
+    for library in ("GLOO", "NCCL"):
+        monkeypatch.setenv(f"{library}_SOCKET_IFNAME", "lo")
+    backend = "nccl" if real_device.type == "cuda" else "gloo"
+    options = {"rank": 0, "world_size": 1, "timeout": timedelta(seconds=60)}
+    dist.init_process_group(backend, store=dist.HashStore(), **options)
+    yield real_device
+    dist.destroy_process_group()
+
+
+def model_of(sparse_grad):
+    first = sl.SparseLinear(FEATURES, 8, sparse_grad=sparse_grad)
+    return nn.Sequential(first, nn.Tanh(), nn.Linear(8, 2)).double()
+
+
+def train(model, optimizer, device):
+    """Each step adds up two batches, and exchanges only after the second."""
+    torch.manual_seed(1)
+    batches = [batch_of(lengths, FEATURES).to(device) for lengths in LENGTHS]
+    for first, second in zip(batches[::2], batches[1::2], strict=True):
+        optimizer.zero_grad()
+        with getattr(model, "no_sync", nullcontext)():
+            model(first).sin().sum().backward()
+        model(second).sin().sum().backward()
+        sl.optim.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("name", "updates"),
+    [("SGD", "dense"), ("Adagrad", "dense"), ("Adam", "lazy"), ("AdamW", "deferred")],
+)
+def test_exchanged_rows_train_as_on_the_cpu_alone(rank_device, defer_small_weights, name, updates):
+    alone = model_of(sparse_grad=True)
+    parallel = sl.distributed.DistributedDataParallel(copy.deepcopy(alone).to(rank_device))
+    with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as all_gather:
+        for model, device in ((alone, "cpu"), (parallel, rank_device)):
+            kind = getattr(sl.optim, name)
+            train(model, kind(model.parameters(), 0.05, weight_decay=0.1, updates=updates), device)
+    assert {call.args[1].device for call in all_gather.call_args_list} == {rank_device}
+    assert parallel.module[0].weight.grad.is_sparse
+    assert_close(parallel.module.state_dict(), alone.state_dict(), check_device=False)
+
+
+def test_dense_gradients_in_the_stock_wrapper(rank_device):
+    alone = model_of(sparse_grad=False)
+    parallel = nn.parallel.DistributedDataParallel(copy.deepcopy(alone).to(rank_device))
+    for model, device in ((alone, "cpu"), (parallel, rank_device)):
+        train(model, torch.optim.AdamW(model.parameters(), 0.05), device)
+    assert_close(parallel.module.state_dict(), alone.state_dict(), check_device=False)
