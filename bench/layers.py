@@ -25,6 +25,13 @@ class Contender(nn.Module):
     def convert(self, x: sp.csr_array) -> Any:
         raise NotImplementedError
 
+    def static_copy(self, converted: Any) -> Any:
+        """The input of a CUDA graph, which `refill` overwrites with one of as many entries."""
+        return converted.clone()
+
+    def refill(self, static: Any, converted: Any) -> None:
+        static.copy_(converted)
+
     def in_by_out(self, like_weight: Tensor) -> Tensor:
         return like_weight
 
@@ -41,6 +48,9 @@ class Ours(Contender):
 
     def convert(self, x: sp.csr_array) -> sl.SparseBatch:
         return sl.as_batch(x).to(self.bias.device, self.bias.dtype)
+
+    def static_copy(self, converted: sl.SparseBatch) -> sl.SparseBatch:
+        return converted.with_capacity(converted.nnz)
 
     def forward(self, x: sl.SparseBatch) -> Tensor:
         return sl.addmm(self.bias, x, self.weight, sparse_grad=self.sparse_grad)
@@ -102,6 +112,13 @@ class EmbeddingBag(Contender):
     def convert(self, x: sp.csr_array) -> list[Tensor]:
         return self.parts(x)
 
+    def static_copy(self, converted: list[Tensor]) -> list[Tensor]:
+        return [part.clone() for part in converted]
+
+    def refill(self, static: list[Tensor], converted: list[Tensor]) -> None:
+        for target, part in zip(static, converted, strict=True):
+            target.copy_(part)
+
     def forward(self, x: list[Tensor]) -> Tensor:
         offsets, indices, values = x
         options = {"mode": "sum", "include_last_offset": True, "sparse": self.sparse_grad}
@@ -112,24 +129,42 @@ class EmbeddingBag(Contender):
 
 
 class FusedTable(EmbeddingBag):
-    """FBGEMM's table, which applies Adagrad inside backward. It needs fbgemm-gpu-cpu."""
+    """FBGEMM's table, which applies Adagrad, or on a GPU lazy Adam, inside backward."""
 
-    def __init__(self, weight: Tensor, bias: Tensor, eps: float) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor, optimizer: str, eps: float) -> None:
+        super().__init__(weight[:0], bias)
+        try:
+            self.table = self._new_table(weight, optimizer, eps)
+        except Exception as error:  # a build for another PyTorch or device fails in many ways
+            raise RuntimeError(f"this FBGEMM does not work here ({error!r})") from error
+        self.table.split_embedding_weights()[0].copy_(weight)
+
+    @staticmethod
+    def _new_table(weight: Tensor, optimizer: str, eps: float) -> nn.Module:
         from fbgemm_gpu import split_table_batched_embeddings_ops_training as tables
 
-        super().__init__(weight[:0], bias)
-        place = (tables.EmbeddingLocation.HOST, tables.ComputeDevice.CPU)
-        self.table = tables.SplitTableBatchedEmbeddingBagsCodegen(
-            [(*weight.shape, *place)], optimizer=tables.OptimType.EXACT_ADAGRAD, eps=eps
+        on_cpu = (tables.EmbeddingLocation.HOST, tables.ComputeDevice.CPU)
+        on_gpu = (tables.EmbeddingLocation.DEVICE, tables.ComputeDevice.CUDA)
+        kinds = tables.OptimType
+        kind, rate = (kinds.ADAM, 1e-3) if optimizer == "Adam" else (kinds.EXACT_ADAGRAD, 1e-2)
+        return tables.SplitTableBatchedEmbeddingBagsCodegen(
+            [(*weight.shape, *(on_cpu if weight.is_cpu else on_gpu))],
+            optimizer=kind,
+            learning_rate=rate,
+            eps=eps,
+            device=weight.device,
         )
-        self.table.split_embedding_weights()[0].copy_(weight)
+
+    def convert(self, x: sp.csr_array) -> list[Tensor]:
+        offsets, indices, values = self.parts(x)
+        return [offsets.long(), indices.long(), values]  # or each call would convert them
 
     def trained_weight(self) -> Tensor:
         return self.table.split_embedding_weights()[0]
 
     @staticmethod
-    def can_hold(weight: Tensor) -> bool:
-        return weight.is_cpu and weight.shape[1] % 4 == 0 and find_spec("fbgemm_gpu") is not None
+    def can_hold(width: int) -> bool:
+        return width % 4 == 0 and find_spec("fbgemm_gpu") is not None
 
     def forward(self, x: list[Tensor]) -> Tensor:
         offsets, indices, values = x

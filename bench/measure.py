@@ -28,18 +28,23 @@ class WrongAnswerError(RuntimeError):
 
 
 def require_close(
-    what: str, got: Tensor, want: np.ndarray, tolerance: float = 1e-3, bias: np.ndarray | float = 0
+    what: str,
+    got: Tensor,
+    want: np.ndarray | Tensor,
+    tolerance: float = 1e-3,
+    bias: np.ndarray | float = 0,
 ) -> None:
     """Compares each element, so that one wrong row or a NaN cannot hide in an average."""
     if got.shape != want.shape:
         raise WrongAnswerError(f"{what} is wrong: its shape is {tuple(got.shape)}")
-    error, size = np.abs(got.detach().float().cpu().numpy() - want), np.abs(want)
-    allowed = tolerance * (size + size.max(initial=0) / 100)
+    want, bias = (torch.as_tensor(each, device=got.device) for each in (want, bias))
+    error, size = (got.detach().float() - want).abs_(), want.abs()
+    allowed = tolerance * (size + (size.max() / 100 if size.numel() else 0))
     if got.element_size() == 2:
         # Two roundings, of half an eps each: of the sum, and again once `bias` is added.
-        allowed += torch.finfo(got.dtype).eps / 2 * (np.abs(want - bias) + size)
+        allowed += torch.finfo(got.dtype).eps / 2 * ((want - bias).abs() + size)
     if not (error <= allowed).all():
-        raise WrongAnswerError(f"{what} is wrong: off by up to {error.max():.3g}")
+        raise WrongAnswerError(f"{what} is wrong: off by up to {error.max().item():.3g}")
 
 
 @dataclass
@@ -52,10 +57,13 @@ class Task:
 def seconds_of(call: Callable[[Any], object], argument: Any, device: torch.device) -> float:
     if device.type == "cuda":
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        # Finding the stream and creating an event, at its first use, stay out of the time.
+        stream = torch.cuda.current_stream(device)
+        end.record(stream)
         torch.cuda.synchronize(device)
-        start.record()
+        start.record(stream)
         call(argument)
-        end.record()
+        end.record(stream)
         end.synchronize()
         return start.elapsed_time(end) / 1e3
     began = time.perf_counter()

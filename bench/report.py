@@ -124,6 +124,8 @@ def print_race(race: Row) -> None:
         speed = [f"{result['seconds'] * 1e3:.3f}", f"{result['rows_per_second']:,.0f}"]
         lines.append([name, *speed, peak, ratio_cell(result)])
     print_table(lines)
+    if trials := race.get("trial_seconds"):
+        print("ms in trials:", "; ".join(f"{name} {s * 1e3:.3f}" for name, s in trials.items()))
     sys.stdout.flush()
 
 

@@ -64,12 +64,13 @@ def checked_layers(
         require_close("its bias gradient", got[1], gradient.sum(0, dtype=np.float64))
 
     forward, backward = {}, {}
+    weight, bias = weight.to(upstream.device), bias.to(upstream.device)
     for name in names:
         kind = CONTENDERS[name]
         if not can_run(kind, load.rows, load.features, upstream.device):
             continue
         with report.leaving_out_on_failure(name, OURS), torch.no_grad():
-            layer = kind(weight, bias).to(upstream.device)
+            layer = kind(weight, bias)
             out = layer(layer.convert(x))
             require_close("its product without gradients", out, product, bias=added)
             forward[name] = layer

@@ -100,6 +100,18 @@ def canonical(x: sp.csr_array) -> sp.csr_array:
     return x
 
 
+def with_equal_entries(load: Workload) -> Workload:
+    """Drops entries at random until no batch has more than the smallest."""
+    random, count = np.random.default_rng(0), min(x.nnz for x in load.batches)
+
+    def thinned(x: sp.csr_array) -> sp.csr_array:
+        kept = np.delete(np.arange(x.nnz), random.choice(x.nnz, x.nnz - count, replace=False))
+        parts = (x.data[kept], x.indices[kept], kept.searchsorted(x.indptr))
+        return canonical(sp.csr_array(parts, shape=x.shape))
+
+    return replace(load, batches=[thinned(x) for x in load.batches])
+
+
 def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError("must be at least 1")
@@ -117,6 +129,7 @@ def add_arguments(parser: argparse.ArgumentParser, batches: int = 16) -> None:
     add("workloads", nargs="*", type=_known, help=f"default: all of {', '.join(SHAPES)}")
     add("--data", type=Path, help="draw batches from this SciPy .npz or LIBSVM file")
     add("--rows", type=positive, help="rows in a batch (default: the workload's; 256 for --data)")
+    add("--most-entries", type=positive, help="use fewer rows if a batch would have many more")
     add("--width", type=positive, help="outputs (default: the workload's; 128 for --data)")
     add(
         "--batches",
@@ -131,5 +144,8 @@ def chosen(options: argparse.Namespace) -> Iterator[Workload]:
         yield from_file(options.data, options.rows or 256, options.width or 128, options.batches)
     for name in options.workloads or ([] if options.data else SHAPES):
         shape = SHAPES[name]
-        shape = replace(shape, rows=options.rows or shape.rows, width=options.width or shape.width)
+        rows = options.rows or shape.rows
+        if options.most_entries is not None:
+            rows = min(rows, max(options.most_entries // shape.per_row, 1))
+        shape = replace(shape, rows=rows, width=options.width or shape.width)
         yield synthetic(name, shape, options.batches)
