@@ -29,7 +29,7 @@ SUITES = {
         ("tests/backends/test_cuda_kernels.py", "tests/backends/test_kernels.py"), (_WIDTHS,)
     ),
     "widths": Suite((_WIDTHS,)),
-    "optimizers": Suite(("tests/optim", "tests/training"), ("tests/training/test_recovery.py",)),
+    "optimizers": Suite(("tests/optim", "tests/training/test_deferred.py")),
     "batches and gradients": Suite(
         ("tests/batch", "tests/ops"), ("tests/batch/test_pandas.py", _COMPILE)
     ),

@@ -18,9 +18,9 @@ from sparse_linear._native import cpu_module
 NEEDED = ["torch", "numpy", "scipy", "pytest", "pybind11"]
 NOT_NEEDED = ["hypothesis", "matplotlib", "pandas", "psutil", "setuptools", "sklearn"]
 
-# It reports a fault where it is asked for races in the optimizers, and otherwise runs the program.
+# It reports a fault when asked for races, and otherwise runs the program.
 SANITIZER = """#!/bin/sh
-case "$*" in *racecheck*tests/optim*) echo "========= Error: Race reported" && exit 1 ;; esac
+case "$*" in *racecheck*) echo "========= Error: Race reported" && exit 1 ;; esac
 while [ ! -f "$1" ]; do shift; done
 exec "$@"
 """
@@ -87,14 +87,14 @@ def test_the_rehearsal_lacks_the_other_packages(environment):
     assert printed.strip() == b"[]"
 
 
-def test_every_job_passes_but_the_planted_fault(rehearsal, script):
+def test_every_job_passes_but_the_planted_faults(rehearsal, script):
     (folder, finished), suites = rehearsal, script("gpu_suites")
     expected = {"tests, import": "passed"}
     for name, suite in suites.SUITES.items():
         expected[f"tests, {name}"] = "skipped" if suite.needs else "passed"
     expected |= {f"timings, {name}": "passed" for name in script("gpu_timings").WEIGHTS}
-    expected |= {f"sanitizer, {tool} of {name}": "passed" for tool, name in suites.SANITIZED}
-    expected["sanitizer, racecheck of optimizers"] = "FAILED"
+    for tool, name in suites.SANITIZED:
+        expected[f"sanitizer, {tool} of {name}"] = "FAILED" if tool == "racecheck" else "passed"
     assert verdicts_in(folder) == expected, finished.stdout + finished.stderr
     assert finished.returncode == 1
     assert finished.stdout.endswith((folder / "summary.txt").read_text())
@@ -120,12 +120,16 @@ def test_the_results_hold_every_race_and_target(rehearsal, script):
     assert f"forward: {races['forward']['ratio']:.2f}, target 1.5, not judged" in finished.stdout
 
 
-def test_a_failed_build_stops_no_later_stage(environment, tmp_path):
-    # With no package built, each later job fails at its import.
-    options = ("--device=cpu", "--quick", "--stages", "build", "timings")
-    finished = run_check(environment | {"CUDA_HOME": str(tmp_path)}, tmp_path / "results", *options)
+def test_every_stage_is_tried_on_a_broken_machine(environment, tmp_path):
+    for name in ("torch", "pytest"):
+        (tmp_path / f"{name}.py").write_text(f"raise SystemExit('{name} is broken')")
+    broken = environment | {"PYTHONPATH": str(tmp_path)}
+    finished = run_check(broken, tmp_path / "results", "--device=cpu", "--quick")
     verdicts = verdicts_in(tmp_path / "results")
-    assert verdicts["build, cpu module"] == verdicts["timings, deferral_costs"] == "FAILED"
+    failed = {name.split(",")[0] for name in verdicts if verdicts[name] == "FAILED"}
+    assert failed == {"build", "tests", "timings", "sanitizer"}
+    assert "passed" not in verdicts.values()
+    assert "    torch is broken" in finished.stdout
     assert finished.returncode == 1
 
 

@@ -102,7 +102,7 @@ def test_timings_resume_after_a_fault_but_not_two(
 
 
 @pytest.mark.parametrize(
-    ("ratios", "device", "conclusion"),
+    ("ratios", "card", "conclusion"),
     [
         ([1, 4], "NVIDIA H100 80GB HBM3", "2.00, target 1.5, met"),
         ([0.5, 4], "NVIDIA H100 80GB HBM3", "1.41, target 1.5, MISSED"),
@@ -110,10 +110,10 @@ def test_timings_resume_after_a_fault_but_not_two(
         ([1, 4], "NVIDIA L4", "2.00, target 1.5, not judged on NVIDIA L4"),
     ],
 )
-def test_a_target_needs_every_race_and_the_right_card(script, ratios, device, conclusion):
+def test_a_target_needs_every_race_and_the_right_card(script, ratios, card, conclusion):
     races = [{"mode": "forward", "ratio": ratio} for ratio in ratios]
     races.append({"mode": "AdamW", "ratio": 100})
-    assert script("gpu_results").target_lines(races, ["a", "b"], device)[1:] == [
+    assert script("gpu_results").target_lines(races, ["a", "b"], card)[1:] == [
         f"  forward: {conclusion}",
         "  forward and backward: not measured, target 2.5",
         "  a replayed step: not measured, target 5",
