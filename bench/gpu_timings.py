@@ -16,12 +16,18 @@ WORKLOADS = ["text10", "text", "onehot", "logistic", "clicks", "cells", "chess",
 WEIGHTS = {"throughput": 4.0, "replay": 4.0, "step": 2.5, "deferral_costs": 1.5}
 ARGUMENTS = {
     "throughput": ["--rows=16384", "--most-entries=4000000", "--batches=2", "--seconds=0.2"],
-    "replay": ["--batches=8", "--seconds=0.2"],
-    "step": ["--batches=16", "--seconds=0.2"],
+    "replay": ["--batches=8", "--seconds=0.1"],
+    "step": ["--batches=16", "--seconds=0.1"],
     "deferral_costs": ["--seconds=0.2"],
 }
-QUICK_RACE = ["--rows=8", "--batches=4", "--seconds=0.001"]
-QUICK_GRID = ["--features", "64", "512", "--widths", "4", "8", "--touched", "4", "32"]
+_TINY_RACE = ["--rows=8", "--batches=4", "--seconds=0.001"]
+_TINY_GRID = ["--features", "64", "512", "--widths", "4", "8", "--touched", "4", "32"]
+QUICK_ARGUMENTS = {
+    "throughput": [*_TINY_RACE, "--no-memory"],
+    "replay": _TINY_RACE,
+    "step": _TINY_RACE,
+    "deferral_costs": [*_TINY_GRID, "--seconds=0.001"],
+}
 
 
 class Timings:
@@ -31,14 +37,12 @@ class Timings:
 
     def run(self, end: float) -> None:
         is_quick = self.options.quick
+        workloads, arguments = (["onehot"], QUICK_ARGUMENTS) if is_quick else (WORKLOADS, ARGUMENTS)
         for script, its_end in shares(WEIGHTS, end):
             if script == "deferral_costs":
-                quick = [*QUICK_GRID, "--seconds=0.001"]
-                self._attempt(script, script, quick if is_quick else ARGUMENTS[script], its_end)
-            elif is_quick:
-                self.race(script, ["onehot"], QUICK_RACE, its_end)
+                self._attempt(script, script, arguments[script], its_end)
             else:
-                self.race(script, WORKLOADS, ARGUMENTS[script], its_end)
+                self.race(script, workloads, arguments[script], its_end)
 
     def race(self, script: str, workloads: list[str], arguments: list[str], end: float) -> None:
         """A fault on the GPU ends a process, so a new one takes the workloads after that one."""

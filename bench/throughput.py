@@ -107,9 +107,10 @@ def races(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     workloads.add_arguments(parser)
+    parser.add_argument("--no-memory", action="store_true", help="do not measure peak memory")
     options = report.parse(parser)
     loads = workloads.chosen(options)
-    report.run_races((races(load, options, weigh=True) for load in loads), options)
+    report.run_races((races(load, options, weigh=not options.no_memory) for load in loads), options)
 
 
 if __name__ == "__main__":

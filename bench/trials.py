@@ -1,4 +1,4 @@
-"""A race of training steps: each update is checked, and then we meet the fastest peer."""
+"""A race of training steps: each update is checked, and then we meet the fastest peers."""
 
 import argparse
 from collections.abc import Callable
@@ -15,6 +15,9 @@ from workloads import Workload
 
 EPS = 1e-3  # with a tiny one, rounding decides the sign of a first step whose gradient is near zero
 TIMED_STEPS = 3
+# Each peer holds several copies of the weight. A GPU has room for those that its trials, which are
+# short and so noisy, may have put in the wrong order.
+FINALISTS = {"cpu": 1, "cuda": 3}
 
 
 @dataclass
@@ -67,11 +70,10 @@ def race(
     for name in (name for name in entrants if name != OURS):
         with report.leaving_out_on_failure(name, OURS):
             task = trial.checked(entrants[name])
-            seconds[name] = trial.seconds_of(task)
-            # Each peer holds several copies of the weight, so only the fastest so far is kept.
-            if seconds[name] == min(seconds.values()):
-                tasks = {OURS: tasks[OURS], name: task}
+            seconds[name], tasks[name] = trial.seconds_of(task), task
             del task
+        fastest = sorted(seconds, key=seconds.__getitem__)[: FINALISTS[options.device.type]]
+        tasks = {kept: tasks[kept] for kept in (OURS, *fastest)}
     finalists = measure.race_by_round(tasks, load.batches, options.seconds, options.device)
     about = load.describe() | {"mode": mode, "trial_seconds": seconds}
     return report.ranked(about, finalists, {}, OURS)

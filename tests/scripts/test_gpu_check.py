@@ -18,9 +18,9 @@ from sparse_linear._native import cpu_module
 NEEDED = ["torch", "numpy", "scipy", "pytest", "pybind11"]
 NOT_NEEDED = ["hypothesis", "matplotlib", "pandas", "psutil", "setuptools", "sklearn"]
 
-# It reports a fault when asked for races, and otherwise runs the program.
+# It runs the kernels' tests under memcheck, and reports a fault in anything else.
 SANITIZER = """#!/bin/sh
-case "$*" in *racecheck*) echo "========= Error: Race reported" && exit 1 ;; esac
+case "$*" in *memcheck*test_kernels*) ;; *) echo "========= Error: planted" && exit 1 ;; esac
 while [ ! -f "$1" ]; do shift; done
 exec "$@"
 """
@@ -93,12 +93,12 @@ def test_every_job_passes_but_the_planted_faults(rehearsal, script):
     for name, suite in suites.SUITES.items():
         expected[f"tests, {name}"] = "skipped" if suite.needs else "passed"
     expected |= {f"timings, {name}": "passed" for name in script("gpu_timings").WEIGHTS}
-    for tool, name in suites.SANITIZED:
-        expected[f"sanitizer, {tool} of {name}"] = "FAILED" if tool == "racecheck" else "passed"
+    expected |= {f"sanitizer, {tool} of {name}": "FAILED" for tool, name in suites.SANITIZED}
+    expected["sanitizer, memcheck of kernels"] = "passed"
     assert verdicts_in(folder) == expected, finished.stdout + finished.stderr
     assert finished.returncode == 1
     assert finished.stdout.endswith((folder / "summary.txt").read_text())
-    assert "    ========= Error: Race reported" in finished.stdout
+    assert "    ========= Error: planted" in finished.stdout
 
 
 def test_the_results_hold_every_race_and_target(rehearsal, script):
