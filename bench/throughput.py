@@ -64,12 +64,13 @@ def checked_layers(
         require_close("its bias gradient", got[1], gradient.sum(0, dtype=np.float64))
 
     forward, backward = {}, {}
+    weight, bias = weight.to(upstream.device), bias.to(upstream.device)
     for name in names:
         kind = CONTENDERS[name]
         if not can_run(kind, load.rows, load.features, upstream.device):
             continue
         with report.leaving_out_on_failure(name, OURS), torch.no_grad():
-            layer = kind(weight, bias).to(upstream.device)
+            layer = kind(weight, bias)
             out = layer(layer.convert(x))
             require_close("its product without gradients", out, product, bias=added)
             forward[name] = layer
@@ -106,9 +107,10 @@ def races(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     workloads.add_arguments(parser)
+    parser.add_argument("--no-memory", action="store_true", help="do not measure peak memory")
     options = report.parse(parser)
     loads = workloads.chosen(options)
-    report.run_races((races(load, options, weigh=True) for load in loads), options)
+    report.run_races((races(load, options, weigh=not options.no_memory) for load in loads), options)
 
 
 if __name__ == "__main__":
