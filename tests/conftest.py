@@ -34,8 +34,6 @@ GPU = ["cuda"] if torch.cuda.is_available() else []
 CUDA_KERNELS = ["emulator", *GPU]
 DEVICE_FIXTURES = ("device", "kernel_device", "cuda_device", "real_device")
 
-collect_ignore = [] if torch.cuda.is_available() else ["backends/test_cuda_streams.py"]
-
 
 def pytest_addoption(parser):
     add = parser.addoption

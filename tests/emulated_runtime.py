@@ -201,7 +201,7 @@ def _join_in_place(first, second):
 
 
 def _cloned(tensor):
-    """Autograd copies a gradient only because a mode has seen it. A test without one checks that."""
+    """Autograd copies a gradient only because a mode has seen it, as another test checks."""
     if not is_in_backward():
         return _joined(tensor)
     parts = (tensor._indices(), tensor._values())

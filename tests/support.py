@@ -4,6 +4,7 @@ Most data are small integers, whose sums are exact in any order, so comparisons 
 """
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -105,3 +106,10 @@ def run_python(*arguments, cwd=ROOT, check=True, **environment):
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def python_of(page):
+    """The code of a page of the manual, as one script."""
+    return "\n".join(
+        re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    )

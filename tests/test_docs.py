@@ -5,7 +5,7 @@ import operator
 import re
 
 import pytest
-from support import ROOT, run_python
+from support import ROOT, python_of, run_python
 
 import sparse_linear as sl
 
@@ -15,8 +15,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, tmp_path):
     text = page.read_text()
-    if blocks := re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
-        (tmp_path / "page.py").write_text("\n".join(blocks))
+    if (code := python_of(page)) and page.name != "graphs.md":  # gpu/test_manual.py runs that
+        (tmp_path / "page.py").write_text(code)
         run_python("page.py", cwd=tmp_path)
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists()

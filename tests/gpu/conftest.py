@@ -41,9 +41,8 @@ class RealRuntime:
     @contextlib.contextmanager
     def capture(self):
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            torch.ones(
-                1, device=self.device
-            )  # PyTorch warns of an empty graph, as a refusal leaves
+            # PyTorch warns of an empty graph, as a refusal leaves.
+            torch.ones(1, device=self.device)
             yield graph
 
 
