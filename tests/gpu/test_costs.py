@@ -30,6 +30,17 @@ def test_a_step_waits_once_for_the_size_of_its_gradient(gpu, name, updates, clip
     assert trainer.optimizer.pending_steps(trainer.layer.weight) == 3 * is_deferred
 
 
+@pytest.mark.parametrize(("uses", "set_to_none", "waits"), [(1, False, 1 + 1), (2, True, 2 + 3)])
+def test_an_accumulated_gradient_is_checked(emulator, uses, set_to_none, waits):
+    trainer = Trainer(emulator, uses=uses, clip=sl.optim.clip_grad_norm_)
+    trainer.step()
+    with emulator.counting() as counts:
+        trainer.optimizer.zero_grad(set_to_none)
+        trainer.backward()
+        trainer.finish()
+    assert counts.waits == waits
+
+
 @pytest.mark.parametrize("capturable", [False, True])
 def test_a_step_with_a_dense_gradient_never_waits(gpu, capturable):
     trainer = Trainer(gpu, sparse_grad=False, clip=sl.optim.clip_grad_norm_, capturable=capturable)

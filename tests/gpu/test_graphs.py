@@ -12,6 +12,7 @@ from twins import raw
 import sparse_linear as sl
 from sparse_linear import _backends
 from sparse_linear._backends.reference import REFERENCE
+from sparse_linear._batch import masks
 
 OPTIMIZERS = [
     ("AdamW", {"weight_decay": 0.3}),
@@ -110,6 +111,19 @@ def test_a_replayed_gradient_is_a_sound_sparse_tensor(gpu):
         gradient = trainer.layer.weight.grad
         assert_equal(gradient, densified(batch).sum(0)[:, None].expand(-1, 4))
         assert_equal(gradient.coalesce().indices()[0], batch.indices.unique() if batch.nnz else [0])
+
+
+def test_the_operations_on_a_batch_that_can_be_captured(gpu, monkeypatch):
+    monkeypatch.setattr(masks, "_takes_one_cpu_mask", lambda _: False)  # as on a GPU
+    trainer, identity = Trainer(gpu), torch.eye(400, dtype=torch.float64, device=gpu.device)
+    with gpu.capture() as graph:
+        ones = trainer.x.with_values(torch.ones_like(trainer.x.values)).to(torch.float64)
+        counts, kept = (sl.addmm(None, x, identity) for x in (ones, sl.dropout(ones)))
+    trainer.x.copy_(batch := batch_of([40] * 6, 400))
+    graph.replay()
+    assert_equal(counts, densified(batch.with_values(torch.ones(240))))
+    assert (kept <= 2 * counts).all()
+    assert 80 < kept.sum() / 2 < 160
 
 
 @pytest.mark.parametrize("uses", [1, 2])

@@ -52,6 +52,14 @@ def test_arguments_are_those_of_torch(name):
     assert shared == defaults(getattr(torch.optim, name))
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_capturable_changes_nothing_on_the_cpu(name):
+    models = [mixed_model(), mixed_model()]
+    for model, capturable in zip(models, (False, True), strict=True):
+        train(model, getattr(sl.optim, name)(model.parameters(), capturable=capturable), range(3))
+    torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("shape", [(700, 1), (300, 5), (23, 16), (9, 1100)], ids=str)
 @pytest.mark.parametrize(("name", "options"), CONFIGURATIONS, ids=str)
 def test_dense_updates_are_those_of_torch(kernel_device, name, options, shape):
