@@ -124,8 +124,11 @@ def outside_transforms() -> Iterator[None]:
         yield
 
 
+backward_pass_id: Callable[[], int] = torch._C._current_graph_task_id
+
+
 def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_pass_id() != -1
 
 
 def is_inspected_by_compiler() -> bool:

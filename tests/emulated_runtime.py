@@ -189,10 +189,11 @@ class Watcher(TorchDispatchMode):
 
 
 def _joined(*parts):
-    """PyTorch adds sparse CUDA tensors by putting their entries one after the other."""
+    """PyTorch adds sparse CUDA tensors by joining their entries, unless there are too many."""
     indices = torch.cat([part._indices() for part in parts], 1)
     values = torch.cat([part._values() for part in parts])
-    return torch.sparse_coo_tensor(indices, values, parts[0].shape, check_invariants=False)
+    joined = torch.sparse_coo_tensor(indices, values, parts[0].shape, check_invariants=False)
+    return joined.coalesce() if len(values) > joined.numel() else joined
 
 
 def _join_in_place(first, second):

@@ -25,7 +25,8 @@ from sparse_linear._compat import (
 from sparse_linear._ops import native
 from sparse_linear._ops.half_gradient import summable
 from sparse_linear._ops.route import Route, choose_route
-from sparse_linear._training.own_gradients import as_gradient, known_rows, touched_rows
+from sparse_linear._training import accumulation
+from sparse_linear._training.own_gradients import as_gradient, touched_rows
 from sparse_linear._training.state import state_of
 
 
@@ -109,13 +110,6 @@ def _save(ctx: Any, x: SparseBatch, first: Tensor, second: Tensor, options: Opti
     ctx.shape, ctx.options = x.shape, options
 
 
-def _refuse_a_gradient_from_before_the_capture(node_of_weight: Any) -> None:
-    """Autograd would add it to the new one on every replay."""
-    weight = getattr(node_of_weight, "variable", None)
-    if weight is not None and weight.grad is not None and weight.grad.is_sparse:
-        known_rows(weight.grad)
-
-
 def _materialized(upstream: Tensor) -> Tensor:
     """Autograd may hand over a sparse tensor, or zeros that have no memory."""
     if upstream.layout != torch.strided:
@@ -149,9 +143,11 @@ class _Product(Function):
         if ctx.needs_input_grad[0]:
             of_values = _values_gradient(x, upstream, weight, ctx.options, route)
         if ctx.needs_input_grad[1]:
-            if _streams.is_capturing():
-                _refuse_a_gradient_from_before_the_capture(ctx.next_functions[1][0])
             of_weight = _weight_gradient(x, upstream, ctx.options, route)
+            if _streams.is_on_gpu(upstream) and of_weight.is_sparse:
+                leaf = getattr(ctx.next_functions[1][0], "variable", None)
+                if leaf is not None:
+                    accumulation.before_adding(of_weight, leaf)
         if ctx.needs_input_grad[2]:
             one_row = ctx.bias_is_one_row
             of_bias = _bias_gradient(upstream, ctx.beta, route) if one_row else upstream * ctx.beta

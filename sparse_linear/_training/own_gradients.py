@@ -11,6 +11,7 @@ from sparse_linear._backends import backend_for
 from sparse_linear._backends.arguments import PaddedRows, Rows, RowSparse
 from sparse_linear._batch import SparseBatch
 from sparse_linear._compat import coo_indices, coo_values, version_of
+from sparse_linear._training.accumulation import FROM_BEFORE_THE_CAPTURE
 
 
 class _Record(NamedTuple):
@@ -52,10 +53,7 @@ def known_rows(gradient: Tensor) -> Rows | None:
     if record.padded_ids is not None:
         return PaddedRows(record.padded_ids, values, ids)
     if _streams.is_capturing():
-        raise RuntimeError(
-            "this sparse gradient was computed before the capture, so every replay would use it "
-            "again. Call optimizer.zero_grad() before the capture, and capture backward() too."
-        )
+        raise RuntimeError(FROM_BEFORE_THE_CAPTURE)
     return RowSparse(ids, values)
 
 

@@ -1,7 +1,7 @@
 """What lets a step be replayed from a CUDA graph, and the refusals of one that would go wrong."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,6 +10,10 @@ from torch import Tensor
 from sparse_linear import _streams
 from sparse_linear._backends import backend_for
 from sparse_linear._backends.reference import REFERENCE
+from sparse_linear._training.accumulation import (
+    is_written_by_a_graph,
+    refuse_if_from_before_the_capture,
+)
 from sparse_linear._training.guard import plain_of
 from sparse_linear.optim._options import Group, check_numbers, rate_of
 
@@ -102,7 +106,7 @@ def _is_frozen(name: str, old: Any, new: Any) -> bool:
 def _warn_of_stale_graph(change: str) -> None:
     warnings.warn(
         f"a CUDA graph that was captured before {change} will not follow it. Only the value of "
-        "the learning rate can change between replays. Capture the step again.",
+        "the learning rate can change between replays. Do not replay it, but capture it again.",
         stacklevel=3,
     )
 
@@ -110,6 +114,16 @@ def _warn_of_stale_graph(change: str) -> None:
 def warn_if_captured(groups: list[Group], change: str) -> None:
     if any(isinstance(group, CapturableGroup) and group.was_captured for group in groups):
         _warn_of_stale_graph(change)
+
+
+def warn_if_replays_lose_a_gradient(parameters: Iterable[Tensor]) -> None:
+    if not _streams.is_capturing() and any(map(is_written_by_a_graph, parameters)):
+        warnings.warn(
+            "zeroing a sparse gradient frees the memory that a CUDA graph writes it to, so later "
+            "replays will not train this weight. Each replay overwrites the gradient: do not call "
+            "zero_grad() between them.",
+            stacklevel=3,
+        )
 
 
 def adopt(groups: list[Group]) -> None:
@@ -125,6 +139,7 @@ def begin(groups: list[Group], is_prepared: Callable[[Group, Tensor], bool]) -> 
             if parameter.grad is None:
                 continue
             _check_can_capture(group, plain_of(parameter))
+            refuse_if_from_before_the_capture(parameter)
             if not is_prepared(group, parameter):
                 raise RuntimeError(f"every replay would make the state afresh. {_WARM_UP_ADVICE}")
     for group in groups:

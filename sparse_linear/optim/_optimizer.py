@@ -128,6 +128,11 @@ class Optimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
         _capture.adopt(self.param_groups)
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if not set_to_none:
+            _capture.warn_if_replays_lose_a_gradient(self._parameters())
+        super().zero_grad(set_to_none)
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Takes one step. If it raises because of an option or a gradient, nothing has changed."""
         refuse_tracing("a step of sl.optim")

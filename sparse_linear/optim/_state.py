@@ -31,7 +31,8 @@ def is_counter(counter: object, device: torch.device) -> bool:
 def step_counter(state: State, device: torch.device) -> Tensor:
     """A tensor as in torch.optim, on the device that will read it."""
     if not is_counter(state.get("step"), device):
-        state["step"] = torch.as_tensor(state.get("step", 0), dtype=torch.float32, device=device)
+        taken = float(state.get("step", 0))  # a fill does not wait for a GPU, as a copy would
+        state["step"] = torch.full((), taken, dtype=torch.float32, device=device)
     counter: Tensor = state["step"]
     return counter
 

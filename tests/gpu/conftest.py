@@ -1,6 +1,7 @@
 """One fixture for streams, graphs and waits: on the emulator, and on a GPU if there is one."""
 
 import contextlib
+import gc
 import types
 import warnings
 
@@ -44,6 +45,14 @@ class RealRuntime:
             # PyTorch warns of an empty graph, as a refusal leaves.
             torch.ones(1, device=self.device)
             yield graph
+
+
+@pytest.fixture(autouse=True)
+def _no_garbage_collection():
+    """Freeing an earlier test's graph would spoil a capture."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture(params=["emulator", "cuda"] if HAS_GPU else ["emulator"])

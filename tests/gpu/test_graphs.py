@@ -231,10 +231,26 @@ def test_a_first_step_is_refused(gpu, name):
     trainer.warm_up().captured().replay()
 
 
-def test_a_gradient_from_before_the_capture_is_refused(gpu):
-    trainer = Trainer(gpu, capturable=True).warm_up()
+@pytest.mark.parametrize("uses", [1, 2])
+def test_a_gradient_from_before_the_capture_is_refused(gpu, uses):
+    trainer = Trainer(gpu, capturable=True, uses=uses).warm_up()
     assert_refused(trainer, trainer.optimizer.step, "computed before the capture")
     assert_refused(trainer, trainer.backward, "computed before the capture")
+
+
+def test_a_sum_of_gradients_that_pytorch_would_coalesce_is_refused(gpu):
+    trainer = Trainer(gpu, capturable=True, width=1, uses=2).warm_up()
+    assert_refused(trainer, trainer.step, "add up to 600 rows.*sparse_grad=False")
+    trainer.uses = 1
+    assert_refused(trainer, lambda: (trainer.step(), trainer.backward()), "add up to 600 rows")
+
+
+def test_zeroing_a_replayed_gradient_warns(gpu):
+    trainer = Trainer(gpu, capturable=True).warm_up()
+    trainer.optimizer.zero_grad(set_to_none=False)
+    trainer.captured().replay()
+    with pytest.warns(UserWarning, match="later replays will not train"):
+        trainer.optimizer.zero_grad(set_to_none=False)
 
 
 def test_a_scheduler_or_a_copy_within_the_capture_is_refused(gpu):

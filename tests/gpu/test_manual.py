@@ -12,7 +12,7 @@ import sparse_linear as sl
 
 def emulate_torch_cuda(runtime, monkeypatch):
     @contextlib.contextmanager
-    def capture(graph):
+    def capture(graph, capture_error_mode):
         with runtime.capture() as recorded:
             graph.replay = recorded.replay
             yield
