@@ -13,6 +13,7 @@ from sparse_linear._batch.encoders import multi_hot, one_hot
 from sparse_linear._batch.operations import cat, dropout, normalize
 from sparse_linear._layer import SparseLinear
 from sparse_linear._ops.addmm import addmm
+from sparse_linear._replace import convert
 from sparse_linear._version import __version__
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "addmm",
     "as_batch",
     "cat",
+    "convert",
     "data",
     "distributed",
     "dropout",

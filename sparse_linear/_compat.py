@@ -231,6 +231,17 @@ is_zero_tensor = Tensor._is_zerotensor
 coo_indices, coo_values = Tensor._indices, Tensor._values
 
 
+def has_hooks(module: Any) -> bool:
+    """Whether any hook is registered on this module itself, or on its weight."""
+    tables = [table for name, table in vars(module).items() if name.endswith("_hooks")]
+    return any([*tables, module.weight._backward_hooks, module.weight._post_accumulate_grad_hooks])
+
+
+def saved_divisor(division: Any) -> Tensor:
+    """That of a node in autograd's graph."""
+    return torch.as_tensor(division._saved_other)
+
+
 def version_of(tensor: Tensor) -> int | None:
     """How often it has been changed in place. An inference tensor keeps no count."""
     return None if tensor.is_inference() else tensor._version

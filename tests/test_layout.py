@@ -18,7 +18,7 @@ FLOORS = [
     {"_training"},
     {"_ops"},
     {"_layer"},
-    {"data", "distributed", "export", "optim"},
+    {"_replace", "data", "distributed", "export", "optim"},
     {"_released_paths"},
     {"__init__"},
     {"__main__"},

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import scipy.sparse as sp
 import torch
@@ -12,15 +12,25 @@ from torch import Tensor
 
 from sparse_linear import _streams
 from sparse_linear._batch.capacity import Buffers
-from sparse_linear._batch.coordinates import add_up, offsets_of_rows, row_of_each_entry, unflatten
-from sparse_linear._batch.gather import gather_rows, row_numbers
-from sparse_linear._batch.parts import Array, compressed, owned, values_for
+from sparse_linear._batch.coordinates import (
+    add_up,
+    flatten,
+    offsets_of_rows,
+    row_of_each_entry,
+    unflatten,
+)
+from sparse_linear._batch.gather import gather_rows
+from sparse_linear._batch.guests import Guest
+from sparse_linear._batch.parts import Array, compressed, owned, signed, values_for
+from sparse_linear._batch.selection import chosen_entries, chosen_rows, key_for_each_dim, takes_all
 from sparse_linear._batch.validation import (
     TRACING_ADVICE,
     check_offset_count,
     check_real,
     check_structure,
+    checked_dims,
     checked_shape,
+    refuse_tracing,
 )
 from sparse_linear._compat import (
     Caller,
@@ -33,7 +43,7 @@ from sparse_linear._compat import (
 PARTS = ("offsets", "indices", "values")
 
 
-class SparseBatch:
+class SparseBatch(Guest):
     """Sparse rows, compressed: row `r` holds the entries `offsets[r]` to `offsets[r + 1] - 1`.
 
     Entries of a row may come in any order, and repeated columns add up. The arrays are checked
@@ -82,16 +92,39 @@ class SparseBatch:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, key: Any) -> SparseBatch:
-        """A copy of the rows that an int, a slice, an index array or a mask selects."""
+    def __iter__(self) -> Iterator[SparseBatch]:
         if len(self.shape) == 1:
-            raise IndexError("this is a single row, and features cannot be selected")
-        chosen = row_numbers(key, len(self))
-        rows, within = chosen.flatten(), math.prod(self.shape[1:-1])
-        if within != 1:
-            rows = (rows[:, None] * within + torch.arange(within, device=rows.device)).flatten()
-        parts = gather_rows(self.offsets, self.indices, self.values, rows)
-        return trusted_batch(*parts, chosen.shape + self.shape[1:])
+            raise TypeError("a single row cannot be iterated over. Use its indices and values.")
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, key: Any) -> Any:
+        """A copy of the part that ints, slices and at most one index array or mask select.
+
+        It is a SparseBatch, unless an int picks one column, which gives a dense tensor.
+        """
+        *of_rows, of_columns = key_for_each_dim(key, self.shape)
+        if takes_all(of_columns):
+            return self._take_rows(of_rows)
+        x = self._without_spare_room() if all(map(takes_all, of_rows)) else self._take_rows(of_rows)
+        return x._take_columns(of_columns)
+
+    if TYPE_CHECKING:  # _ops/addmm.py defines it
+
+        def __matmul__(self, dense: Any) -> Tensor: ...
+
+    def sum(self, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
+        """`Tensor.sum`, with a dense result. `x.sum(-1)` has the total of each row."""
+        summed = checked_dims(dim, self.shape)
+        x = self._without_spare_room()
+        kept = [at for at in range(len(x.shape)) if at not in summed]
+        coordinates, sizes = x._coordinates(), tuple(x.shape[at] for at in kept)
+        slots = flatten([coordinates[at] for at in kept], sizes, like=x.indices)
+        # Terms are added one at a time, so in float32 a long sum would lose digits.
+        sums = x._add_up(
+            slots, math.prod(sizes), torch.float32 if x.values.is_mps else torch.float64
+        )
+        ones = [1 if at in summed else size for at, size in enumerate(x.shape)]
+        return sums.view(ones if keepdim else sizes)
 
     def __repr__(self) -> str:
         # The tracer refuses an input of this class with a message that quotes this.
@@ -184,6 +217,8 @@ class SparseBatch:
         """A copy as a CSR array, or as COO if it is not 2-D. 16-bit floats become float32."""
         x = self._without_spare_room()
         values = x.values.detach().cpu()
+        if values.dtype == torch.bool and x._has_repeats():  # SciPy would not add them up
+            values = values.long()
         if values.is_floating_point() and values.element_size() < 4:
             values = values.float()
         coordinates: Any = tuple(axis.cpu().numpy() for axis in x._coordinates())
@@ -216,6 +251,25 @@ class SparseBatch:
             return self
         return trusted_batch(self.offsets, self.indices[:end], self.values[:end], self.shape)
 
+    def _take_rows(self, keys: list[Any]) -> SparseBatch:
+        rows = chosen_rows(keys, self.shape[:-1]) if keys else torch.tensor(0)
+        parts = gather_rows(self.offsets, self.indices, self.values, rows.flatten())
+        return trusted_batch(*parts, rows.shape + self.shape[-1:])
+
+    def _take_columns(self, key: Any) -> SparseBatch | Tensor:
+        refuse_tracing("choosing columns")
+        check_structure(self.offsets, self.indices, self.shape[-1])
+        offsets, indices, entries, width = chosen_entries(
+            self.offsets, self.indices, key, self.shape[-1]
+        )
+        shape = self.shape[:-1] + (width or torch.Size([1]))
+        taken = trusted_batch(offsets, indices, self.values[entries], shape)
+        return taken if width else taken.to_dense()[..., 0]
+
+    def _has_repeats(self) -> bool:
+        positions = self._rows() * self.shape[-1] + self.indices
+        return not (positions.diff() > 0).all() and len(positions.unique()) < self.nnz
+
     def _rows(self) -> Tensor:
         check_structure(self.offsets, self.indices, self.shape[-1])
         return row_of_each_entry(self.offsets, self.nnz)
@@ -223,13 +277,13 @@ class SparseBatch:
     def _coordinates(self) -> list[Tensor]:
         return [*unflatten(self._rows(), self.shape[:-1]), self.indices]
 
-    def _add_up(self, slots: Tensor, size: int) -> Tensor:
+    def _add_up(self, slots: Tensor, size: int, least: torch.dtype = torch.float32) -> Tensor:
         """Sums values by slot, in a type that neither overflows nor rounds on the way."""
-        floating = self.values.is_floating_point()
-        wide = torch.float64 if self.dtype == torch.float64 else torch.float32
-        values = self.values.to(wide if floating else torch.int64)
-        sums = add_up(values, slots, size)
-        return sums.to(self.dtype) if floating else sums
+        values = signed(self.values)
+        if not values.is_floating_point():
+            return add_up(values.long(), slots, size)
+        wide = values.to(torch.promote_types(values.dtype, least))
+        return add_up(wide, slots, size).to(values.dtype)
 
 
 def trusted_batch(

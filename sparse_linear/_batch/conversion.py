@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._batch.coordinates import flatten, offsets_of_rows, row_of_each_entry, unflatten
-from sparse_linear._batch.parts import Array, index_vector, values_for
+from sparse_linear._batch.parts import Array, index_vector, signed, values_for
 from sparse_linear._batch.validation import (
     check_extent,
     check_indices,
@@ -32,6 +32,11 @@ from sparse_linear._compat import (
 from sparse_linear._native import cpu_module
 
 _CSR_TYPES = (sp.csr_array, sp.csr_matrix)
+_WAYS_IN = {
+    "anndata": "Pass an AnnData's .X, through sl.data.SparseDataset if it is not in memory.",
+    "dask": "Take batches from sl.data.SparseDataset(x), or pass x[rows].compute().",
+    "pandas": "For a frame of numbers, dense or sparse, pass sl.cat([x]).",
+}
 
 Input: TypeAlias = "SparseBatch | Tensor | sp.sparray[Any, Any] | sp.spmatrix[Any]"
 
@@ -47,18 +52,29 @@ def as_batch(x: Input) -> SparseBatch:
     if torch.compiler.is_compiling():
         return _eager_as_batch(x)
     if type(x) in _CSR_TYPES and (batch := _shared_if_sound(x)) is not None:
-        return batch
+        return without_boolean_repeats(batch)
     if isinstance(x, Tensor):
-        return _from_torch(x)
+        return without_boolean_repeats(_from_torch(x))
     if sp.issparse(x):
-        return _from_scipy(x)
+        return without_boolean_repeats(_from_scipy(x))
+    advice = _WAYS_IN.get(
+        type(x).__module__.partition(".")[0], "For dense data, pass torch.as_tensor(x)."
+    )
     raise TypeError(
         "expected a SciPy sparse matrix, a tensor or a SparseBatch, but got "
-        f"{type(x).__name__}. For dense data, pass torch.as_tensor(x)."
+        f"{type(x).__name__}. {advice}"
     )
 
 
 _eager_as_batch = not_compiled(as_batch)
+
+
+def without_boolean_repeats(x: SparseBatch) -> SparseBatch:
+    """To SciPy and PyTorch, an entry that is true twice is true, and not 2."""
+    if x.values.dtype is not torch.bool or x.values.is_meta or not x._has_repeats():
+        return x
+    counts = x.coalesce()
+    return counts.with_values(counts.values != 0)
 
 
 @never_entered_by_compiler
@@ -94,9 +110,12 @@ def _from_scipy(x: Any) -> SparseBatch:
 def _from_torch(x: Tensor) -> SparseBatch:
     refuse_tracing("converting a tensor to a SparseBatch")
     if x.is_nested:
-        raise TypeError("nested tensors are not supported; build a SparseBatch from the rows")
+        raise TypeError(
+            "a nested tensor is not a matrix. If it holds bags of ids, see sl.multi_hot."
+        )
     shape = checked_shape(x.shape)
     if x.layout == torch.strided:
+        x = signed(x)
         coordinates = x.nonzero(as_tuple=True)
         return _from_coordinates(coordinates, x[coordinates], shape)
     if x.dense_dim() > 0:

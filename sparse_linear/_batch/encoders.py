@@ -1,20 +1,19 @@
 """From ids to one-hot and multi-hot batches."""
 
-import itertools
-import math
 import operator
-import struct
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+import warnings
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sparse_linear._batch.bags import as_bags, packed_integers
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
+from sparse_linear._batch.categories import MISSING, UNKNOWN, Categories, label_at
 from sparse_linear._batch.coordinates import offsets_of_lengths, unflatten
-from sparse_linear._batch.dense import as_tensor, is_column, is_pandas
+from sparse_linear._batch.dense import as_tensor, is_column, is_pandas, without_gaps
 from sparse_linear._batch.host import array_of, is_readable, new_vector
 from sparse_linear._batch.memory import from_numpy
 from sparse_linear._batch.validation import (
@@ -25,53 +24,120 @@ from sparse_linear._batch.validation import (
 )
 from sparse_linear._compat import never_entered_by_compiler
 
+Unknown: TypeAlias = Literal["error", "ignore"]
 
-def one_hot(ids: Any, num_classes: int, *, ignore_index: int = -1) -> SparseBatch:
-    """A batch of shape `(..., num_classes)` with a one for each of `ids`, of shape `(...)`.
 
-    `ids` is a tensor, an array, a list, or a pandas column of integers or categories. An id equal
-    to `ignore_index`, or missing in pandas, gives an empty row.
+def one_hot(
+    ids: Any,
+    num_classes: int | None = None,
+    *,
+    categories: Any = None,
+    unknown: Unknown = "error",
+    ignore_index: int = -1,
+) -> SparseBatch:
+    """A batch of shape `(..., classes)` with a one for each of `ids`, of shape `(...)`.
+
+    Args:
+        ids: a tensor, an array, a list, or a column of pandas, Polars or Arrow. A missing id gives
+            an empty row.
+        num_classes: the number of columns, if each id is the number of its own.
+        categories: the label of each column, if the ids are labels such as strings. Give the list
+            from training, and any later data lights the same columns.
+        unknown: whether an id that has no column raises (`"error"`) or gives no entry (`"ignore"`).
+        ignore_index: an id that gives no entry, such as padding.
+
+    Example:
+        >>> sl.one_hot(["red", "blue"], categories=["blue", "green", "red"]).to_dense()
+        tensor([[0., 0., 1.],
+                [1., 0., 0.]])
     """
-    numbers, present = _as_ids(ids)
-    shape = checked_shape((*numbers.shape, num_classes))
-    starts = torch.arange(numbers.numel() + 1, device=numbers.device)
-    return _encode(numbers.flatten(), present, None, starts, shape, ignore_index, is_multi=False)
+    columns = _as_columns(ids, num_classes, categories, unknown, ignore_index)
+    shape = checked_shape((*columns.numbers.shape, columns.classes))
+    starts = torch.arange(columns.numbers.numel() + 1, device=columns.numbers.device)
+    return _encode(columns, None, starts, shape, is_multi=False)
 
 
 def multi_hot(
-    ids: Any, num_classes: int, *, values: Any = None, ignore_index: int = -1
+    ids: Any,
+    num_classes: int | None = None,
+    *,
+    categories: Any = None,
+    unknown: Unknown = "error",
+    values: Any = None,
+    ignore_index: int = -1,
 ) -> SparseBatch:
-    """A batch of shape `(..., num_classes)` with a row for each bag of `ids`, of shape `(..., K)`.
+    """A batch of shape `(..., classes)` with a row for each bag of `ids`, of shape `(..., K)`.
 
-    Bags given as lists may differ in length. An id repeated in a bag adds up, and one equal to
-    `ignore_index` is left out. `values`, shaped like `ids`, replaces the ones and gets gradients.
+    An id repeated in a bag adds up. The other arguments are those of `one_hot`.
+
+    Args:
+        ids: a tensor or an array, which may be masked; or bags of any lengths, as lists, a nested
+            tensor, or a list column of pandas, Polars or Arrow. `None` is an empty bag.
+        values: shaped like `ids`. They replace the ones, and get gradients.
+
+    Example:
+        >>> sl.multi_hot([[2, 0, 2], None], 3).to_dense()
+        tensor([[1., 0., 2.],
+                [0., 0., 0.]])
     """
-    flat, leading, starts = _as_bags(ids)
-    numbers, present = _as_ids(flat)
-    shape = checked_shape((*leading, num_classes))
+    bags = as_bags(ids)
+    columns = _as_columns(bags.items, num_classes, categories, unknown, ignore_index)
+    shape, device = checked_shape((*bags.shape, columns.classes)), columns.numbers.device
     if values is not None:
-        flat, values_leading, values_starts = _as_bags(values)
-        if values_leading != leading or not torch.equal(values_starts, starts):
+        given = as_bags(values)
+        if given.shape != bags.shape or not torch.equal(given.starts, bags.starts):
             raise ValueError("values must be shaped like ids, with one value for each id")
-        if isinstance(flat, Tensor) and flat.device != numbers.device:
-            raise ValueError(f"values are on {flat.device} but ids are on {numbers.device}")
-        values = as_tensor(flat, "values").to(numbers.device).flatten()
+        if isinstance(given.items, Tensor) and given.items.device != device:
+            raise ValueError(f"values are on {given.items.device} but ids are on {device}")
+        values = as_tensor(given.items, "values").to(device).flatten()
         check_real(values)
-    starts = starts.to(numbers.device)
-    return _encode(numbers.flatten(), present, values, starts, shape, ignore_index, is_multi=True)
+    return _encode(columns, values, bags.starts.to(device), shape, is_multi=True)
+
+
+class _Columns(NamedTuple):
+    """The column that each id asks for. One that is out of range is an error, unless left out."""
+
+    numbers: Tensor
+    present: Tensor | None
+    ignored: int
+    classes: int
+    source: Any
+    are_labels: bool
+
+
+def _as_columns(
+    ids: Any, num_classes: int | None, categories: Any, unknown: str, ignore_index: int
+) -> _Columns:
+    if unknown not in ("error", "ignore"):
+        raise ValueError(f"unknown must be 'error' or 'ignore', but is {unknown!r}")
+    if isinstance(ids, Tensor):
+        refuse_tracing("encoding ids")
+    ignore_index = operator.index(ignore_index)
+    if categories is not None:
+        known = Categories(categories, ignore_index)
+        if num_classes is not None and num_classes != known.count:
+            raise ValueError(
+                f"num_classes is {num_classes}, but there are {known.count} categories. "
+                "Leave num_classes out."
+            )
+        places = known.places_of(ids)
+        present = places != UNKNOWN if unknown == "ignore" else None
+        return _Columns(places, present, MISSING, known.count, ids, are_labels=True)
+
+    if num_classes is None:
+        raise TypeError("give num_classes, or else categories, the list of labels from training")
+    (count,) = checked_shape([num_classes])
+    numbers, present = _as_ids(ids, unknown)
+    if unknown == "ignore":
+        has_column = (numbers >= 0) & (numbers < count)
+        present = has_column if present is None else has_column & present
+    return _Columns(numbers, present, ignore_index, count, ids, are_labels=False)
 
 
 def _encode(
-    ids: Tensor,
-    present: Tensor | None,
-    values: Tensor | None,
-    starts: Tensor,
-    shape: torch.Size,
-    ignore_index: int,
-    *,
-    is_multi: bool,
+    columns: _Columns, values: Tensor | None, starts: Tensor, shape: torch.Size, *, is_multi: bool
 ) -> SparseBatch:
-    ignore_index = operator.index(ignore_index)
+    ids, present, ignore_index = columns.numbers.flatten(), columns.present, columns.ignored
     found = None
     if is_readable(ids):
         found = _entries_in_numpy(array_of(ids), present, starts, shape[-1], ignore_index, is_multi)
@@ -85,11 +151,7 @@ def _encode(
             at = is_bad.nonzero()[0]
             row = torch.searchsorted(starts, at, right=True) - 1
             place = unflatten(row, shape[:-1]) + [at - starts[row]] * is_multi
-            raise IndexError(
-                f"id {int(ids[at])} at position {[int(i) for i in place]} is outside "
-                f"[0, {shape[-1]}). Raise num_classes, or replace unknown ids with ignore_index, "
-                f"{ignore_index}."
-            )
+            raise _no_column_error(columns, int(at), [int(i) for i in place])
         found = offsets_of_lengths(kept)[starts], ids[kept], kept
     offsets, indices, chosen = found
     check_extent(indices.shape[0], "stored entries")
@@ -97,7 +159,33 @@ def _encode(
         values = torch.ones(indices.shape[0], device=ids.device)
     else:
         values = values.clone() if chosen is None else values[chosen]
+    if not columns.are_labels and not isinstance(columns.source, Tensor):
+        _warn_if_codes_may_differ(columns.source, columns.classes)
     return trusted_batch(offsets, indices, values, shape)
+
+
+def _no_column_error(columns: _Columns, at: int, place: list[int]) -> Exception:
+    if columns.are_labels:
+        return ValueError(
+            f"id {label_at(columns.source, at)!r} at position {place} is not among the "
+            f"{columns.classes} categories. Pass unknown='ignore' to give it no entry."
+        )
+    return IndexError(
+        f"id {int(columns.numbers.flatten()[at])} at position {place} is outside "
+        f"[0, {columns.classes}). Raise num_classes, or pass unknown='ignore' to give it no entry."
+    )
+
+
+def _warn_if_codes_may_differ(ids: Any, num_classes: int) -> None:
+    if not (is_column(ids) and ids.dtype.name == "category"):
+        return
+    if (count := len(ids.dtype.categories)) != num_classes:
+        warnings.warn(
+            f"this column has {count} categories, but num_classes is {num_classes}, so its codes "
+            "may light other columns than in training. Pass the training data's categories, as "
+            "categories=train_column.cat.categories.",
+            stacklevel=4,
+        )
 
 
 @never_entered_by_compiler
@@ -140,95 +228,25 @@ def _are_in_range(ids: NDArray[Any], classes: int) -> bool:
     return all(int(block.max()) < classes for block in blocks)
 
 
-def _as_ids(ids: Any) -> tuple[Tensor, Tensor | None]:
-    """As int32 or int64, and which are present if pandas knows."""
-    if isinstance(ids, Tensor):
-        refuse_tracing("encoding ids")
+def _as_ids(ids: Any, unknown: str) -> tuple[Tensor, Tensor | None]:
+    """As int32 or int64, and which are present if any may be missing."""
     present = None
-    if type(ids) is list and (packed := _packed_integers([ids])) is not None:
-        ids = packed
-    if is_pandas(ids, "DataFrame"):
-        if any(dtype.name == "category" for dtype in ids.dtypes):
-            raise TypeError("each categorical column has its own codes; sl.cat their one_hots")
-        columns = [_as_ids(column)[0] for _, column in ids.items()]
-        return torch.stack(columns, 1), from_numpy(ids.notna().to_numpy())
-    if is_column(ids):
-        present = from_numpy(~np.asarray(ids.isna()))
-        if ids.dtype.kind in "iu":
-            ids = ids.fillna(0)
-    ids = as_tensor(ids, "ids")
+    if not isinstance(ids, Tensor):
+        if type(ids) is list and (packed := packed_integers([ids])) is not None:
+            ids = packed
+        if is_pandas(ids, "DataFrame"):
+            if any(dtype.name == "category" for dtype in ids.dtypes):
+                raise TypeError("each categorical column has its own codes; sl.cat their one_hots")
+            columns = [_as_ids(column, unknown)[0] for _, column in ids.items()]
+            return torch.stack(columns, 1), from_numpy(ids.notna().to_numpy())
+        ids, gaps = without_gaps(ids)
+        present = None if gaps is None else from_numpy(np.asarray(~gaps))
+        ids = as_tensor(ids, "ids", "If they are labels, pass categories=[...].")
     if ids.numel() > 0 and (ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool):
         advice = "Cast them to int64, or in pandas to 'Int64', which allows missing values."
         if ids.dim() > 0 and ((ids == 0) | (ids == 1)).all():
             advice = "They look one-hot already: pass them to the layer, or to sl.as_batch."
         raise TypeError(f"ids must be integers, but are {ids.dtype}. {advice}")
-    if ids.dtype == torch.uint64 and (ids.long() < 0).any():
+    if ids.dtype == torch.uint64 and unknown == "error" and (ids.long() < 0).any():
         raise IndexError("an id is 2^63 or more. Reduce hashed ids modulo num_classes.")
     return ids if ids.dtype == torch.int32 else ids.long(), present
-
-
-def _as_bags(data: Any) -> tuple[Any, tuple[int, ...], Tensor]:
-    """The items of all bags, the shape that the bags are in, and their offsets."""
-    if is_column(data) and data.dtype == object:
-        data = [() if gap else bag for bag, gap in zip(data, data.isna(), strict=True)]
-    if hasattr(data, "shape") and getattr(data, "dtype", None) != np.dtype(object) and data.shape:
-        *leading, length = data.shape
-        return data, tuple(leading), torch.arange(math.prod(leading) + 1, device="cpu") * length
-    if not _is_bag(data):
-        raise TypeError(f"expected bags, of shape (..., K), but got {data!r}. See sl.one_hot.")
-
-    leading, bags = [], [data]
-    while not {*map(type, _first_items(bags))} <= {int, float} and any(
-        map(_is_bag, _first_items(bags))
-    ):
-        leading.append(len(bags[0]))
-        is_even = all(len(bag) == leading[-1] for bag in bags)
-        bags = list(itertools.chain.from_iterable(bags))
-        if not is_even or not ({*map(type, bags)} == {list} or all(map(_is_bag, bags))):
-            raise ValueError(
-                "only the innermost lists may differ in length, and all must be as deep"
-            )
-    lengths = torch.from_numpy(np.array([0, *map(len, bags)], np.int64))
-    return _joined(bags), tuple(leading), lengths.cumsum(0)
-
-
-def _joined(bags: list[Any]) -> Any:
-    if all(isinstance(bag, Tensor) for bag in bags):
-        return torch.cat([bag for bag in bags if len(bag)] or bags)
-    if all(type(bag) is np.ndarray for bag in bags):
-        filled = [bag for bag in bags if len(bag)]
-        if len({bag.dtype for bag in filled}) == 1 and filled[0].dtype.kind in "biuf":
-            return np.concatenate(filled)
-    packed = _packed_integers(bags)
-    return list(itertools.chain.from_iterable(bags)) if packed is None else packed
-
-
-@never_entered_by_compiler
-def _packed_integers(bags: list[Any]) -> NDArray[np.int64] | None:
-    """The items of all bags, or None if they may be anything but integers that fit int64.
-
-    `struct` is quicker than `np.fromiter`, which would also take 1.5 and "1" for 1.
-    """
-    if type(next(_first_items(bags), None)) is not int:
-        return None
-    lengths = [*map(len, bags)]
-    packers = {length: struct.Struct(f"{length}q").pack for length in {*lengths}}
-    packed = np.empty(sum(lengths), np.int64)
-    memory, start = packed.data.cast("B"), 0
-    try:
-        for bag, length in zip(bags, lengths, strict=True):
-            end = start + 8 * length
-            memory[start:end] = packers[length](*bag)
-            start = end
-    except (struct.error, TypeError):
-        return None
-    return packed
-
-
-def _first_items(bags: list[Any]) -> Iterator[Any]:
-    return map(next, map(iter, filter(len, bags)))
-
-
-def _is_bag(item: object) -> bool:
-    is_collection = isinstance(item, Collection) and not isinstance(item, str | bytes | Mapping)
-    return is_collection and getattr(item, "ndim", 1) > 0

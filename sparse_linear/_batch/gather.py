@@ -16,30 +16,31 @@ from sparse_linear._native import cpu_module
 _BAD_OFFSETS = "offsets must ascend within the stored entries, but those of a chosen row do not"
 
 
-def row_numbers(key: Any, count: int) -> Tensor:
+def row_numbers(key: Any, count: int, axis: str = "row") -> Tensor:
     """The int64 rows that an int, a slice, an index array or a mask selects, in that shape."""
     if isinstance(key, slice):
         chosen = range(count)[key]
         return torch.arange(len(chosen), device="cpu") * chosen.step + chosen.start
     if isinstance(key, tuple | str | bool) or key is None or key is Ellipsis:
-        raise TypeError(f"only rows can be chosen, by an int, slice, array or mask, not by {key!r}")
+        raise TypeError(f"{axis}s are chosen by an int, slice, array or mask, not by {key!r}")
     if not isinstance(key, Tensor):
         array = np.asarray(key)
         if array.dtype.kind not in "biu" and array.size > 0:
-            raise TypeError(f"rows must be integers or a mask, but are {array.dtype}")
+            raise TypeError(f"{axis}s must be integers or a mask, but are {array.dtype}")
         key = from_numpy(array)
     else:
-        refuse_tracing("choosing rows by a tensor")
+        refuse_tracing(f"choosing {axis}s by a tensor")
     if key.dtype == torch.bool:
         if key.shape != (count,):
-            raise IndexError(f"a mask for {count:,} rows has shape {tuple(key.shape)}")
+            raise IndexError(f"a mask for {count:,} {axis}s has shape {tuple(key.shape)}")
         return key.nonzero()[:, 0]  # type: ignore[no-any-return]
     if key.numel() > 0 and (key.is_floating_point() or key.is_complex()):
-        raise TypeError(f"rows must be integers or a mask, but are {key.dtype}")
+        raise TypeError(f"{axis}s must be integers or a mask, but are {key.dtype}")
     rows: Tensor = key.long()
     least, greatest = map(operator.index, rows.aminmax()) if rows.numel() else (0, -1)
     if least < -count or greatest >= count:
-        raise IndexError(f"there is no row {greatest if greatest >= count else least} in {count:,}")
+        absent = greatest if greatest >= count else least
+        raise IndexError(f"there is no {axis} {absent} in {count:,}")
     return rows if least >= 0 else rows % count
 
 

@@ -13,10 +13,12 @@ from sparse_linear import _streams
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._batch.conversion import Input, as_batch
 from sparse_linear._batch.coordinates import is_stored, offsets_of_lengths
-from sparse_linear._batch.dense import as_tensor, is_sparse_frame
+from sparse_linear._batch.dense import as_tensor
+from sparse_linear._batch.frames import is_sparse_frame, matrix_of
 from sparse_linear._batch.gather import gather_rows
 from sparse_linear._batch.masks import dropped
 from sparse_linear._batch.norms import normalized
+from sparse_linear._batch.parts import WIDE_UNSIGNED, signed
 from sparse_linear._batch.validation import check_extent, checked_shape
 
 
@@ -33,6 +35,10 @@ def cat(parts: Iterable[Any], dim: int = 0) -> SparseBatch:
 
     # First the parts go one below another.
     shifts = itertools.accumulate(sizes, initial=0) if is_features else itertools.repeat(0)
+    if len({x.dtype for x in batches}) > 1:
+        batches = [
+            x.with_values(signed(x.values)) if x.dtype in WIDE_UNSIGNED else x for x in batches
+        ]
     dtype = functools.reduce(torch.promote_types, (x.dtype for x in batches))
     offsets = offsets_of_lengths(torch.cat([x.offsets.diff() for x in batches]))
     indices = torch.cat([x.indices.long() + by for x, by in zip(batches, shifts, strict=False)])
@@ -74,7 +80,7 @@ def _as_floats(x: Input) -> SparseBatch:
 
 def _as_part(part: Any, number: int) -> SparseBatch:
     if is_sparse_frame(part):
-        part = part.sparse.to_coo()
+        part = matrix_of(part, f"part {number}")
     if not isinstance(part, SparseBatch) and not sp.issparse(part):
         part = as_tensor(part, f"part {number}")
         if part.layout == torch.strided and part.requires_grad:  # its zeros need gradients too

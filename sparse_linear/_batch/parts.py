@@ -14,6 +14,8 @@ from sparse_linear._compat import is_jit_tracing
 
 Array = Tensor | ArrayLike
 
+WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # few of PyTorch's operations take them
+
 
 def compressed(offsets: Array, indices: Array, values: Array) -> tuple[Tensor, Tensor, Tensor]:
     """The arrays of a compressed matrix as tensors that the kernels can read."""
@@ -32,6 +34,14 @@ def compressed(offsets: Array, indices: Array, values: Array) -> tuple[Tensor, T
 def owned(tensor: Tensor) -> Tensor:
     """SciPy sorts a matrix in place, even on `x.sum()`, so share all of its arrays or none."""
     return tensor.clone() if is_compiling() or is_borrowed(tensor) else tensor
+
+
+def signed(tensor: Tensor) -> Tensor:
+    """Wide unsigned integers as int64, or as float64 if one is too large for that."""
+    if tensor.dtype not in WIDE_UNSIGNED:
+        return tensor
+    integers = tensor.long()
+    return tensor.double() if tensor.dtype == torch.uint64 and (integers < 0).any() else integers
 
 
 def index_vector(name: str, array: Array) -> tuple[Tensor, bool]:

@@ -52,6 +52,18 @@ def checked_shape(shape: Iterable[SupportsIndex]) -> torch.Size:
     return torch.Size(sizes)
 
 
+def checked_dims(dim: int | Iterable[int] | None, shape: torch.Size) -> set[int]:
+    """None, or none at all, means every one."""
+    given = [] if dim is None else [*dim] if isinstance(dim, Iterable) else [dim]
+    for at in map(operator.index, given):
+        if not -len(shape) <= at < len(shape):
+            raise IndexError(f"there is no dim {at} in a batch of shape {tuple(shape)}")
+    dims = {at % len(shape) for at in map(operator.index, given)}
+    if len(dims) < len(given):
+        raise ValueError(f"dim names a dimension twice: {dim}")
+    return dims or {*range(len(shape))}
+
+
 def check_real(values: Tensor) -> None:
     if values.is_complex():
         raise TypeError(

@@ -2,7 +2,9 @@
 
 import math
 from numbers import Real
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -11,6 +13,7 @@ from sparse_linear._backends.arguments import WEIGHT_TYPES
 from sparse_linear._backends.reference import REFERENCE
 from sparse_linear._batch import SparseBatch
 from sparse_linear._batch.conversion import Input, as_batch
+from sparse_linear._batch.dense import as_tensor
 from sparse_linear._batch.validation import check_real
 from sparse_linear._compat import is_any_autocast_enabled, is_jit_tracing
 from sparse_linear._ops import autograd, compiled, exported
@@ -37,7 +40,7 @@ def addmm(
             Its values are cast to the weight's type. A SciPy matrix is moved to its device too.
         weight: `(in_features, out_features)`. It is copied on every call unless contiguous.
         sparse_grad: give `weight` a COO gradient with one row for each distinct column of a
-            sparse `x`.
+            sparse `x`. A weight that is computed from other tensors may get a dense one.
 
     Returns:
         A dense tensor, `(..., out_features)`, of the weight's type or else autocast's.
@@ -89,6 +92,19 @@ def addmm(
     # Casting the weight, as autocast does for nn.Linear, would cost more than the product.
     lower = _autocast_type(like) if is_any_autocast_enabled() else None
     return out if lower is None else out.to(lower)
+
+
+def _matmul(x: SparseBatch, dense: Any) -> Tensor:
+    """`x @ dense`, for a matrix or a vector. The result has the type of `dense`."""
+    if isinstance(dense, np.ndarray):
+        dense = as_tensor(dense, "the right side of @")
+    if not isinstance(dense, Tensor) or dense.layout != torch.strided:
+        got = dense.layout if isinstance(dense, Tensor) else type(dense).__name__
+        raise TypeError(f"the right side of @ must be a dense tensor or array, but is {got}")
+    return addmm(None, x, dense[:, None])[..., 0] if dense.dim() == 1 else addmm(None, x, dense)
+
+
+SparseBatch.__matmul__ = _matmul  # type: ignore[method-assign]
 
 
 def _dense_addmm(

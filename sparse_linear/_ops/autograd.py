@@ -23,6 +23,7 @@ from sparse_linear._compat import (
     not_compiled,
 )
 from sparse_linear._ops import native
+from sparse_linear._ops.computed_weight import takes_sparse_gradient
 from sparse_linear._ops.half_gradient import summable
 from sparse_linear._ops.route import Route, choose_route
 from sparse_linear._training import accumulation
@@ -43,6 +44,8 @@ def product(
     if _needs_graph(bias, x.values, weight):
         if options.sparse_grad and (state := state_of(weight)) is not None:
             state.expects_sparse_gradient = True
+        elif options.sparse_grad and not takes_sparse_gradient(weight):
+            options = options._replace(sparse_grad=False)
         return _apply_product(x.values, weight, bias, x, beta, options)
     return native.forward(x, weight, bias, options.alpha, beta)
 

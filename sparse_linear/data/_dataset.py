@@ -1,5 +1,6 @@
 """SparseDataset, and joining its samples into batches."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -21,6 +22,7 @@ class SparseDataset(Dataset[Sample]):
     Rows are matched by position. An int gives a tuple with one row of each array; a slice, an index
     array or a mask gives a tuple of batches. Sparse arrays give SparseBatches, the rest tensors.
     A CSR matrix is not copied, and may be memory-mapped or AnnData's backed `.X`.
+    The `__getitem__` of a subclass is called once for each sample.
     """
 
     def __init__(self, *arrays: Any) -> None:
@@ -46,6 +48,8 @@ class SparseDataset(Dataset[Sample]):
         return tuple(source.take(rows) for source in self._sources)
 
     def __getitems__(self, rows: Sequence[int]) -> Sequence[Sample]:
+        if type(self).__getitem__ is not SparseDataset.__getitem__:  # it expects one sample
+            return [self[operator.index(row)] for row in rows]
         return _Samples(self, rows)
 
 

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
-from sparse_linear._batch.conversion import as_batch
-from sparse_linear._batch.dense import as_numbers, as_tensor, is_sparse_frame
+from sparse_linear._batch.conversion import as_batch, without_boolean_repeats
+from sparse_linear._batch.dense import as_numbers, as_tensor
+from sparse_linear._batch.frames import is_sparse_frame, matrix_of
 from sparse_linear._batch.gather import gather_rows
 from sparse_linear._batch.memory import from_numpy, is_shareable
 from sparse_linear._batch.parts import check_one_value_each
@@ -39,7 +40,7 @@ def source_of(array: Any, name: str) -> Source:
         if not isinstance(array, np.ndarray) and not sp.issparse(array):
             return StoredRows(array, name)
     if is_sparse_frame(array):
-        array = array.sparse.to_coo()
+        array = matrix_of(array, name)
     if isinstance(array, sp.csr_array | sp.csr_matrix) and array.ndim == 2:
         return CsrRows(array, name)
     is_sparse_tensor = isinstance(array, Tensor) and array.layout != torch.strided
@@ -68,7 +69,8 @@ class BatchRows:
         self.shape: tuple[int, ...] = tuple(batch.shape)
 
     def take(self, rows: Tensor) -> SparseBatch:
-        return self.batch[rows]
+        taken: SparseBatch = self.batch[rows]
+        return taken
 
 
 class CsrRows:
@@ -91,7 +93,8 @@ class CsrRows:
         offsets, indices, values = (array.tensor for array in self.arrays)
         offsets, indices, values = gather_rows(offsets, indices, values, rows)
         check_structure(offsets, indices, self.shape[1])
-        return trusted_batch(offsets, indices, values, torch.Size((rows.shape[0], self.shape[1])))
+        shape = torch.Size((rows.shape[0], self.shape[1]))
+        return without_boolean_repeats(trusted_batch(offsets, indices, values, shape))
 
 
 class StoredRows:

@@ -84,6 +84,16 @@ class Adagrad(OptimizerLikeTorchs):
     ) -> None:
         super().__init__(torch.optim.Adagrad, **arguments_of(locals()))
 
+    def share_memory(self) -> None:
+        """Moves the accumulators to shared memory, for processes that train one shared model."""
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.is_complex():
+                    self._prepare_state(group, parameter, None)
+                else:
+                    self._prepared(group, parameter, None)
+                self.state[parameter]["sum"].share_memory_()
+
     def _moment_names(self, group: Group) -> Names:
         return None, "sum", None
 

@@ -50,7 +50,7 @@ def test_rows_of_any_type(real_device, dtype):
         ([0, -5], IndexError, "no row -5"),
         ([True], IndexError, "mask for 4 rows"),
         ([0.5], TypeError, "integers or a mask"),
-        ((0, 1), TypeError, "only rows"),
+        (None, TypeError, "rows are chosen by"),
     ],
 )
 def test_bad_rows(key, error, message):

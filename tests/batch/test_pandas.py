@@ -44,7 +44,7 @@ def test_multi_hot(ids):
     assert_equal(densified(sl.multi_hot(ids, 3)), [[1, 0, 2], [0, 0, 0], [0, 1, 0]])
 
 
-@pytest.mark.parametrize(("ids", "advice"), [([2, None], "'Int64'"), (["a"], "astype.'category'")])
+@pytest.mark.parametrize(("ids", "advice"), [([2, None], "'Int64'"), (["a"], "categories=")])
 def test_bad_ids(ids, advice):
     with pytest.raises(TypeError, match=advice):
         sl.one_hot(pd.Series(ids), 3)
@@ -53,3 +53,37 @@ def test_bad_ids(ids, advice):
 def test_cat_takes_scipy_numpy_and_pandas():
     parts = [sp.eye_array(2), np.array([[2], [3]]), pd.DataFrame({"a": [4, 0], "b": [True, False]})]
     assert_equal(densified(sl.cat(parts, 1)), [[1, 0, 2, 4, 1], [0, 1, 3, 0, 0]])
+
+
+@pytest.mark.parametrize("count", [2, 4])
+@pytest.mark.parametrize("encode", [sl.one_hot, sl.multi_hot])
+def test_a_categorical_with_another_number_of_categories_warns(encode, count):
+    column = pd.Series(pd.Categorical(["b"], categories=list("bcde")[:count]))
+    with pytest.warns(UserWarning, match=f"has {count} categories.*categories=") as caught:
+        encode(column, 3)
+    assert caught[0].filename == __file__
+
+
+def sparse_frame(values, fill):
+    column = pd.arrays.SparseArray(values, fill_value=fill)
+    return pd.DataFrame({"a": column, "b": pd.arrays.SparseArray([0, 5, 0])}, index=[7, 3, 5])
+
+
+READERS = [lambda frame: sl.cat([frame], 1), lambda frame: sl.data.SparseDataset(frame)[:][0]]
+
+
+@pytest.mark.parametrize("read", READERS)
+@pytest.mark.parametrize(
+    ("values", "fill"),
+    [([1.0, 1.0, 2.0], 1.0), ([0, 3, 3], 3), ([True, False, True], True), ([0.0, 1.0, 2], np.nan)],
+)
+def test_a_sparse_column_keeps_its_fill_value(read, values, fill):
+    assert_equal(densified(read(sparse_frame(values, fill))), np.c_[values, [0, 5, 0]])
+
+
+@pytest.mark.parametrize("read", READERS)
+def test_a_sparse_column_of_gaps_is_refused(read):
+    frame = sparse_frame([np.nan, 1.0, np.nan], np.nan)
+    with pytest.raises(ValueError, match=r"column 'a' .* fill value of nan.*fillna\(0\)"):
+        read(frame)
+    assert_equal(densified(read(frame.fillna(0))), [[0, 0], [1, 5], [0, 0]])

@@ -186,3 +186,18 @@ def test_importing_the_package_imports_nothing_optional():
     code = "import sys, sparse_linear; print(*sys.modules)"
     optional = {"pandas", "anndata", "h5py", "sklearn", "lightning", "onnx", "onnxscript", "flwr"}
     assert not optional & set(run_python("-c", code).stdout.split())
+
+
+class Doubled(sl.data.SparseDataset):
+    def __getitem__(self, row):
+        assert type(row) is int
+        x, label = super().__getitem__(row)
+        return {"x": x.with_values(x.values * 2), "label": int(label) + row}
+
+
+@pytest.mark.parametrize("wrap", [lambda d: d, lambda d: torch.utils.data.Subset(d, range(3))])
+@pytest.mark.parametrize("loader", [sl.data.SparseLoader, torch.utils.data.DataLoader])
+def test_a_subclass_is_asked_for_one_sample_at_a_time(loader, wrap):
+    (batch,) = loader(wrap(Doubled(sp.eye_array(3, format="csr"), np.ones(3))), batch_size=3)
+    assert_equal(batch["x"].to_dense(), 2 * torch.eye(3))
+    assert batch["label"].tolist() == [1, 2, 3]
