@@ -250,3 +250,12 @@ class DataParallelWithSparse(DistributedDataParallel):
         return parameters, [
             is_sparse or p in ours for p, is_sparse in zip(parameters, are_sparse, strict=True)
         ]
+
+
+def weight_norm_dim(module: torch.nn.Module, load_hook: object) -> int | None:
+    """Its `dim`, if this is the hook that `parametrizations.weight_norm` adds as its last act."""
+    if getattr(load_hook, "__name__", None) != "_weight_norm_compat_hook":
+        return None
+    parametrizations = getattr(module, "parametrizations", {})
+    newest = parametrizations["weight"][-1] if "weight" in parametrizations else None
+    return newest.dim if isinstance(newest, torch.nn.utils.parametrizations._WeightNorm) else None

@@ -19,14 +19,12 @@ from sparse_linear._batch.validation import TRACING_ADVICE, check_extent
 from sparse_linear._compat import DataParallelWithSparse, running_data_parallel
 from sparse_linear._ops.addmm import addmm
 from sparse_linear._training import guard, views
+from sparse_linear._transposed import MARKER, TransposedWeight
 
 torch.fx.wrap("addmm")  # torch.fx.symbolic_trace then records the call, whatever its input
 
-# A square weight's shape cannot show which way round it is, so this buffer's presence does.
-_MARKER = "weight_is_in_by_out"
 
-
-class SparseLinear(nn.Module):
+class SparseLinear(TransposedWeight):
     """`nn.Linear` for sparse input: `y = x @ weight + bias`.
 
     It takes a SciPy sparse matrix, a PyTorch tensor of any layout, or a SparseBatch, of shape
@@ -71,7 +69,7 @@ class SparseLinear(nn.Module):
             "bias", nn.Parameter(weight.new_empty(self.out_features)) if bias else None
         )
         if self.in_features == self.out_features:
-            self.register_buffer(_MARKER, weight.new_empty(1))
+            self.register_buffer(MARKER, self.weight.new_empty(1))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -81,9 +79,11 @@ class SparseLinear(nn.Module):
         if self.bias is not None:
             nn.init.uniform_(self.bias, -bound, bound)
         if self.in_features == self.out_features:
-            nn.init.ones_(self.get_buffer(_MARKER))
+            nn.init.ones_(self.get_buffer(MARKER))
 
     def forward(self, input: Input) -> Tensor:
+        if self._buffers:
+            self._check_marker()
         if self.sparse_grad and (wrapper := running_data_parallel()) is not None:
             self._check_wrapper(wrapper)
         return addmm(self.bias, input, self.weight, sparse_grad=self.sparse_grad)
@@ -147,13 +147,11 @@ class SparseLinear(nn.Module):
     @classmethod
     def _without_weights(cls, *sizes: int, has_bias: bool, like: Tensor) -> SparseLinear:
         in_features, out_features = sizes
-        layer = cls(in_features, out_features, has_bias, "meta", like.dtype)
-        if in_features == out_features:
-            layer.register_buffer(_MARKER, like.new_ones(1))
-        return layer
+        return cls(in_features, out_features, has_bias, "meta", like.dtype)
 
     def to_linear(self) -> nn.Linear:
         """An `nn.Linear` that computes what this layer does, from a copy of its parameters."""
+        self._check_marker()
         linear = nn.Linear(self.in_features, self.out_features, self.bias is not None, "meta")
         _copy_transposed(self, linear)
         return linear
@@ -171,7 +169,7 @@ class SparseLinear(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         for parameter in self.parameters():  # PyTorch may swap them, which a guard would prevent
             guard.interrupt(parameter, "to()")
-        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        return super()._apply(fn, recurse)
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
@@ -181,32 +179,6 @@ class SparseLinear(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.sparse_grad and type(weight := destination.get(prefix + "weight")) is Tensor:
             views.allow(weight)
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        key = prefix + "weight"
-        weight = state_dict.get(key)
-        if isinstance(weight, Tensor) and weight.shape == (self.out_features, self.in_features):
-            if self.in_features != self.out_features:
-                state_dict[key] = weight.T.contiguous()  # PyTorch gives us a copy of the dict
-            elif prefix + _MARKER not in state_dict:
-                error_msgs.append(
-                    f"{key} is square and has no {prefix}{_MARKER} beside it, so it may be "
-                    "nn.Linear's, which is transposed. If it is, load it into an nn.Linear and "
-                    "call SparseLinear.from_linear on that."
-                )
-                return
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
 
 
 def _as_size(name: str, size: int) -> int:

@@ -17,6 +17,8 @@ FLOORS = [
     {"_backends"},
     {"_training"},
     {"_ops"},
+    {"_pretrained"},
+    {"_transposed"},
     {"_layer"},
     {"data", "distributed", "export", "optim"},
     {"_released_paths"},
