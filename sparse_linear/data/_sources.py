@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,12 +10,14 @@ import numpy as np
 import scipy.sparse as sp
 import torch
 from torch import Tensor
+from torch.utils.data import get_worker_info
 
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._batch.conversion import as_batch
 from sparse_linear._batch.dense import as_numbers, as_tensor, is_sparse_frame
 from sparse_linear._batch.gather import gather_rows
 from sparse_linear._batch.memory import from_numpy, is_shareable
+from sparse_linear._batch.operations import cat
 from sparse_linear._batch.parts import check_one_value_each
 from sparse_linear._batch.validation import (
     check_extent,
@@ -33,6 +36,8 @@ class Source(Protocol):
 
 
 def source_of(array: Any, name: str) -> Source:
+    if isinstance(array, getattr(sys.modules.get("dask.array"), "Array", ())):
+        return ChunkedRows(array, name)
     if type(array).__module__.partition(".")[0] in ("anndata", "h5py"):
         if hasattr(array, "X"):
             raise TypeError(f"{name} is an AnnData; pass its .X")
@@ -120,3 +125,66 @@ class StoredRows:
         distinct, order = rows.unique(return_inverse=True)  # HDF5 reads only in ascending order
         read = self.opened[1][distinct.numpy()]
         return (as_batch(read) if self.is_sparse else as_tensor(read, self.key))[order]
+
+
+class ChunkedRows:
+    """A Dask array. It computes only the chunks that hold the rows, one band of rows at a time."""
+
+    def __init__(self, array: Any, name: str) -> None:
+        if array.ndim == 0:
+            raise ValueError(f"{name} must have rows, but is a single number")
+        if np.isnan(array.shape).any():
+            raise ValueError(f"{name} has chunks of unknown size. Call its compute_chunk_sizes().")
+        if array.numblocks[0] == 1 and array.npartitions > 1:
+            raise ValueError(
+                f"{name} is chunked by columns, so each batch would compute all of it. Save it "
+                "again by rows (as CSR, if it is sparse), or pass its .compute() if that fits."
+            )
+        self.array, self.name = array, name
+        self.shape: tuple[int, ...] = tuple(map(int, array.shape))
+        self.starts = torch.from_numpy(np.cumsum([0, *array.chunks[0][:-1]]))
+        self.latest: tuple[int, list[Source]] = (-1, [])  # rows taken in order use it again
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"latest": (-1, [])}
+
+    def take(self, rows: Tensor) -> Tensor | SparseBatch:
+        if len(rows) == 0:
+            return self._take_from(0, rows)
+        bands, order = (torch.searchsorted(self.starts, rows.contiguous(), right=True) - 1).sort()
+        distinct, counts = bands.unique_consecutive(return_counts=True)
+        groups = (rows[order] - self.starts[bands]).split(counts.tolist())
+        parts = list(map(self._take_from, distinct.tolist(), groups))
+        return _joined(parts, dim=0)[order.argsort()]
+
+    def _take_from(self, band: int, rows: Tensor) -> Tensor | SparseBatch:
+        latest = self.latest  # another thread may replace it
+        if latest[0] != band:
+            latest = self.latest = (-1, [])  # frees that band before the next one is read
+            latest = self.latest = (band, self._compute(band))
+        return _joined([source.take(rows) for source in latest[1]], dim=1)
+
+    def _compute(self, band: int) -> list[Source]:
+        # Dask's threads do not survive the fork that makes a loader's worker.
+        options = {} if get_worker_info() is None else {"scheduler": "synchronous"}
+        blocks = self.array.blocks
+        sources = []
+        # Chunks side by side are joined here, as Dask cannot join every sparse format.
+        for lazy in blocks[band].blocks.ravel() if self.array.ndim == 2 else [blocks[band]]:
+            chunk = lazy.compute(**options)
+            if chunk.shape != lazy.shape:
+                raise ValueError(
+                    f"a chunk of {self.name} has shape {chunk.shape}, but Dask expected "
+                    f"{lazy.shape}. Call the array's compute_chunk_sizes()."
+                )
+            if hasattr(chunk, "to_scipy_sparse"):  # from the `sparse` package
+                chunk = chunk.to_scipy_sparse()
+            sources.append(source_of(chunk, self.name))
+        return sources
+
+
+def _joined(parts: list[Any], dim: int) -> Tensor | SparseBatch:
+    if len(parts) == 1:
+        return parts[0]  # type: ignore[no-any-return]
+    is_dense = all(isinstance(part, Tensor) for part in parts)
+    return torch.cat(parts, dim) if is_dense else cat(parts, dim)
