@@ -1,7 +1,6 @@
 """Reads a sparse matrix, with its labels if it has any, from a LIBSVM or .npz file."""
 
 import bz2
-import codecs
 import gzip
 import io
 import zipfile
@@ -27,6 +26,8 @@ class DataError(Exception):
 def reading(path: Path, kind: str) -> Iterator[None]:
     try:
         yield
+    except UnicodeDecodeError as error:
+        raise DataError(f"cannot read {path} as {kind}: save it as UTF-8 text ({error})") from error
     except (*_READ_ERRORS, zipfile.BadZipFile, zlib.error) as error:
         raise DataError(f"cannot read {path} as {kind}: {error}") from error
 
@@ -51,9 +52,6 @@ def _read_npz(path: Path) -> tuple[sp.sparray, np.ndarray | None]:
 
 
 def _read_libsvm(path: Path) -> tuple[sp.spmatrix, np.ndarray]:
-    with {".gz": gzip.open, ".bz2": bz2.open}.get(path.suffix, open)(path, "rb") as file:
-        text = file.read()
-    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = text.decode("utf-16").encode()
-    lines = text.removeprefix(codecs.BOM_UTF8).replace(b"\r", b"\n")
-    return load_svmlight_file(io.BytesIO(lines))
+    opener = {".gz": gzip.open, ".bz2": bz2.open}.get(path.suffix.lower(), open)
+    with opener(path, "rt", encoding="utf-8-sig") as file:
+        return load_svmlight_file(io.BytesIO(file.read().encode()))

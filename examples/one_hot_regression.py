@@ -77,8 +77,12 @@ def fit(table: pd.DataFrame, target: str, importance: str | None, epochs: int, d
 
 
 def from_csv(options: argparse.Namespace) -> pd.DataFrame:
-    table = read_table(options.csv, has_header=not options.no_header)
+    table = read_table(options.csv, not options.no_header, options.separator, options.decimal)
     needed = [options.target, *filter(None, [options.importance])]
+    for name in {*needed, *options.categories} - set(table):
+        alike = [column for column in table if column.casefold() == name.casefold()]
+        if len(alike) == 1:
+            table = table.rename(columns={alike[0]: name})
     for name in [*needed, *options.categories]:
         if name not in table:
             raise DataError(f"there is no column {name!r} among {list(table)}. See --target.")
@@ -104,6 +108,10 @@ def main() -> None:
     add("--importance", help="its column of row weights")
     add("--categories", nargs="*", default=[], help="its numeric columns that are really ids")
     add("--no-header", action="store_true", help="call its columns 0, 1, 2, ...")
+    add("--separator", help="the character between its cells, if that is unclear")
+    add(
+        "--decimal", choices=[".", ","], metavar="MARK", help="its decimal mark, if that is unclear"
+    )
     add("--epochs", type=int, default=3)
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args()

@@ -81,7 +81,7 @@ class TransposedWeight(Initializable):
                 self._before_load = (self._parameters.get("weight"), marker)
             else:
                 self._check_marker()
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._check_marker()
