@@ -133,7 +133,7 @@ def _typed(cells: pd.Series, decimal: str | None, is_point_plain: bool) -> pd.Se
         thousands = "," if decimal == "." else "."
         grouped = rf"[-+]?[1-9]\d{{0,2}}(?:[{thousands}]\d{{3}})+(?:[{decimal}]\d*)?"
         spelled = present.mask(present.str.fullmatch(grouped), present.str.replace(thousands, ""))
-    if decimal == "," or (decimal is None and not marked.str.contains(".", regex=False).any()):
+    if decimal == "," or (decimal is None and marked.str.contains(",[^.]*$").all()):
         spelled = spelled.str.replace(".", "?").str.replace(",", ".")
     numbers = pd.to_numeric(spelled, errors="coerce").replace([np.inf, -np.inf], np.nan)
     if numbers.notna().all():

@@ -82,6 +82,7 @@ def test_ordinary_files(read, content):
         ("a;b\n1;1,234\n2;5\n", "'b' looks numeric, but line 2 has '1,234'.*--decimal"),
         ("a;b\n1,5;1.234\n2;5\n", "'b' looks numeric, but line 2 has '1.234'.*--decimal"),
         ('a,b\n1,2.5\n2,"1,234.5"\n', "line 3 has '1,234.5'"),
+        ("a;b\n1;2,5\n2;1.234,5\n", "line 3 has '1.234,5'"),
         ("a;b, net\nx;1,5\ny;2,5\n", "two kinds of separator.*--separator"),
         (TABLE.replace(",", "|"), "--separator"),
         (TABLE.encode("utf-16"), "UTF-8"),
