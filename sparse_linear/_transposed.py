@@ -68,8 +68,7 @@ class TransposedWeight(Initializable):
 
     @not_compiled
     def _refuse_unless_lent(self) -> None:
-        lenders = ("torch.nn.utils.stateless", "torch._functorch")  # functional_call and its kin
-        if not any(next(calls_from(package), None) for package in lenders):
+        if not any(calls_from("torch.nn.utils.stateless")):  # functional_call lends a weight
             raise RuntimeError(_unmarked(f"the weight loaded into {self}", MARKER))
 
     def _save_to_state_dict(

@@ -219,10 +219,12 @@ def test_accelerate_loads_ours_and_refuses_linears(tmp_path, shape, birth, load)
             use(through_accelerate(tmp_path, nn.Linear(*shape), birth, load))
 
 
-def test_a_refused_weight_cannot_be_converted_either(tmp_path):
+def test_a_refused_weight_cannot_be_converted_or_transformed(tmp_path):
     layer = through_accelerate(tmp_path, nn.Linear(*SQUARE), "empty", LOADERS[0])
     with pytest.raises(RuntimeError, match=UNMARKED):
         layer.to_linear()
+    with pytest.raises(RuntimeError, match=UNMARKED):
+        torch.func.vmap(layer)(torch.eye(SQUARE[0]))
 
 
 def test_accelerate_keeps_a_layer_that_its_checkpoint_lacks(tmp_path):
