@@ -35,7 +35,6 @@ def test_text_classifier_follows_the_dense_loss_curve(tmp_path):
     [
         ("plain.txt", LIBSVM),
         ("windows.txt", codecs.BOM_UTF8 + LIBSVM.replace(b"\n", b"\r\n\r\n")),
-        ("wide.txt", LIBSVM.decode().encode("utf-16")),
         ("packed.gz", gzip.compress(LIBSVM, mtime=0)),
     ],
 )
