@@ -19,7 +19,7 @@ FLOORS = [
     {"_ops"},
     {"_layer"},
     {"data", "distributed", "export", "optim"},
-    {"_released_paths"},
+    {"_released_paths", "sklearn"},
     {"__init__"},
     {"__main__"},
 ]

@@ -1,0 +1,14 @@
+"""Estimators for scikit-learn. `import sparse_linear` does not import this package."""
+
+try:
+    from sklearn.utils.validation import validate_data as _validate_data  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        "sparse_linear.sklearn needs scikit-learn 1.6 or later. "
+        'Install it with `pip install "sparse_linear[sklearn]"`.'
+    ) from error
+
+from sparse_linear.sklearn._classifier import SparseMLPClassifier
+from sparse_linear.sklearn._regressor import SparseMLPRegressor
+
+__all__ = ["SparseMLPClassifier", "SparseMLPRegressor"]

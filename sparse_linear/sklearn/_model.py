@@ -1,0 +1,81 @@
+"""All that a fitted estimator has learned, and one epoch of learning more."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from sparse_linear.data import SparseDataset
+from sparse_linear.sklearn._network import Network
+from sparse_linear.sklearn._options import Options
+from sparse_linear.sklearn._samples import Samples, blocks, slices
+from sparse_linear.sklearn._targets import Targets
+
+
+@dataclass(eq=False)
+class Model:
+    network: Network
+    targets: Targets
+    random: np.random.Generator
+    split_seed: int  # kept, so that a warm start holds out the same rows
+    steps: int = 0
+    rows_trained: int = 0
+    losses: list[float] = field(default_factory=list)
+    scores: list[float] = field(default_factory=list)
+    least_loss: float = math.inf
+    # Over every call of partial_fit, so that a weight means the same in each.
+    mean_weight: float = 0.0
+    rows_weighed: int = 0
+
+    def weigh(self, samples: Samples, *, afresh: bool) -> None:
+        if afresh:
+            self.mean_weight, self.rows_weighed = 0.0, 0
+        self.rows_weighed += len(samples.rows)
+        gap = float(samples.weights[samples.rows].mean()) - self.mean_weight
+        self.mean_weight += gap * (len(samples.rows) / self.rows_weighed)
+
+    def epoch(self, samples: Samples, options: Options, on_step: Callable[[], object]) -> float:
+        """Returns the mean loss without the penalty."""
+        dataset = SparseDataset(samples.x, samples.y)
+        order = self.random.permutation(samples.rows) if options.shuffle else samples.rows
+        shares = (samples.weights[order] / self.mean_weight).astype(self.network.dtype)
+        losses = penalties = 0.0
+        for batch in slices(len(order), options.batch_size):
+            x, y = dataset[order[batch]]
+            count = x.shape[0]
+            each = self.targets.losses(self.network(x), y)
+            loss = each.dot(torch.from_numpy(shares[batch] / count))
+            penalty = self.network.step(
+                loss,
+                options.alpha / (count * self.mean_weight),
+                lr=options.rate_at(self.steps),
+                betas=options.betas,
+                eps=options.epsilon,
+            )
+            self.steps += 1
+            self.rows_trained += count
+            losses += count * loss.item()
+            penalties += count * penalty
+            on_step()
+        self.losses.append((losses + penalties) / len(order))
+        self.least_loss = min(self.least_loss, self.losses[-1])
+        return losses / float(shares.sum(dtype=np.float64) or 1)
+
+    def evaluate(self, samples: Samples) -> tuple[float, float]:
+        """The score and the mean loss. Both are NaN if an output is not finite."""
+        dataset, losses, outcomes = SparseDataset(samples.x, samples.y), [], []
+        with torch.no_grad():
+            for block in blocks(len(samples.rows), max(self.network.sizes[1:])):
+                x, y = dataset[samples.rows[block]]
+                if not (out := self.network(x)).isfinite().all():
+                    return math.nan, math.nan
+                losses.append(self.targets.losses(out, y).numpy())
+                outcomes.append(self.targets.outcomes(out, y))
+        weights = samples.weights[samples.rows]
+        loss = float(np.average(np.concatenate(losses), weights=weights / weights.max()))
+        # R² has no meaning on one row.
+        return self.targets.score(np.concatenate(outcomes), weights) if len(
+            weights
+        ) > 1 else 0, loss

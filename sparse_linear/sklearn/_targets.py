@@ -1,0 +1,232 @@
+"""One class for each kind of target: its encoding, its loss, its score and its predictions."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+import torch
+from sklearn.metrics import r2_score
+from torch import Tensor
+from torch.nn import functional
+
+from sparse_linear.sklearn._network import Array
+
+
+class Targets:
+    @property
+    def width(self) -> int:
+        """The number of the network's outputs."""
+        raise NotImplementedError
+
+    @property
+    def out_activation(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def loss_of_guessing(self) -> float:
+        """That of a network whose outputs are all zero."""
+        raise NotImplementedError
+
+    def encode(self, y: Any) -> Any:
+        """An array with a row for each sample, as `losses` takes them."""
+        raise NotImplementedError
+
+    def losses(self, out: Tensor, y: Any) -> Tensor:
+        """One for each row."""
+        raise NotImplementedError
+
+    def outcomes(self, out: Tensor, y: Any) -> Array:
+        """As little about each row as `score` needs."""
+        raise NotImplementedError
+
+    def score(self, outcomes: Array, weights: Array) -> float:
+        return float(np.average(outcomes, weights=weights))
+
+    def first_bias(self, y: Any, weights: Array) -> Array:
+        return np.zeros(self.width)
+
+
+@dataclass(frozen=True, eq=False)
+class Classes(Targets):
+    """One class for each row. Two classes share one output."""
+
+    classes: Array
+
+    @property
+    def width(self) -> int:
+        return 1 if len(self.classes) == 2 else len(self.classes)
+
+    @property
+    def out_activation(self) -> str:
+        return "logistic" if self.width == 1 else "softmax"
+
+    @property
+    def loss_of_guessing(self) -> float:
+        return math.log(len(self.classes))
+
+    def encode(self, y: Array) -> Array:
+        present, codes = np.unique(y, return_inverse=True)
+        places = {name: place for place, name in enumerate(self.classes.tolist())}
+        if unseen := [name for name in present.tolist() if name not in places]:
+            raise ValueError(
+                f"y has classes that the model does not: {unseen[:10]}. Give every class as "
+                "`classes` in the first call of partial_fit, or fit afresh."
+            )
+        return np.array([places[name] for name in present.tolist()], np.int64)[codes]
+
+    def losses(self, out: Tensor, y: Tensor) -> Tensor:
+        if self.width == 1:
+            return _binary_losses(out[:, 0], y)
+        return functional.cross_entropy(out, y, reduction="none")
+
+    def outcomes(self, out: Tensor, y: Tensor) -> Array:
+        return (self._codes(out) == y).numpy()
+
+    def predictions(self, out: Tensor) -> Array:
+        return self.classes[self._codes(out).numpy()]
+
+    def probabilities(self, out: Tensor, *, log: bool) -> Array:
+        if self.width == 1:
+            return _sigmoid(torch.cat([-out, out], dim=1), log)
+        return (out.log_softmax(1) if log else out.softmax(1)).numpy()
+
+    def _codes(self, out: Tensor) -> Tensor:
+        return (out[:, 0] > 0).long() if self.width == 1 else out.argmax(1)
+
+
+@dataclass(frozen=True, eq=False)
+class Labels(Targets):
+    """Any number of labels for each row. They are made dense only a batch at a time."""
+
+    classes: Array
+    sparse_type: type | None  # that of the predictions, if y was sparse
+
+    @property
+    def width(self) -> int:
+        return len(self.classes)
+
+    @property
+    def out_activation(self) -> str:
+        return "logistic"
+
+    @property
+    def loss_of_guessing(self) -> float:
+        return self.width * math.log(2)
+
+    def encode(self, y: Any) -> Any:
+        if y.dtype.kind in "biuf":
+            y = sp.csr_array(y, dtype=np.float64, copy=True)
+            y.sum_duplicates()
+            if np.isin(y.data, (0, 1)).all():
+                return y
+        raise ValueError(
+            "a y with several columns must hold only 0 and 1, as MultiLabelBinarizer gives. For "
+            "several multi-class targets, use MultiOutputClassifier."
+        )
+
+    def losses(self, out: Tensor, y: Any) -> Tensor:
+        return _binary_losses(out, y.to_dense()).sum(1)
+
+    def outcomes(self, out: Tensor, y: Any) -> Array:
+        is_right: Tensor = (out > 0) == y.to_dense().bool()
+        return is_right.all(1).numpy()
+
+    def first_bias(self, y: Any, weights: Array) -> Array:
+        """Each label's log odds. Most are rare, and learning that first would waste the layers."""
+        present = y.T @ weights
+        return np.asarray(np.log1p(present) - np.log1p(np.maximum(weights.sum() - present, 0)))
+
+    def predictions(self, out: Tensor) -> Any:
+        chosen = (out > 0).numpy()
+        return (chosen if self.sparse_type is None else self.sparse_type(chosen)).astype(np.int64)
+
+    def probabilities(self, out: Tensor, *, log: bool) -> Array:
+        return _sigmoid(out, log)
+
+
+@dataclass(frozen=True, eq=False)
+class Spread:
+    """The weighted mean and standard deviation of each column."""
+
+    weight: float
+    mean: Array
+    deviation: Array
+
+    @staticmethod
+    def of(y: Array, weights: Array) -> "Spread":
+        # From one of the rows, so that a constant is exact, and in units that cannot overflow.
+        gaps = y - y[0]
+        unit = _or_one(np.abs(gaps).max(0))
+        gaps /= unit
+        mean = np.average(gaps, 0, weights)
+        deviation = np.sqrt(np.average((gaps - mean) ** 2, 0, weights))
+        return Spread(weights.sum(), y[0] + mean * unit, deviation * unit)
+
+    def joined(self, other: "Spread") -> "Spread":
+        weight, gap = self.weight + other.weight, other.mean - self.mean
+        ours, theirs = math.sqrt(self.weight / weight), math.sqrt(other.weight / weight)
+        within = np.hypot(ours * self.deviation, theirs * other.deviation)
+        return Spread(weight, self.mean + theirs**2 * gap, np.hypot(within, ours * theirs * gap))
+
+
+@dataclass(frozen=True, eq=False)
+class Numbers(Targets):
+    """The network learns `(y - offset) / scale`. A scale is 0 while its column is constant."""
+
+    offset: Array
+    scale: Array
+    seen: Spread
+
+    @property
+    def width(self) -> int:
+        return len(self.offset)
+
+    @property
+    def out_activation(self) -> str:
+        return "identity"
+
+    @property
+    def loss_of_guessing(self) -> float:
+        return self.width / 2
+
+    def following(self, seen: Spread) -> "Numbers":
+        """Changes the units only when they are far off, as that may cost a pass over the weight."""
+        scale = np.where(seen.deviation > 0, seen.deviation, self.scale)
+        is_off = np.abs(seen.mean - self.offset) > scale / 2
+        is_off |= (scale / 2 > self.scale) | (scale < self.scale / 2)
+        return Numbers(seen.mean, scale, seen) if is_off.any() else replace(self, seen=seen)
+
+    def change_to(self, other: "Numbers") -> tuple[Array, Array]:
+        """The factor and the shift that take outputs from these units to the other's."""
+        unit = _or_one(other.scale)
+        return self.scale / unit, np.where(other.scale > 0, self.offset - other.offset, 0) / unit
+
+    def encode(self, y: Array) -> Array:
+        return np.asarray((y - self.offset) / _or_one(self.scale))
+
+    def losses(self, out: Tensor, y: Tensor) -> Tensor:
+        return (out - y.to(out.dtype)).square().sum(1) / 2
+
+    def outcomes(self, out: Tensor, y: Tensor) -> Array:
+        return np.stack([y.numpy(), out.numpy() * (self.scale > 0)], axis=1)
+
+    def score(self, outcomes: Array, weights: Array) -> float:
+        return float(r2_score(outcomes[:, 0], outcomes[:, 1], sample_weight=weights))
+
+    def predictions(self, out: Tensor) -> Array:
+        y: Array = out.numpy() * self.scale + self.offset
+        return y[:, 0] if self.width == 1 else y
+
+
+def _binary_losses(out: Tensor, y: Tensor) -> Tensor:
+    return functional.binary_cross_entropy_with_logits(out, y.to(out.dtype), reduction="none")
+
+
+def _sigmoid(out: Tensor, log: bool) -> Array:
+    return (functional.logsigmoid(out) if log else out.sigmoid()).numpy()
+
+
+def _or_one(scale: Array) -> Array:
+    return np.where(scale > 0, scale, 1.0)
