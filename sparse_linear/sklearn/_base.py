@@ -1,6 +1,7 @@
 """What the two estimators share: parameters, fitted attributes, and the course of a call."""
 
 import copy
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -152,8 +153,8 @@ class SparseMLP(BaseEstimator):  # type: ignore[misc]
         try:
             yield before
         except BaseException:
-            vars(self).clear()
-            vars(self).update(before)
+            self.__dict__.clear()
+            self.__dict__.update(before)
             raise
 
     def _check_layers(self, options: Options) -> None:
@@ -179,11 +180,13 @@ class SparseMLP(BaseEstimator):  # type: ignore[misc]
         encoded = replace(samples, y=targets.encode(samples.y))
         samples, held_out = _split(encoded, targets, split_seed, options)
         sizes = (samples.x.shape[1], *options.hidden, targets.width)
-        is_seen = samples.features_present()
+        is_seen, row_norm = samples.features_present(), samples.row_norm()
         layers = first_layers(sizes, options.activation, is_seen, samples.x.dtype, random)
+        if (size := row_norm / math.sqrt(sizes[0])) > 1:  # Glorot assumes features of size 1
+            layers.weights[0][:] /= size
         layers.biases[-1][:] = targets.first_bias(samples.y, samples.weights)
-        model = Model(Network(layers, options.activation), targets, random, split_seed)
-        return model, samples, held_out
+        network = Network(layers, options.activation)
+        return Model(network, targets, random, split_seed, row_norm), samples, held_out
 
     def _publish(self, model: Model, outcome: Outcome) -> None:
         is_validated = outcome.best_score is not None
@@ -203,7 +206,7 @@ class SparseMLP(BaseEstimator):  # type: ignore[misc]
 
 def _may_overflow(samples: Samples, options: Options) -> bool:
     return (
-        options.rate_at(0) > _SAFE_RATE
+        (options.rate or 0) > _SAFE_RATE
         or samples.largest_value() > _SAFE_VALUE
         or options.alpha > _SAFE_PENALTY * float(samples.weights[samples.rows].mean())
     )

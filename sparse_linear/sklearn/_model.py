@@ -20,6 +20,7 @@ class Model:
     targets: Targets
     random: np.random.Generator
     split_seed: int  # kept, so that a warm start holds out the same rows
+    row_norm: float  # in the first call
     steps: int = 0
     rows_trained: int = 0
     losses: list[float] = field(default_factory=list)
@@ -50,7 +51,7 @@ class Model:
             penalty = self.network.step(
                 loss,
                 options.alpha / (count * self.mean_weight),
-                lr=options.rate_at(self.steps),
+                lr=options.rate_at(self.steps, self.row_norm),
                 betas=options.betas,
                 eps=options.epsilon,
             )

@@ -56,7 +56,9 @@ def divergence() -> ValueError:
 def first_layers(
     sizes: Sequence[int], activation: str, is_seen: Array, dtype: Any, random: np.random.Generator
 ) -> Layers:
-    """Glorot's uniform start. A feature that is not in the data starts, and stays, at zero."""
+    """Glorot's uniform start. A feature that is not in the data starts at zero."""
+    if len(sizes) == 2:  # a linear model has no symmetry to break
+        return Layers([np.zeros(sizes, dtype)], [np.zeros(sizes[1], dtype)])
     weights, biases = [], []
     for inputs, outputs in pairwise(sizes):
         bound = math.sqrt((2 if activation == "logistic" else 6) / (inputs + outputs))
@@ -77,7 +79,8 @@ class Network:
     def __init__(self, layers: Layers, activation: str) -> None:
         self.activation, self.dtype = activation, layers.weights[0].dtype
         self.sizes = (len(layers.weights[0]), *map(len, layers.biases))
-        self._first = SparseLinear(*self.sizes[:2], device="meta", sparse_grad=True)  # no RNG
+        # On the meta device it draws nothing from PyTorch's random state.
+        self._first = SparseLinear(self.sizes[0], self.sizes[1], device="meta", sparse_grad=True)
         # The penalty's strength summed over all steps, and the part that each row has paid.
         self._charged, self._paid = 0.0, np.zeros(self.sizes[0])
         self.load(layers)

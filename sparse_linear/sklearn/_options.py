@@ -1,7 +1,7 @@
 """The estimators' parameters: what they mean, and which values they may take."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -17,7 +17,7 @@ PARAMETERS_DOC = """
         alpha: a batch's loss gains `alpha / 2 * sum(weight ** 2)`, divided by its number of rows.
         batch_size: the rows in a step. "auto" is 200, or all of them if there are fewer.
         learning_rate_init: Adam's constant rate. "auto" starts at 0.01, or 0.1 for a linear
-            model, and falls with the steps taken, to a tenth of that.
+            model, or lower if the rows of `X` have norms above 1. It falls to a tenth of that.
         max_iter: the most epochs that one call of `fit` takes.
         shuffle: whether each epoch takes the rows in a new order.
         random_state: None, a seed or a `numpy.random.RandomState`. It decides the first weights,
@@ -69,14 +69,17 @@ class Options:
     epsilon: float
     patience: float
 
-    def rate_at(self, step: int) -> float:
+    def rate_at(self, step: int, row_norm: float) -> float:
         """A small data set has few steps to learn in, and a large one needs small steps."""
         if self.rate is not None:
             return self.rate
-        return (0.01 if self.hidden else 0.1) * max(1 / math.sqrt(1 + step / 100), 0.1)
+        # A step moves the outputs further on longer rows. Hidden layers pass on only part of that.
+        size = max(row_norm, 1)
+        start = max(0.01 / math.sqrt(size) if self.hidden else 0.1 / size, 1e-3)
+        return start * max(1 / math.sqrt(1 + step / 100), 0.1)
 
 
-def checked_options(given: dict[str, Any]) -> Options:
+def checked_options(given: Mapping[str, Any]) -> Options:
     def require(name: str, holds: Callable[[Any], bool], expected: str) -> Any:
         if not holds(given[name]):
             raise ValueError(f"{name} must be {expected}, but is {given[name]!r}")

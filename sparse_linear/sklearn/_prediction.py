@@ -16,7 +16,7 @@ def predicted(network: Network, x: Any, decode: Callable[[Tensor], Any]) -> Any:
     """What `decode` makes of the outputs for all of `x`. It may give arrays or sparse matrices."""
     parts = map(decode, _outputs(network, x))
     first = next(parts)
-    if sp.issparse(first):
+    if not isinstance(first, np.ndarray):
         return sp.vstack([first, *parts], format="csr")
     whole: Array = np.empty((x.shape[0], *first.shape[1:]), first.dtype)
     whole[: (end := len(first))] = first

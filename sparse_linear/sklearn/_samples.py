@@ -32,6 +32,13 @@ class Samples:
     def largest_value(self) -> float:
         return max(float(self.x.data.max(initial=0)), -float(self.x.data.min(initial=0)))
 
+    def row_norm(self) -> float:
+        """The root mean square of the rows' norms."""
+        unit = self.largest_value() or 1.0  # so that no square overflows
+        squares = (np.square(self.x.data / unit), self.x.indices, self.x.indptr)
+        sums = sp.csr_array(squares, shape=self.x.shape) @ np.ones(self.x.shape[1], self.x.dtype)
+        return unit * math.sqrt(np.average(sums[self.rows], weights=self.weights[self.rows]))
+
     def features_present(self) -> Array:
         is_used = np.zeros(self.x.shape[0], bool)
         is_used[self.rows] = True

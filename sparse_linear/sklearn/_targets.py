@@ -85,7 +85,7 @@ class Classes(Targets):
         return (self._codes(out) == y).numpy()
 
     def predictions(self, out: Tensor) -> Array:
-        return self.classes[self._codes(out).numpy()]
+        return np.asarray(self.classes[self._codes(out).numpy()])
 
     def probabilities(self, out: Tensor, *, log: bool) -> Array:
         if self.width == 1:
