@@ -51,7 +51,7 @@ class Model:
             penalty = self.network.step(
                 loss,
                 options.alpha / (count * self.mean_weight),
-                lr=options.rate_at(self.steps, self.row_norm),
+                lr=options.rate_at(self.steps, self.row_norm, self.targets.linear_rate),
                 betas=options.betas,
                 eps=options.epsilon,
             )

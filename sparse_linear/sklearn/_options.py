@@ -16,8 +16,9 @@ PARAMETERS_DOC = """
         activation: "relu", "tanh", "logistic" or "identity", applied after each hidden layer.
         alpha: a batch's loss gains `alpha / 2 * sum(weight ** 2)`, divided by its number of rows.
         batch_size: the rows in a step. "auto" is 200, or all of them if there are fewer.
-        learning_rate_init: Adam's constant rate. "auto" starts at 0.01, or 0.1 for a linear
-            model, or lower if the rows of `X` have norms above 1. It falls to a tenth of that.
+        learning_rate_init: Adam's constant rate. "auto" starts at 0.01, at 0.1 for a linear
+            classifier or at 0.03 for a linear regressor, and lower if the rows of `X` have norms
+            above 1. It falls to a tenth of its start.
         max_iter: the most epochs that one call of `fit` takes.
         shuffle: whether each epoch takes the rows in a new order.
         random_state: None, a seed or a `numpy.random.RandomState`. It decides the first weights,
@@ -69,13 +70,13 @@ class Options:
     epsilon: float
     patience: float
 
-    def rate_at(self, step: int, row_norm: float) -> float:
+    def rate_at(self, step: int, row_norm: float, linear_rate: float) -> float:
         """A small data set has few steps to learn in, and a large one needs small steps."""
         if self.rate is not None:
             return self.rate
         # A step moves the outputs further on longer rows. Hidden layers pass on only part of that.
         size = max(row_norm, 1)
-        start = max(0.01 / math.sqrt(size) if self.hidden else 0.1 / size, 1e-3)
+        start = max(0.01 / math.sqrt(size) if self.hidden else linear_rate / size, 1e-3)
         return start * max(1 / math.sqrt(1 + step / 100), 0.1)
 
 

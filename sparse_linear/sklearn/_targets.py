@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import scipy.sparse as sp
@@ -15,6 +15,8 @@ from sparse_linear.sklearn._network import Array
 
 
 class Targets:
+    linear_rate: ClassVar[float] = 0.1  # where the automatic rate of a linear model starts
+
     @property
     def width(self) -> int:
         """The number of the network's outputs."""
@@ -174,6 +176,9 @@ class Spread:
 @dataclass(frozen=True, eq=False)
 class Numbers(Targets):
     """The network learns `(y - offset) / scale`. A scale is 0 while its column is constant."""
+
+    # Any faster, and the loss overshoots for so long that its progress seems to have ended.
+    linear_rate: ClassVar[float] = 0.03
 
     offset: Array
     scale: Array
