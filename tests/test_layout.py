@@ -21,7 +21,7 @@ FLOORS = [
     {"_transposed"},
     {"_layer"},
     {"_replace", "data", "distributed", "export", "optim"},
-    {"_released_paths"},
+    {"_released_paths", "sklearn"},
     {"__init__"},
     {"__main__"},
 ]
