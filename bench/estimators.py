@@ -34,7 +34,7 @@ import text_classifier
 import text_data
 from data_files import DataError
 
-OURS, PEER, TUNED_PEER = "SparseMLPClassifier", "MLPClassifier", "MLPClassifier at 0.01"
+OURS, PEER, TUNED_PEER = "SparseMLPClassifier", "MLPClassifier", "MLPClassifier at 0.005"
 MARGIN = 0.005  # about one standard error of an accuracy on 20 Newsgroups
 
 
@@ -51,7 +51,7 @@ class Problem:
 
     def epochs(self, name: str, seed: int = 0) -> Iterator[Epoch]:
         kind = SparseMLPClassifier if name == OURS else MLPClassifier
-        options = {"learning_rate_init": 0.01} if name == TUNED_PEER else {}
+        options = {"learning_rate_init": 0.005} if name == TUNED_PEER else {}
         kind((2,)).partial_fit(np.eye(2), [0, 1], classes=[0, 1])  # imports stay out of the time
         # Given a seed, MLPClassifier would take the rows in the same order on every call.
         model = kind((self.width,), random_state=np.random.RandomState(seed), **options)

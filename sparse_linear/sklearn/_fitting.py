@@ -106,8 +106,6 @@ def _progress(options: Options, samples: Samples, epochs: int) -> Iterator[Any]:
     try:
         from tqdm import tqdm
     except ImportError as error:
-        raise ImportError(
-            "verbose needs tqdm. Run: pip install tqdm"
-        ) from error
+        raise ImportError("verbose needs tqdm. Run: pip install tqdm") from error
     with tqdm(total=epochs * math.ceil(len(samples.rows) / options.batch_size), unit="step") as bar:
         yield bar

@@ -16,7 +16,7 @@ PARAMETERS_DOC = """
         activation: "relu", "tanh", "logistic" or "identity", applied after each hidden layer.
         alpha: a batch's loss gains `alpha / 2 * sum(weight ** 2)`, divided by its number of rows.
         batch_size: the rows in a step. "auto" is 200, or all of them if there are fewer.
-        learning_rate_init: Adam's constant rate. "auto" starts at 0.01, at 0.1 for a linear
+        learning_rate_init: Adam's constant rate. "auto" starts at 0.005, at 0.1 for a linear
             classifier or at 0.03 for a linear regressor, and lower if the rows of `X` have norms
             above 1. It falls to a tenth of its start.
         max_iter: the most epochs that one call of `fit` takes.
@@ -76,7 +76,7 @@ class Options:
             return self.rate
         # A step moves the outputs further on longer rows. Hidden layers pass on only part of that.
         size = max(row_norm, 1)
-        start = max(0.01 / math.sqrt(size) if self.hidden else linear_rate / size, 1e-3)
+        start = max(0.005 / math.sqrt(size) if self.hidden else linear_rate / size, 1e-3)
         return start * max(1 / math.sqrt(1 + step / 100), 0.1)
 
 

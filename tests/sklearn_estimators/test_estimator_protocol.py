@@ -46,7 +46,7 @@ def test_importing_needs_scikit_learn_only_by_name():
         sys.modules["sklearn"] = None
         import sparse_linear.sklearn
     """
-    assert 'pip install "sparse_linear[sklearn]"' in run_python("-c", code, check=False).stderr
+    assert 'pip install ".[sklearn]"' in run_python("-c", code, check=False).stderr
 
 
 @each_kind
@@ -165,7 +165,7 @@ def test_verbose_shows_a_bar(capsys, monkeypatch):
     assert "12/12" in last
     assert f"epoch 4, loss {model.loss_:.4g}" in last
     monkeypatch.setitem(sys.modules, "tqdm", None)
-    with pytest.raises(ImportError, match=r"sparse_linear\[sklearn\]"):
+    with pytest.raises(ImportError, match="pip install tqdm"):
         model.fit(x, y)
 
 
@@ -181,4 +181,4 @@ def test_the_benchmark(script, tmp_path, monkeypatch, capsys):
     ours, peer = (saved["contenders"][name] for name in ("SparseMLPClassifier", "MLPClassifier"))
     assert saved["goal"] == pytest.approx(peer["best_accuracy"] - 0.005)
     assert ours["curve"][ours["epochs_to_goal"] - 1][1] >= saved["goal"]
-    assert "MLPClassifier at 0.01" in capsys.readouterr().out
+    assert "MLPClassifier at 0.005" in capsys.readouterr().out
