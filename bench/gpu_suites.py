@@ -33,6 +33,7 @@ SUITES = {
     "batches and gradients": Suite(
         ("tests/batch", "tests/ops"), ("tests/batch/test_pandas.py", _COMPILE)
     ),
+    "output layer": Suite(("tests/head",)),
     "compile": Suite((_COMPILE,)),
     "one rank": Suite(("tests/distributed/test_one_rank.py",)),
     "properties": Suite(("tests/backends/test_properties.py",), needs="hypothesis"),

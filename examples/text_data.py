@@ -1,4 +1,4 @@
-"""The labelled documents that the text classifier learns from."""
+"""The documents that the text classifier and the recommender learn from."""
 
 import sysconfig
 from dataclasses import dataclass
@@ -6,8 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import scipy.sparse as sp
+import torch
 from data_files import DataError, read_matrix, reading
 from sklearn.feature_extraction.text import CountVectorizer
+
+import sparse_linear as sl
 
 PACKAGES = (
     *("asyncio", "concurrent", "email", "http", "importlib", "json", "logging"),
@@ -63,6 +66,19 @@ def from_files(data: Path, labels_path: Path | None, split_path: Path | None) ->
         raise DataError(f"every row of {data} has the same label; there is nothing to learn")
     split = _random_split(rows) if split_path is None else _read_split(split_path, rows)
     return Corpus(counts, labels, *split)
+
+
+def halves(x: sl.SparseBatch) -> tuple[sl.SparseBatch, sl.SparseBatch]:
+    """Gives each stored entry to one of two matrices, at random."""
+    is_first = torch.rand(x.nnz) < 0.5
+
+    def part(is_kept: torch.Tensor) -> sl.SparseBatch:
+        kept_before = torch.nn.functional.pad(is_kept.cumsum(0), (1, 0))
+        return sl.SparseBatch(
+            kept_before[x.offsets], x.indices[is_kept], x.values[is_kept], x.shape
+        )
+
+    return part(is_first), part(~is_first)
 
 
 def _random_split(rows: int) -> tuple[np.ndarray, np.ndarray]:

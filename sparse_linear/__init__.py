@@ -13,10 +13,13 @@ from sparse_linear._batch.encoders import multi_hot, one_hot
 from sparse_linear._batch.operations import cat, dropout, normalize
 from sparse_linear._layer import SparseLinear
 from sparse_linear._ops.addmm import addmm
+from sparse_linear._ops.sampled import sampled_addmm
 from sparse_linear._replace import convert
+from sparse_linear._sampled import SampledLinear
 from sparse_linear._version import __version__
 
 __all__ = [
+    "SampledLinear",
     "SparseBatch",
     "SparseLinear",
     "__version__",
@@ -32,4 +35,5 @@ __all__ = [
     "normalize",
     "one_hot",
     "optim",
+    "sampled_addmm",
 ]

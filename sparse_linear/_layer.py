@@ -3,28 +3,21 @@
 from __future__ import annotations
 
 import math
-import operator
 import warnings
-from collections.abc import Callable
-from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from typing_extensions import Self
 
-from sparse_linear._backends.arguments import WEIGHT_TYPES
-from sparse_linear._backends.devices import on_huge_pages
 from sparse_linear._batch.conversion import Input
-from sparse_linear._batch.validation import TRACING_ADVICE, check_extent
-from sparse_linear._compat import DataParallelWithSparse, running_data_parallel
+from sparse_linear._batch.validation import check_extent
+from sparse_linear._module import RowSparseModule
 from sparse_linear._ops.addmm import addmm
-from sparse_linear._training import guard, views
 from sparse_linear._transposed import MARKER, TransposedWeight
 
 torch.fx.wrap("addmm")  # torch.fx.symbolic_trace then records the call, whatever its input
 
 
-class SparseLinear(TransposedWeight):
+class SparseLinear(RowSparseModule, TransposedWeight):
     """`nn.Linear` for sparse input: `y = x @ weight + bias`.
 
     It takes a SciPy sparse matrix, a PyTorch tensor of any layout, or a SparseBatch, of shape
@@ -38,10 +31,7 @@ class SparseLinear(TransposedWeight):
         sparse_grad: give the weight a COO gradient that has only the rows which the batch touched.
     """
 
-    __constants__ = ("in_features", "out_features", "sparse_grad")
-
-    weight: nn.Parameter
-    bias: nn.Parameter | None
+    _ROW_SPARSE = ("weight",)
 
     def __init__(
         self,
@@ -53,21 +43,9 @@ class SparseLinear(TransposedWeight):
         *,
         sparse_grad: bool = False,
     ) -> None:
-        super().__init__()
-        self.in_features = _as_size("in_features", in_features)
-        self.out_features = _as_size("out_features", out_features)
-        self.sparse_grad = sparse_grad
+        super().__init__(in_features, out_features, sparse_grad)
         check_extent(self.in_features, "features")
-        if dtype is not None and dtype not in WEIGHT_TYPES:
-            raise TypeError(f"dtype must be float32, float64, float16 or bfloat16, but is {dtype}")
-
-        weight = torch.empty((self.in_features, self.out_features), device=device, dtype=dtype)
-        if weight.is_cpu and type(weight) is Tensor:
-            on_huge_pages(weight)
-        self.weight = nn.Parameter(weight)
-        self.register_parameter(
-            "bias", nn.Parameter(weight.new_empty(self.out_features)) if bias else None
-        )
+        self._make_parameters((self.in_features, self.out_features), bias, device, dtype)
         if self.in_features == self.out_features:
             self.register_buffer(MARKER, self.weight.new_empty(1))
         self.reset_parameters()
@@ -84,26 +62,8 @@ class SparseLinear(TransposedWeight):
     def forward(self, input: Input) -> Tensor:
         if self._buffers:
             self._check_marker()
-        if self.sparse_grad and (wrapper := running_data_parallel()) is not None:
-            self._check_wrapper(wrapper)
+        self._check_wrapper()
         return addmm(self.bias, input, self.weight, sparse_grad=self.sparse_grad)
-
-    def _check_wrapper(self, wrapper: nn.parallel.DistributedDataParallel) -> None:
-        is_trained = torch.is_grad_enabled() and self.weight.requires_grad
-        if is_trained and not isinstance(wrapper, DataParallelWithSparse):
-            raise TypeError(
-                "PyTorch's DistributedDataParallel cannot exchange this layer's sparse gradient. "
-                "Use sl.distributed.DistributedDataParallel, or sparse_grad=False."
-            )
-
-    def __prepare_scriptable__(self) -> NoReturn:
-        raise RuntimeError(f"torch.jit.script cannot compile a SparseLinear. {TRACING_ADVICE}")
-
-    def extra_repr(self) -> str:
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}" + (", sparse_grad=True" if self.sparse_grad else "")
-        )
 
     @classmethod
     def from_linear(cls, linear: nn.Linear, *, sparse_grad: bool = False) -> SparseLinear:
@@ -155,40 +115,6 @@ class SparseLinear(TransposedWeight):
         linear = nn.Linear(self.in_features, self.out_features, self.bias is not None, "meta")
         _copy_transposed(self, linear)
         return linear
-
-    def _weights_with_sparse_gradients(self) -> list[Tensor]:
-        """For `sl.distributed`, which asks any module that has this method."""
-        return [self.weight] if self.sparse_grad else []
-
-    def train(self, mode: bool = True) -> Self:
-        if not mode:  # inference is fastest on a weight with nothing pending
-            for parameter in self.parameters():
-                guard.interrupt(parameter, "eval()")
-        return super().train(mode)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        for parameter in self.parameters():  # PyTorch may swap them, which a guard would prevent
-            guard.interrupt(parameter, "to()")
-        return super()._apply(fn, recurse)
-
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        for parameter in self.parameters():
-            guard.interrupt(parameter, "state_dict()")
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.sparse_grad and type(weight := destination.get(prefix + "weight")) is Tensor:
-            views.allow(weight)
-
-
-def _as_size(name: str, size: int) -> int:
-    try:
-        size = operator.index(size)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, but is {size!r}") from None
-    if size < 0:
-        raise ValueError(f"{name} must not be negative, but is {size}")
-    return size
 
 
 def _copy_of(tensor: Tensor, requires_grad: bool) -> nn.Parameter:

@@ -12,6 +12,7 @@ from support import ROOT
 from sparse_linear import _backends
 from sparse_linear._backends.native import NativeBackend
 from sparse_linear._backends.reference import REFERENCE
+from sparse_linear._head import tiles
 from sparse_linear._native import cpu_module
 from sparse_linear._training import deferral
 
@@ -141,3 +142,10 @@ def script(monkeypatch):
 @pytest.fixture
 def defer_small_weights(monkeypatch):
     monkeypatch.setattr(deferral, "is_cheaper_to_defer", lambda *_: True)
+
+
+@pytest.fixture(params=["one tile", "many tiles"])
+def tiling(request, monkeypatch):
+    if request.param == "many tiles":
+        for name, size in {"CPU_TILE": 6, "OTHER_TILE": 6, "CPU_ROWS": 2, "OTHER_ROWS": 2}.items():
+            monkeypatch.setattr(tiles, f"_{name}", size)

@@ -97,7 +97,9 @@ def sparse_weight_gradient(c):
 
 
 def values_gradient(c):
-    return [*c.structure, c.matrix(c.rows), c.matrix(c.features), c.x.values, 1.0, c.threads]
+    weight = c.matrix(c.features)
+    bias = c.rng.choice([None, weight.new_zeros(c.features)])
+    return [*c.structure, c.matrix(c.rows), weight, bias, c.x.values, 1.0, c.threads]
 
 
 def bias_gradient(c):

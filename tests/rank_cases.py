@@ -67,6 +67,39 @@ def every_optimizer():
     assert list(parallel.state_dict()) == [f"module.{key}" for key in alone.state_dict()]
 
 
+class Autoencoder(nn.Module):
+    def __init__(self, is_tied):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first = sl.SparseLinear(200_000, 2, dtype=torch.float64, sparse_grad=True)
+        self.head = sl.SampledLinear(2, 200_000, dtype=torch.float64, sparse_grad=True)
+        if is_tied:
+            self.head.weight = self.first.weight
+
+    def forward(self, step, rank):
+        x = batch(step, rank, 200_000)
+        torch.manual_seed(2 * step + rank)
+        negatives = None if (step, rank) == (3, 0) else 20  # one dense gradient among the sparse
+        return self.head.cross_entropy(self.first(x), x, negatives=negatives, reduction="sum")
+
+
+def an_output_layer():
+    for is_tied in (False, True):
+        alone, parallel = Autoencoder(is_tied), DistributedDataParallel(Autoencoder(is_tied))
+        for model, ranks in ((alone, [0, 1]), (parallel, [RANK])):
+            optimizer = sl.optim.AdamW(model.parameters(), 0.05, updates="deferred")
+            for step in range(9):
+                optimizer.zero_grad()
+                (sum(model(step, rank) for rank in ranks) / len(ranks)).backward()
+                sl.optim.clip_grad_norm_(model.parameters(), 0.5)
+                optimizer.step()
+        assert all(optimizer.pending_steps(p) > 1 for p in parallel.module.head.parameters())
+        assert_close(parallel.module.state_dict(), alone.state_dict())
+        assert_replicas_equal(parallel)
+    with pytest.raises(TypeError, match=r"Use sl\.distributed\.DistributedDataParallel"):
+        StockParallel(sl.SampledLinear(2, 50, sparse_grad=True))(torch.ones(3, 2), batch(0, 0))
+
+
 def copies_and_hooks():
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 

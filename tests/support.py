@@ -11,12 +11,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 import torch
 
 import sparse_linear as sl
 
 ROOT = Path(__file__).parent.parent
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
+# PyTorch's compiler and forward AD warn about what they themselves do.
+COMPILER_WARNINGS = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning:torch",
+    "ignore:`torch.jit.* is deprecated:FutureWarning",
+    "ignore:The .grad attribute of a Tensor that is not a leaf:UserWarning:torch",
+)
 
 
 def integers(*shape, dtype=torch.float32, device="cpu"):

@@ -116,13 +116,16 @@ tuple call_sparse_weight_gradient(handle offsets, handle indices, handle values,
 
 template <class Call>
 void call_values_gradient(handle offsets, handle indices, handle upstream, handle weight,
-                          handle out, double alpha, typename Call::Place place) {
+                          handle bias, handle out, double alpha, typename Call::Place place) {
   Call call(place);
-  const Matrix view = call.read.real_matrix(weight, "weight");
-  const Batch x = call.read.structure(offsets, indices, view.rows);
-  const ValuesGradient op{x,
-                          call.read.matrix(upstream, "upstream", view.type, x.rows(), view.width),
-                          view, call.read.array(out, "out", view.type, x.nnz()), alpha};
+  ValuesGradient op{};
+  op.weight = call.read.real_matrix(weight, "weight");
+  const Type type = op.weight.type;
+  op.x = call.read.structure(offsets, indices, op.weight.rows);
+  op.upstream = call.read.matrix(upstream, "upstream", type, op.x.rows(), op.weight.width);
+  if (!bias.is_none()) op.bias = call.read.array(bias, "bias", type, op.weight.rows);
+  op.out = call.read.array(out, "out", type, op.x.nnz());
+  op.alpha = alpha;
   call.run([&](const auto& context) { values_gradient(op, context); });
 }
 

@@ -33,11 +33,13 @@ struct DenseRows {
   bool holds_zeros;  // if not, which only the CPU allows, the untouched rows are zeroed
 };
 
-// out[k] = alpha * dot(upstream[row of entry k], weight[column of entry k]), also known as SDDMM.
+// out[k] = alpha * dot(upstream[row of entry k], weight[column of entry k]) + bias[that column],
+// also known as SDDMM. With a bias, it is the forward pass of an output layer.
 struct ValuesGradient {
   Batch x;
   Matrix upstream;
   Matrix weight;
+  Array bias;  // with null data for none
   Array out;
   double alpha;
 };

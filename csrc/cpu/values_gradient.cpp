@@ -1,5 +1,3 @@
-#include <cstring>
-
 #include "core/arithmetic.h"
 #include "cpu/base/parallel.h"
 #include "cpu/kernels/table.h"
@@ -11,11 +9,7 @@ void values_gradient(const ValuesGradient& op, const Context& context) {
   const CheckedBatch x(op.x);
   const int64_t nnz = op.x.nnz();
   if (nnz == 0) return;
-  if (op.weight.width == 0) {
-    std::memset(op.out.data, 0, nnz * size_of(op.out.type));
-    return;
-  }
-  const ValuesGradientPlan plan{x.rows(), op.upstream, op.weight, op.out, op.alpha};
+  const ValuesGradientPlan plan{x.rows(), op.upstream, op.weight, op.bias, op.out, op.alpha};
   const int threads =
       threads_for(nnz * ceil_div(op.weight.row_bytes(), kCacheLine), context.threads);
   const auto run = [&](int64_t part) {

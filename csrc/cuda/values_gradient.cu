@@ -78,7 +78,13 @@ __global__ void __launch_bounds__(kBlock, kLeastResidentBlocks)
     SL_UNROLL
     for (int j = 0; j < kLoadsInFlight; ++j) {
       if (lane != 0 || first + j >= op.x.nnz()) continue;
-      op.out.as<T>()[first + j] = narrow<T>(static_cast<Sum<T>>(op.alpha) * sums.v[j]);
+      Sum<T> sum = static_cast<Sum<T>>(op.alpha) * sums.v[j];
+      if (op.bias.data != nullptr && first + j < stored) {
+        // Read again, since keeping the columns would cost registers.
+        const int64_t column = number_at(op.x.indices, first + j);
+        if (in_range(column, op.x.features)) sum += widen(op.bias.as<T>()[column]);
+      }
+      op.out.as<T>()[first + j] = narrow<T>(sum);
     }
   }
 }

@@ -63,10 +63,16 @@ class NativeBackend(Backend):
         return out
 
     def values_gradient(
-        self, x: SparseBatch, upstream: Tensor, weight: Tensor, alpha: float
+        self,
+        x: SparseBatch,
+        upstream: Tensor,
+        weight: Tensor,
+        alpha: float,
+        bias: Tensor | None = None,
     ) -> Tensor:
         out = self.device.new_result(weight, (x.nnz,))
-        self._run(self.kernels.values_gradient, x, plain(upstream), plain(weight), out, alpha)
+        bias = None if bias is None else plain(bias)
+        self._run(self.kernels.values_gradient, x, plain(upstream), plain(weight), bias, out, alpha)
         return out
 
     def bias_gradient(self, upstream: Tensor, beta: float) -> Tensor:

@@ -64,15 +64,22 @@ class Backend:
         )
 
     def values_gradient(
-        self, x: SparseBatch, upstream: Tensor, weight: Tensor, alpha: float
+        self,
+        x: SparseBatch,
+        upstream: Tensor,
+        weight: Tensor,
+        alpha: float,
+        bias: Tensor | None = None,
     ) -> Tensor:
-        """`alpha * upstream @ weight.T` at the stored entries of `x`, whose values are unused."""
+        """`alpha * upstream @ weight.T + bias` at the entries of `x`, whose values are unused."""
         rows, columns, valid = _entries(x)
         terms = _widen(_as_matrix(upstream).index_select(0, rows)) * _widen(
             weight.index_select(0, columns)
         )
-        sums = torch.where(valid, terms.sum(1) * alpha, math.nan)
-        return _without_spare_room(x, sums).to(weight.dtype)
+        sums = terms.sum(1) * alpha
+        if bias is not None:
+            sums = sums + _widen(bias.index_select(0, columns))
+        return _without_spare_room(x, torch.where(valid, sums, math.nan)).to(weight.dtype)
 
     def bias_gradient(self, upstream: Tensor, beta: float) -> Tensor:
         """`beta` times the sum of the rows of `upstream`."""

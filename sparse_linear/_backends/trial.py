@@ -66,7 +66,9 @@ def _products(backend: Backend, x: SparseBatch) -> dict[str, list[Tensor]]:
         "weight_gradient": [backend.weight_gradient(x, upstream, 2.0)],
         "sparse_weight_gradient": [*rows],
         "padded_weight_gradient": [*unpadded],
-        "values_gradient": [backend.values_gradient(x, upstream, weight, 2.0)],
+        "values_gradient": [
+            backend.values_gradient(x, upstream, weight, 2.0, bias) for bias in (None, weight[:, 1])
+        ],
     }
 
 

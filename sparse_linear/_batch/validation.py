@@ -8,13 +8,14 @@ from typing import SupportsIndex
 import torch
 from torch import Tensor
 
-from sparse_linear._compat import is_tracing, is_tracing_by_mode
+from sparse_linear._compat import is_tracing, is_tracing_by_mode, is_under_func
 from sparse_linear._native import cpu_module
 
 MAX_EXTENT = 2**31 - 1
 
 _WAYS_OUT = {
     "features": "Hash or prune the features.",
+    "negatives": "Use negatives=None for the exact loss.",
     "rows": "Split it into smaller batches.",
     "stored entries": "Split it into smaller batches.",
 }
@@ -96,7 +97,7 @@ def check_structure(offsets: Tensor, indices: Tensor, size: int, axis: str = "co
     """Checks the numbers in compressed offsets and indices. It waits for their device."""
     if is_tracing_by_mode() and not type(offsets) is type(indices) is Tensor:
         return None  # fake tensors have no numbers
-    if offsets.is_cpu:
+    if offsets.is_cpu and not is_under_func():  # whose tensors have no memory of their own
         try:
             return cpu_module.validate(offsets, indices, size, torch.get_num_threads())
         except cpu_module.MalformedBatch:

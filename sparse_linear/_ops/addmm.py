@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from sparse_linear._backends.arguments import WEIGHT_TYPES
 from sparse_linear._backends.reference import REFERENCE
 from sparse_linear._batch import SparseBatch
 from sparse_linear._batch.conversion import Input, as_batch
@@ -17,6 +16,7 @@ from sparse_linear._batch.dense import as_tensor
 from sparse_linear._batch.validation import check_real
 from sparse_linear._compat import is_any_autocast_enabled, is_jit_tracing
 from sparse_linear._ops import autograd, compiled, exported
+from sparse_linear._ops.checks import autocast_type, check_weight, device_error
 from sparse_linear._ops.native import try_forward
 from sparse_linear._ops.route import Route, choose_route
 from sparse_linear._training import views
@@ -90,7 +90,7 @@ def addmm(
     else:
         out = REFERENCE.forward(batch, weight, bias, alpha, beta)
     # Casting the weight, as autocast does for nn.Linear, would cost more than the product.
-    lower = _autocast_type(like) if is_any_autocast_enabled() else None
+    lower = autocast_type(like) if is_any_autocast_enabled() else None
     return out if lower is None else out.to(lower)
 
 
@@ -120,19 +120,7 @@ def _dense_addmm(
 
 
 def _check_weight(weight: Tensor) -> None:
-    if not isinstance(weight, Tensor) or weight.layout != torch.strided:
-        got = weight.layout if isinstance(weight, Tensor) else type(weight).__name__
-        raise TypeError(
-            f"weight must be a dense tensor, but is {got}. The order is addmm(bias, x, weight)."
-        )
-    if weight.dtype not in WEIGHT_TYPES:
-        raise TypeError(
-            f"weight must be float32, float64, float16 or bfloat16, but is {weight.dtype}"
-        )
-    if weight.dim() != 2:
-        raise ValueError(
-            f"weight must be (in_features, out_features), but has shape {tuple(weight.shape)}"
-        )
+    check_weight(weight, "(in_features, out_features)", "The order is addmm(bias, x, weight).")
 
 
 def _check_input(shape: torch.Size, values: Tensor, weight: Tensor) -> None:
@@ -148,7 +136,7 @@ def _check_input(shape: torch.Size, values: Tensor, weight: Tensor) -> None:
             f"the weight expects {features}. {advice}"
         )
     if values.device != weight.device:
-        raise _device_error("input", values, weight)
+        raise device_error("input", values, weight)
 
 
 def _fitted_bias(bias: Tensor, input_shape: torch.Size, weight: Tensor, beta: float) -> Tensor:
@@ -157,9 +145,9 @@ def _fitted_bias(bias: Tensor, input_shape: torch.Size, weight: Tensor, beta: fl
         got = bias.layout if isinstance(bias, Tensor) else type(bias).__name__
         raise TypeError(f"bias must be a dense tensor or None, but is {got}")
     if bias.device != weight.device:
-        raise _device_error("bias", bias, weight)
+        raise device_error("bias", bias, weight)
     if bias.dtype != weight.dtype:
-        if not bias.is_floating_point() or _autocast_type(weight) is None:
+        if not bias.is_floating_point() or autocast_type(weight) is None:
             raise TypeError(
                 f"bias is {bias.dtype} but weight is {weight.dtype}. Cast one to the other's type."
             )
@@ -183,17 +171,3 @@ def _as_float(name: str, number: object) -> float:
     if not isinstance(number, Real):
         raise TypeError(f"{name} must be a real number, but is {type(number).__name__}")
     return float(number)
-
-
-def _autocast_type(weight: Tensor) -> torch.dtype | None:
-    device = weight.device.type
-    if weight.dtype == torch.float64 or not torch.amp.is_autocast_available(device):
-        return None
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-
-
-def _device_error(name: str, tensor: Tensor, weight: Tensor) -> ValueError:
-    return ValueError(
-        f"the {name} is on {tensor.device} but the weight is on {weight.device}. "
-        f"Move it with .to('{weight.device}')."
-    )

@@ -41,10 +41,8 @@ def product(
 ) -> Tensor:
     if is_compiling():
         return _outside_the_graph(x, weight, bias, beta, options)
-    if _needs_graph(bias, x.values, weight):
-        if options.sparse_grad and (state := state_of(weight)) is not None:
-            state.expects_sparse_gradient = True
-        elif options.sparse_grad and not takes_sparse_gradient(weight):
+    if needs_graph(bias, x.values, weight):
+        if options.sparse_grad and not asks_sparse(weight):
             options = options._replace(sparse_grad=False)
         return _apply_product(x.values, weight, bias, x, beta, options)
     return native.forward(x, weight, bias, options.alpha, beta)
@@ -53,23 +51,46 @@ def product(
 _outside_the_graph = not_compiled(product)
 
 
-def _gradient_product(x: SparseBatch, weight: Tensor, options: Options, route: Route) -> Tensor:
+def asks_sparse(weight: Tensor) -> bool:
+    """Notes that the weight is about to get a sparse gradient, unless it cannot take one."""
+    if (state := state_of(weight)) is None:
+        return takes_sparse_gradient(weight)
+    state.expects_sparse_gradient = True
+    return True
+
+
+def before_adding(gradient: Tensor, ctx: Any, position: int) -> None:
+    """For the gradient of the weight that is a Function's input at this position."""
+    is_watched = _streams.is_on_gpu(gradient) and gradient.is_sparse
+    if (
+        is_watched
+        and (leaf := getattr(ctx.next_functions[position][0], "variable", None)) is not None
+    ):
+        accumulation.before_adding(gradient, leaf)
+
+
+def gradient_product(x: SparseBatch, weight: Tensor, options: Options, route: Route) -> Tensor:
     if route is not Route.NATIVE:
         return REFERENCE.forward(x, weight, None, options.alpha, 0.0)
     return product(x, weight, None, 0.0, options)
 
 
-def _weight_gradient(x: SparseBatch, upstream: Tensor, options: Options, route: Route) -> Tensor:
+def weight_gradient(
+    x: SparseBatch, upstream: Tensor, options: Options, route: Route, is_vector: bool = False
+) -> Tensor:
+    """With `is_vector`, `upstream` has one column and the result has no such dimension."""
+    is_recorded = needs_graph(x.values, upstream)
     if route is not Route.NATIVE:
-        return REFERENCE.weight_gradient(x, upstream, options.alpha)
-    is_recorded = _needs_graph(x.values, upstream)
-    if not options.sparse_grad:
-        if is_recorded:
-            return _WeightGradient.apply(x.values, upstream, x, options)
-        return backend_for(upstream, x.values).weight_gradient(x, upstream, options.alpha)
-
-    rows = (_recorded_rows if is_recorded else touched_rows)(x, upstream, options.alpha)
-    return summable(as_gradient(rows, (x.shape[-1], upstream.shape[-1])))
+        dense = REFERENCE.weight_gradient(x, upstream, options.alpha)
+    elif options.sparse_grad:
+        rows = (_recorded_rows if is_recorded else touched_rows)(x, upstream, options.alpha)
+        shape = (x.shape[-1],) if is_vector else (x.shape[-1], upstream.shape[-1])
+        return summable(as_gradient(rows, shape))
+    elif is_recorded:
+        dense = _WeightGradient.apply(x.values, upstream, x, options)
+    else:
+        dense = backend_for(upstream, x.values).weight_gradient(x, upstream, options.alpha)
+    return dense.squeeze(1) if is_vector else dense
 
 
 def _recorded_rows(x: SparseBatch, upstream: Tensor, alpha: float) -> RowSparse:
@@ -87,17 +108,17 @@ def _values_gradient(
 ) -> Tensor:
     if route is not Route.NATIVE:
         return REFERENCE.values_gradient(x, upstream, weight, options.alpha)
-    if _needs_graph(upstream, weight):
+    if needs_graph(upstream, weight):
         return _ValuesGradient.apply(upstream, weight, x, options)
     return native.values_gradient(x, upstream, weight, options.alpha)
 
 
 def _bias_gradient(upstream: Tensor, beta: float, route: Route) -> Tensor:
-    differentiable = route is not Route.NATIVE or _needs_graph(upstream)
+    differentiable = route is not Route.NATIVE or needs_graph(upstream)
     return (REFERENCE if differentiable else backend_for(upstream)).bias_gradient(upstream, beta)
 
 
-def _needs_graph(*tensors: Tensor | None) -> bool:
+def needs_graph(*tensors: Tensor | None) -> bool:
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:
@@ -113,7 +134,7 @@ def _save(ctx: Any, x: SparseBatch, first: Tensor, second: Tensor, options: Opti
     ctx.shape, ctx.options = x.shape, options
 
 
-def _materialized(upstream: Tensor) -> Tensor:
+def materialized(upstream: Tensor) -> Tensor:
     """Autograd may hand over a sparse tensor, or zeros that have no memory."""
     if upstream.layout != torch.strided:
         return upstream.to_dense()
@@ -141,16 +162,13 @@ class _Product(Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         route = choose_route(upstream, is_backward=True)
         offsets, indices, values, weight = ctx.saved_tensors
-        x, upstream = trusted_batch(offsets, indices, values, ctx.shape), _materialized(upstream)
+        x, upstream = trusted_batch(offsets, indices, values, ctx.shape), materialized(upstream)
         of_values = of_weight = of_bias = None
         if ctx.needs_input_grad[0]:
             of_values = _values_gradient(x, upstream, weight, ctx.options, route)
         if ctx.needs_input_grad[1]:
-            of_weight = _weight_gradient(x, upstream, ctx.options, route)
-            if _streams.is_on_gpu(upstream) and of_weight.is_sparse:
-                leaf = getattr(ctx.next_functions[1][0], "variable", None)
-                if leaf is not None:
-                    accumulation.before_adding(of_weight, leaf)
+            of_weight = weight_gradient(x, upstream, ctx.options, route)
+            before_adding(of_weight, ctx, 1)
         if ctx.needs_input_grad[2]:
             one_row = ctx.bias_is_one_row
             of_bias = _bias_gradient(upstream, ctx.beta, route) if one_row else upstream * ctx.beta
@@ -174,12 +192,12 @@ class _WeightGradient(Function):
         route = choose_route(like_weight, is_backward=True)
         offsets, indices, values, upstream = ctx.saved_tensors
         x = trusted_batch(offsets, indices, values, ctx.shape)
-        like_weight = _materialized(like_weight)
+        like_weight = materialized(like_weight)
         of_values = of_upstream = None
         if ctx.needs_input_grad[0]:
             of_values = _values_gradient(x, upstream, like_weight, ctx.options, route)
         if ctx.needs_input_grad[1]:
-            of_upstream = _gradient_product(x, like_weight, ctx.options, route)
+            of_upstream = gradient_product(x, like_weight, ctx.options, route)
         return of_values, of_upstream, None, None
 
 
@@ -196,10 +214,10 @@ class _ValuesGradient(Function):
     def backward(ctx: Any, like_values: Tensor) -> tuple[Tensor | None, ...]:
         route = choose_route(like_values, is_backward=True)
         offsets, indices, upstream, weight = ctx.saved_tensors
-        x = trusted_batch(offsets, indices, _materialized(like_values), ctx.shape)
+        x = trusted_batch(offsets, indices, materialized(like_values), ctx.shape)
         of_upstream = of_weight = None
         if ctx.needs_input_grad[0]:
-            of_upstream = _gradient_product(x, weight, ctx.options, route)
+            of_upstream = gradient_product(x, weight, ctx.options, route)
         if ctx.needs_input_grad[1]:
-            of_weight = _weight_gradient(x, upstream, ctx.options, route)
+            of_weight = weight_gradient(x, upstream, ctx.options, route)
         return of_upstream, of_weight, None, None

@@ -1,4 +1,4 @@
-"""The product for torch.compile: registered operators over the native kernels."""
+"""The products for torch.compile: registered operators over the native kernels."""
 
 from typing import Any
 
@@ -19,6 +19,12 @@ def product(
         bias = bias.reshape(rows, width)
     out: Tensor = forward(x.offsets, x.indices, x.values, weight, bias, float(alpha), float(beta))
     return out if len(x.shape) == 2 else out.view(*x.shape[:-1], width)
+
+
+def logits(at: SparseBatch, h: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    rows = h.reshape(at.offsets.shape[0] - 1, h.shape[-1])
+    out: Tensor = values_gradient(at.offsets, at.indices, rows, weight, 1.0, bias)
+    return out
 
 
 def _batch(offsets: Tensor, indices: Tensor, values: Tensor, features: int) -> SparseBatch:
@@ -50,10 +56,15 @@ def weight_gradient(
 
 @torch.library.custom_op("sparse_linear::values_gradient", mutates_args=())
 def values_gradient(
-    offsets: Tensor, indices: Tensor, upstream: Tensor, weight: Tensor, alpha: float
+    offsets: Tensor,
+    indices: Tensor,
+    upstream: Tensor,
+    weight: Tensor,
+    alpha: float,
+    bias: Tensor | None = None,
 ) -> Tensor:
     x = _batch(offsets, indices, indices, weight.shape[0])  # its values are not read
-    return native.values_gradient(x, upstream, weight, alpha)
+    return native.values_gradient(x, upstream, weight, alpha, bias)
 
 
 @torch.library.custom_op("sparse_linear::bias_gradient", mutates_args=())
@@ -101,4 +112,24 @@ def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
     return None, None, of_values, of_weight, of_bias, None, None
 
 
+def _save_for_logits(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.alpha = inputs[4]
+
+
+def _backward_of_logits(ctx: Any, values: Tensor) -> tuple[Tensor | None, ...]:
+    offsets, indices, h, weight = ctx.saved_tensors
+    wants_h, wants_weight = ctx.needs_input_grad[2:4]
+    of_h = of_weight = of_bias = None
+    if wants_h:
+        of_h = forward(offsets, indices, values, weight, None, ctx.alpha, 0.0)
+    if wants_weight:
+        of_weight = weight_gradient(offsets, indices, values, weight.shape[0], h, ctx.alpha)
+    if any(ctx.needs_input_grad[5:]):  # a bias that was left out has no entry
+        ones = h.new_ones(h.shape[0], 1)
+        of_bias = weight_gradient(offsets, indices, values, weight.shape[0], ones, 1.0)[:, 0]
+    return None, None, of_h, of_weight, None, of_bias
+
+
 forward.register_autograd(_backward, setup_context=_save)
+values_gradient.register_autograd(_backward_of_logits, setup_context=_save_for_logits)

@@ -25,9 +25,17 @@ def forward(
     return backend_for(weight, x.values, bias).forward(x, weight, bias, alpha, beta)
 
 
-def values_gradient(x: SparseBatch, upstream: Tensor, weight: Tensor, alpha: float) -> Tensor:
-    weight = with_current_rows(weight, x.indices)
-    return backend_for(upstream, weight).values_gradient(x, upstream, weight, alpha)
+def values_gradient(
+    x: SparseBatch,
+    upstream: Tensor,
+    weight: Tensor,
+    alpha: float,
+    bias: Tensor | None = None,
+    is_training: bool = False,
+) -> Tensor:
+    weight = with_current_rows(weight, x.indices, is_training)
+    bias = None if bias is None else with_current_rows(bias, x.indices, is_training)
+    return backend_for(upstream, weight, bias).values_gradient(x, upstream, weight, alpha, bias)
 
 
 def try_forward(x: SparseBatch, weight: Tensor, bias: Tensor | None) -> Tensor | None:

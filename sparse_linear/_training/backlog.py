@@ -49,7 +49,7 @@ class Backlog:
         if not self._history.record(rule):
             return False
         self._copy_drifts_to_device()
-        backend_for(self.tensors.weight).update(self.tensors, gradient, rule, False)
+        backend_for(self.tensors.weight).update(self._matrices(), gradient, rule, False)
         self._is_within_a_step = False
         return True
 
@@ -76,7 +76,14 @@ class Backlog:
                 self._move_to(stream)
         self._copy_drifts_to_device()  # if Ctrl-C kept the step from it
         missed = MissedSteps(self._stamps, self._device_drifts, self._history.steps)
-        backend_for(self.tensors.weight, indices).catch_up(self.tensors, indices, missed, mark)
+        backend_for(self.tensors.weight, indices).catch_up(self._matrices(), indices, missed, mark)
+
+    def _matrices(self) -> WeightAndMoments:
+        """A bias is one column. Views that were kept would count as onlookers."""
+        if self.tensors.weight.dim() == 2:
+            return self.tensors
+        weight, *moments = self.tensors
+        return WeightAndMoments(weight[:, None], *(m if m is None else m[:, None] for m in moments))
 
     def _move_to(self, stream: torch.cuda.Stream) -> None:
         _streams.record_use(self._stamps, self._device_drifts, *self.tensors)

@@ -1,5 +1,6 @@
 """When a step's drift can be put off, and when that is worth while."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -29,9 +30,9 @@ def _costs(weight: Tensor) -> _Costs:
 
 
 def has_a_deferrable_form(weight: Tensor) -> bool:
-    is_matrix = type(weight) in ORDINARY_TYPES and weight.dim() == 2 and weight.is_contiguous()
+    has_rows = type(weight) in ORDINARY_TYPES and weight.dim() in (1, 2) and weight.is_contiguous()
     is_in_memory = not (weight.is_meta or weight.is_neg())
-    return is_matrix and is_in_memory and weight.dtype in (torch.float32, torch.float64)
+    return has_rows and is_in_memory and weight.dtype in (torch.float32, torch.float64)
 
 
 def can_defer(tensors: WeightAndMoments, rule: Rule) -> bool:
@@ -41,7 +42,7 @@ def can_defer(tensors: WeightAndMoments, rule: Rule) -> bool:
 
 
 def is_cheaper_to_defer(weight: Tensor, touched: int, is_deferring: bool) -> bool:
-    row_bytes = weight.shape[1] * weight.element_size()
+    row_bytes = math.prod(weight.shape[1:]) * weight.element_size()
     of_a_step, of_a_row, of_a_byte = _costs(weight)
     cost = of_a_step + touched * (of_a_row + of_a_byte * row_bytes)
     # To stop deferring takes a pass of its own.

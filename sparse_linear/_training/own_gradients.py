@@ -33,6 +33,8 @@ def touched_rows(x: SparseBatch, upstream: Tensor, alpha: float) -> Rows:
 
 
 def as_gradient(rows: Rows, shape: tuple[int, ...]) -> Tensor:
+    if rows.values.dim() != len(shape):
+        rows = rows._replace(values=rows.values.view(len(rows.values), *shape[1:]))
     gradient = rows.to_coo(shape)
     if _streams.is_on_gpu(gradient) and type(gradient) is Tensor:
         padded_ids = rows.row_ids if isinstance(rows, PaddedRows) else None

@@ -1,15 +1,18 @@
 """Data-parallel training that exchanges only the rows which the batches touched."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.hooks import unserializable_hook
 
 from sparse_linear import _streams
 from sparse_linear._batch.coordinates import offsets_of_lengths
 from sparse_linear._compat import DataParallelWithSparse
+from sparse_linear._ops.half_gradient import summable
 from sparse_linear._training.own_gradients import as_gradient
 from sparse_linear._training.row_gradient import rows_of, sum_by_row_id
 from sparse_linear._training.state import state_of
@@ -18,7 +21,7 @@ from sparse_linear._training.state import state_of
 class DistributedDataParallel(DataParallelWithSparse):
     """PyTorch's DistributedDataParallel, with its arguments, for layers with `sparse_grad=True`.
 
-    Every such layer must be given a sparse input, which may be empty, on every rank in every step.
+    Every such layer must be used on every rank in every step. Its input may have no rows.
     """
 
     def __init__(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -67,6 +70,17 @@ class DistributedDataParallel(DataParallelWithSparse):
             return done
 
         super().register_comm_hook(None, lambda _, bucket: reduce(bucket))
+        for weight in self.sparse_parameters():
+            if weight.requires_grad:
+                weakref.finalize(self, weight.register_hook(_as_sparse).remove)
+
+
+@unserializable_hook  # type: ignore[untyped-decorator]
+def _as_sparse(gradient: Tensor | None) -> Tensor | None:
+    """The reducer expects a sparse gradient, even from a call that used every row."""
+    if gradient is None or gradient.is_sparse:
+        return None
+    return summable(as_gradient(rows_of(gradient), gradient.shape))
 
 
 def _mean_over_ranks(gradient: Tensor, parameter: Tensor, group: Any) -> Tensor:

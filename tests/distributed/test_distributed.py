@@ -12,6 +12,7 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 CASES = [
     "every_optimizer",
     "copies_and_hooks",
+    "an_output_layer",
     "deferred_while_one_rank_evaluates_and_saves",
     "deferred_while_one_rank_has_a_view_and_then_a_habit",
     "collectives_on_a_deferred_weight",

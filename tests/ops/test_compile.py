@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import batch_of, densified, operands
+from support import COMPILER_WARNINGS, batch_of, densified, operands
 from torch import func, nn
 from torch.autograd import forward_ad
 from torch.testing import assert_close
@@ -12,12 +12,7 @@ from torch.testing import assert_close
 import sparse_linear as sl
 from sparse_linear._ops import compiled as operators
 
-# PyTorch's compiler and forward AD warn about what they themselves do.
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::DeprecationWarning:torch",
-    "ignore:`torch.jit.* is deprecated:FutureWarning",
-    "ignore:The .grad attribute of a Tensor that is not a leaf:UserWarning:torch",
-)
+pytestmark = COMPILER_WARNINGS
 
 
 @pytest.fixture(autouse=True)
@@ -69,10 +64,11 @@ def test_addmm_with_leading_dimensions_and_a_weight_used_twice(real_device, bias
 def test_opcheck(real_device, name):
     x, weight, bias, upstream = operands(batch_of([3, 0, 4], 6), 5, real_device)
     leaves = [tensor.clone().requires_grad_() for tensor in (x.values, weight, bias)]
+    of_columns = weight[:, 0].clone().requires_grad_()
     arguments = {
         "forward": (x.offsets, x.indices, *leaves, 2.0, 3.0),
         "weight_gradient": (x.offsets, x.indices, x.values, 6, upstream, 2.0),
-        "values_gradient": (x.offsets, x.indices, upstream, weight, 2.0),
+        "values_gradient": (x.offsets, x.indices, upstream, leaves[1], 2.0, of_columns),
         "bias_gradient": (upstream, 3.0),
     }[name]
     assert set(torch.library.opcheck(getattr(operators, name), arguments).values()) == {"SUCCESS"}

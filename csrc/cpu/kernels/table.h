@@ -34,6 +34,7 @@ struct ValuesGradientPlan {
   Rows x;
   Matrix upstream;
   Matrix weight;
+  Array bias;
   Array out;
   double alpha;
 };

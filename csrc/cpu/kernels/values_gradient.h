@@ -15,6 +15,7 @@ bool values_gradient_typed(const ValuesGradientPlan& plan, Range entries) {
   const Rows x = plan.x;
   const Matrix weight = plan.weight;
   const auto* indices = x.indices.as<Index>();
+  const T* bias = plan.bias.as<T>();
   const auto alpha = static_cast<Sum<T>>(plan.alpha);
   const int64_t prefetch_bytes = std::min(weight.row_bytes(), 8 * kCacheLine);
 
@@ -27,8 +28,12 @@ bool values_gradient_typed(const ValuesGradientPlan& plan, Range entries) {
     if (k + kPrefetchDistance < entries.end) {
       prefetch_row(weight.row<T>(0), indices[k + kPrefetchDistance], weight.width, prefetch_bytes);
     }
-    const Sum<T> product = dot(plan.upstream.row<T>(row), weight.row<T>(column), weight.width);
-    plan.out.as<T>()[k] = narrow<T>(alpha * product);
+    Sum<T> sum = 0;
+    if (weight.width > 0) {
+      sum = alpha * dot(plan.upstream.row<T>(row), weight.row<T>(column), weight.width);
+    }
+    if (bias != nullptr) sum += widen(bias[column]);
+    plan.out.as<T>()[k] = narrow<T>(sum);
   }
   return true;
 }

@@ -1,0 +1,103 @@
+"""Draws the classes that stand in for all of them, in time that does not depend on their number."""
+
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sparse_linear._batch.dense import as_tensor
+from sparse_linear._compat import outside_transforms, version_of
+
+
+class Draw(NamedTuple):
+    classes: Tensor  # distinct and ascending
+    weights: Tensor  # how often each was drawn, over how often it was expected to be
+
+
+class _Table(NamedTuple):
+    source: "weakref.ref[Any] | None"
+    version: int | None
+    frequencies: Tensor  # a copy, in float64
+    chances: Tensor
+    bounds: Tensor  # class `c` is drawn by the numbers from `bounds[c - 1]` up to `bounds[c]`
+
+
+# By the id of the caller's array, since making one takes a pass over all the classes.
+_tables: dict[int, _Table] = {}
+
+
+def draw(count: int, classes: int, frequencies: Any) -> Draw:
+    """On the CPU. One class comes from each of `count` equally likely stretches of the classes.
+
+    Each class is expected as often as under independent draws, but its count varies far less.
+    """
+    table = None if frequencies is None else table_of(frequencies, classes)
+    options: dict[str, Any] = {"dtype": torch.float64, "device": "cpu"}
+    points = (torch.arange(count, **options) + torch.rand(count, **options)) / count
+    if table is None:
+        drawn, times = _counted((points * classes).long(), classes)
+        return Draw(drawn, times * (classes / count))
+    drawn, times = _counted(torch.searchsorted(table.bounds, points, right=True), classes)
+    if not _is_current(table, frequencies, drawn):
+        del _tables[id(frequencies)]
+        return draw(count, classes, frequencies)
+    return Draw(drawn, times / (count * table.chances[drawn]))
+
+
+def _counted(ascending: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """Rounding may take the last point to the very end."""
+    drawn, times = ascending.clamp_(max=classes - 1).unique_consecutive(return_counts=True)
+    return drawn, times.double()
+
+
+def table_of(frequencies: Any, classes: int) -> _Table:
+    key = id(frequencies)
+    version = version_of(frequencies) if isinstance(frequencies, Tensor) else None
+    known = _tables.get(key)
+    if known is not None and known.version == version and len(known.bounds) == classes:
+        return known
+    with outside_transforms():
+        copy = _checked(frequencies, classes)
+        chances = copy / copy.max()  # so that the sum cannot overflow
+        chances /= chances.sum()
+        table = _Table(None, version, copy, chances, chances.cumsum(0))
+    if isinstance(frequencies, Tensor | np.ndarray):
+        source = weakref.ref(frequencies, lambda _: _tables.pop(key, None))
+        table = _tables[key] = table._replace(source=source)
+    return table
+
+
+def _is_current(table: _Table, frequencies: Any, drawn: Tensor) -> bool:
+    """NumPy can change an array with no trace, so those that were drawn are compared."""
+    if table.source is None:
+        return True
+    if isinstance(frequencies, Tensor):
+        now = frequencies.detach()[drawn.to(frequencies.device)].cpu()
+    else:
+        now = torch.from_numpy(np.asarray(frequencies)[drawn.numpy()].astype(np.float64))
+    return torch.equal(now.double(), table.frequencies[drawn])
+
+
+def _checked(frequencies: Any, classes: int) -> Tensor:
+    given = as_tensor(frequencies, "frequencies", "Pass one positive number for each class.")
+    if given.is_complex() or given.layout != torch.strided:
+        raise TypeError(
+            f"frequencies must be real numbers in a dense array, but are {given.dtype}, "
+            f"{given.layout}"
+        )
+    if given.shape != (classes,):
+        raise ValueError(
+            f"frequencies must have shape ({classes},), with one for each class, but have shape "
+            f"{tuple(given.shape)}"
+        )
+    copy = given.detach().to("cpu", torch.float64, copy=True)
+    if not (is_valid := (copy > 0) & copy.isfinite()).all():
+        first = int((~is_valid).nonzero()[0])
+        raise ValueError(
+            f"frequencies must be positive and finite, but that of class {first} is "
+            f"{copy[first].item()}. A class that is never drawn is never trained as a negative, so "
+            "add 1 to counts that may be zero."
+        )
+    return copy

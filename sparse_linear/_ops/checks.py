@@ -1,0 +1,36 @@
+"""The checks that `addmm` and `sampled_addmm` share."""
+
+import torch
+from torch import Tensor
+
+from sparse_linear._backends.arguments import WEIGHT_TYPES
+
+
+def check_dense(name: str, tensor: object, advice: str) -> None:
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
+        got = tensor.layout if isinstance(tensor, Tensor) else type(tensor).__name__
+        raise TypeError(f"{name} must be a dense tensor, but is {got}. {advice}")
+
+
+def check_weight(weight: Tensor, dimensions: str, order: str) -> None:
+    check_dense("weight", weight, order)
+    if weight.dtype not in WEIGHT_TYPES:
+        raise TypeError(
+            f"weight must be float32, float64, float16 or bfloat16, but is {weight.dtype}"
+        )
+    if weight.dim() != 2:
+        raise ValueError(f"weight must be {dimensions}, but has shape {tuple(weight.shape)}")
+
+
+def autocast_type(weight: Tensor) -> torch.dtype | None:
+    device = weight.device.type
+    if weight.dtype == torch.float64 or not torch.amp.is_autocast_available(device):
+        return None
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def device_error(name: str, tensor: Tensor, weight: Tensor) -> ValueError:
+    return ValueError(
+        f"the {name} is on {tensor.device} but the weight is on {weight.device}. "
+        f"Move it with .to('{weight.device}')."
+    )
