@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import json
 import re
 
 import numpy as np
@@ -70,3 +71,24 @@ def test_bad_files_name_the_cause(script, tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(script("data_files").DataError, match=message):
         script("text_data").from_files(tmp_path / name, None, None)
+
+
+def test_the_recommender_beats_popularity(tmp_path):
+    random = np.random.default_rng(0)
+    tastes = np.arange(400)[:, None] % 10 == np.arange(300) % 10
+    sp.save_npz(tmp_path / "x.npz", sp.csr_array(tastes & (random.random(tastes.shape) < 0.6)))
+    printed = run_python("examples/recommender.py", "--data", tmp_path / "x.npz").stdout
+    ours, popular = map(float, re.findall(r": (\d\.\d+)", printed))
+    assert ours > 0.8 > 0.3 > popular
+
+
+def test_the_benchmark_of_the_output_layer(tmp_path):
+    sp.save_npz(tmp_path / "x.npz", sp.random_array((300, 500), density=0.05, rng=0).tocsr())
+    np.save(tmp_path / "y.npy", np.arange(300) % 2)
+    options = ("--data", tmp_path, "--rounds=1", "--exact-rows=8", "--json", tmp_path / "out.json")
+    run_python("bench/sampled.py", *options, "--device=cpu")
+    results = json.loads((tmp_path / "out.json").read_text())
+    losses = [result["loss"] for result in results["training"].values()]
+    assert len(losses) == 3
+    assert max(losses) - min(losses) < 0.02
+    assert results["exact"].keys() >= {"SampledLinear", "nn.Linear"}
