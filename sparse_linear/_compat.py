@@ -237,6 +237,12 @@ def has_hooks(module: Any) -> bool:
     return any([*tables, module.weight._backward_hooks, module.weight._post_accumulate_grad_hooks])
 
 
+def run_forward_pre_hooks(module: torch.nn.Module, *args: Any) -> None:
+    """For their effects on the module. What they return is dropped."""
+    for key, hook in module._forward_pre_hooks.items():
+        hook(module, args, *([{}] if key in module._forward_pre_hooks_with_kwargs else []))
+
+
 def saved_divisor(division: Any) -> Tensor:
     """That of a node in autograd's graph."""
     return torch.as_tensor(division._saved_other)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, overload
+from typing import Any, Literal, cast, overload
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 from sparse_linear._batch import SparseBatch
 from sparse_linear._batch.conversion import Input
 from sparse_linear._batch.validation import check_extent
-from sparse_linear._compat import is_exporting
+from sparse_linear._compat import is_exporting, run_forward_pre_hooks
 from sparse_linear._head import losses
 from sparse_linear._head.topk import topk
 from sparse_linear._module import RowSparseModule
@@ -130,9 +130,14 @@ class SampledLinear(RowSparseModule, Initializable):
                 It is an error if that leaves a row fewer than `k` classes.
         """
         if exclude is None and is_compiling() and is_exporting():
-            return self.forward(h).topk(k)
+            return cast(Tensor, self(h)).topk(k)
         self._check_wrapper()
-        return topk((self.bias, h, self.weight), k, exclude, self.sparse_grad)
+        return topk(self._operands(h), k, exclude, self.sparse_grad)
+
+    def _operands(self, h: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
+        if "weight" in vars(self) or "bias" in vars(self):  # a hook computes it, as in pruning
+            run_forward_pre_hooks(self, h)
+        return self.bias, h, self.weight
 
     def _loss(
         self,
@@ -145,6 +150,5 @@ class SampledLinear(RowSparseModule, Initializable):
     ) -> Tensor:
         if negatives is not None:
             self._check_wrapper()
-        layer = (self.bias, h, self.weight)
         options = (negatives, frequencies, reduction, self.sparse_grad)
-        return losses.compute(loss, layer, targets, *options)
+        return losses.compute(loss, self._operands(h), targets, *options)

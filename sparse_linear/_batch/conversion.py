@@ -34,6 +34,7 @@ from sparse_linear._native import cpu_module
 _CSR_TYPES = (sp.csr_array, sp.csr_matrix)
 _WAYS_IN = {
     "anndata": "Pass an AnnData's .X, through sl.data.SparseDataset if it is not in memory.",
+    "builtins": "For lists of ids, use sl.multi_hot. For dense data, pass torch.as_tensor(x).",
     "dask": "Take batches from sl.data.SparseDataset(x), or pass x[rows].compute().",
     "pandas": "For a frame of numbers, dense or sparse, pass sl.cat([x]).",
 }

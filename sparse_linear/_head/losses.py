@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sparse_linear import _streams
 from sparse_linear._batch import SparseBatch
 from sparse_linear._batch.coordinates import add_up
-from sparse_linear._batch.validation import check_extent, refuse_tracing
+from sparse_linear._batch.validation import check_extent
 from sparse_linear._compat import not_compiled
+from sparse_linear._head.eager import refuse_graphs
 from sparse_linear._head.exact import Terms, Total, exact_terms, left_out
 from sparse_linear._head.negatives import Draw, draw, table_of
 from sparse_linear._head.targets import Targets, checked_targets
@@ -40,8 +40,10 @@ def _cross_entropy(terms: Terms, values: Tensor, rows: Tensor) -> Tensor:
     largest = others.detach().scatter_reduce(0, rows, logits.detach(), "amax")
     shifted = logits - largest[rows]
     log_sums = (add_up(shifted.exp(), rows, len(others)) + (others - largest).exp()).log()
-    terms_of_targets = values * (log_sums.index_select(0, rows) - shifted)
-    return add_up(terms_of_targets, rows, len(others))
+    # Picking a sum for each target would add up its gradient with atomics, on some device.
+    return add_up(values, rows, len(others)) * log_sums - add_up(
+        values * shifted, rows, len(others)
+    )
 
 
 def _binary_cross_entropy(terms: Terms, values: Tensor, rows: Tensor) -> Tensor:
@@ -84,11 +86,11 @@ def compute(
     sparse_grad: bool,
 ) -> Tensor:
     """`layer` is the bias, `h` and the weight."""
+    refuse_graphs("a loss of SampledLinear", "Compute the loss from head(h) or head(h, at).")
     operands = checked_operands(*layer)
     *leading, classes = operands.shape
     negatives = _checked_options(loss, negatives, reduction, classes)
-    if frequencies is not None:
-        table_of(frequencies, classes)  # a bad one is refused even where it is not needed
+    table = None if frequencies is None else table_of(frequencies, classes)
     targets = checked_targets(given_targets, operands)
     h = operands.h.reshape(math.prod(leading), operands.h.shape[-1])
     operands = operands._replace(h=h if targets.kept is None else h.index_select(0, targets.kept))
@@ -105,7 +107,7 @@ def compute(
     if negatives is None:
         terms = exact_terms(operands, matrix, loss.total)
     else:
-        drawn = draw(negatives, classes, frequencies)
+        drawn = draw(negatives, classes, table)
         terms = _sampled_terms(loss, operands, matrix, rows, drawn, sparse_grad)
     losses = loss.of_rows(terms, matrix.values, rows)
     if reduction == "none":
@@ -126,6 +128,8 @@ def _sampled_terms(
     classes = drawn.classes.to(targets.device)
     of_targets, weight, bias = chosen(operands, targets, classes, sparse_grad)
     assert weight is not None
+    if bias is not None:  # every drawn class may have been ruled out with -inf
+        bias = bias.clamp(min=torch.finfo(operands.dtype).min)
     logits = widened(functional.linear(operands.h, weight, bias))
     columns = targets.indices.long()
     slots = torch.searchsorted(classes, columns).clamp_(max=len(classes) - 1)
@@ -142,12 +146,6 @@ def _with_ignored_rows(losses: Tensor, targets: Targets, count: int) -> Tensor:
 
 
 def _checked_options(loss: Loss, negatives: Any, reduction: str, classes: int) -> int | None:
-    refuse_tracing("a loss of SampledLinear")
-    if _streams.is_capturing():
-        raise RuntimeError(
-            "a loss of SampledLinear cannot be captured, since it checks its targets and draws its "
-            "classes on the host. Capture head(h, at), and compute a loss from its values."
-        )
     if reduction not in _REDUCTIONS:
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', but is {reduction!r}")
     if classes == 0:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparse_linear._batch.dense import as_tensor
+from sparse_linear._batch.dense import as_tensor, is_column
 from sparse_linear._compat import outside_transforms, version_of
 
 
@@ -28,21 +28,21 @@ class _Table(NamedTuple):
 _tables: dict[int, _Table] = {}
 
 
-def draw(count: int, classes: int, frequencies: Any) -> Draw:
+def draw(count: int, classes: int, table: _Table | None) -> Draw:
     """On the CPU. One class comes from each of `count` equally likely stretches of the classes.
 
     Each class is expected as often as under independent draws, but its count varies far less.
     """
-    table = None if frequencies is None else table_of(frequencies, classes)
     options: dict[str, Any] = {"dtype": torch.float64, "device": "cpu"}
     points = (torch.arange(count, **options) + torch.rand(count, **options)) / count
     if table is None:
         drawn, times = _counted((points * classes).long(), classes)
         return Draw(drawn, times * (classes / count))
     drawn, times = _counted(torch.searchsorted(table.bounds, points, right=True), classes)
-    if not _is_current(table, frequencies, drawn):
-        del _tables[id(frequencies)]
-        return draw(count, classes, frequencies)
+    source = None if table.source is None else table.source()
+    if source is not None and not torch.equal(_of_drawn(source, drawn), table.frequencies[drawn]):
+        del _tables[id(source)]  # NumPy can change an array with no trace
+        return draw(count, classes, table_of(source, classes))
     return Draw(drawn, times / (count * table.chances[drawn]))
 
 
@@ -63,21 +63,15 @@ def table_of(frequencies: Any, classes: int) -> _Table:
         chances = copy / copy.max()  # so that the sum cannot overflow
         chances /= chances.sum()
         table = _Table(None, version, copy, chances, chances.cumsum(0))
-    if isinstance(frequencies, Tensor | np.ndarray):
+    if isinstance(frequencies, Tensor | np.ndarray) or is_column(frequencies):
         source = weakref.ref(frequencies, lambda _: _tables.pop(key, None))
         table = _tables[key] = table._replace(source=source)
     return table
 
 
-def _is_current(table: _Table, frequencies: Any, drawn: Tensor) -> bool:
-    """NumPy can change an array with no trace, so those that were drawn are compared."""
-    if table.source is None:
-        return True
-    if isinstance(frequencies, Tensor):
-        now = frequencies.detach()[drawn.to(frequencies.device)].cpu()
-    else:
-        now = torch.from_numpy(np.asarray(frequencies)[drawn.numpy()].astype(np.float64))
-    return torch.equal(now.double(), table.frequencies[drawn])
+def _of_drawn(frequencies: Any, drawn: Tensor) -> Tensor:
+    given = as_tensor(frequencies, "frequencies").detach()
+    return given[drawn.to(given.device)].to("cpu", torch.float64)
 
 
 def _checked(frequencies: Any, classes: int) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._batch.dense import as_tensor
+from sparse_linear._batch.frames import is_sparse_frame, matrix_of
 from sparse_linear._batch.parts import signed
 from sparse_linear._ops.checks import device_error
 from sparse_linear._ops.sampled import Operands, as_rows, checked_positions
@@ -24,10 +25,12 @@ class Targets(NamedTuple):
 
 def checked_targets(targets: Any, operands: Operands) -> Targets:
     dtype = torch.promote_types(operands.h.dtype, torch.float32)
+    if is_sparse_frame(targets):
+        targets = matrix_of(targets, "targets")
     if not isinstance(targets, SparseBatch | Tensor) and not sp.issparse(targets):
         if isinstance(targets, list | tuple) and len({*map(np.shape, targets)}) > 1:
             raise ValueError(f"the rows of targets differ in length. {_FOR_LISTS}")
-        targets = as_tensor(targets, "targets").to(operands.h.device)
+        targets = as_tensor(targets, "targets", _FOR_LISTS).to(operands.h.device)
     if isinstance(targets, Tensor) and targets.layout == torch.strided:
         if targets.shape != operands.shape:
             return _from_ids(targets, operands, dtype)
@@ -48,7 +51,10 @@ def _from_ids(ids: Tensor, operands: Operands, dtype: torch.dtype) -> Targets:
             f"{tuple(operands.shape)}, but have shape {tuple(ids.shape)}. {_FOR_LISTS}"
         )
     if ids.numel() and (ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool):
-        raise TypeError(f"class ids must be integers, but are {ids.dtype}. Pass targets.long().")
+        raise TypeError(
+            f"class ids must be integers, but are {ids.dtype}. Cast them, with {IGNORED} for any "
+            "that is missing."
+        )
     if ids.device != operands.h.device:
         raise device_error("`targets` argument", ids, operands.h)
     ids = signed(ids.flatten())

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._batch.conversion import Input
-from sparse_linear._batch.validation import refuse_tracing
 from sparse_linear._compat import not_compiled
+from sparse_linear._head.eager import refuse_graphs
 from sparse_linear._head.tiles import Tile, Tiling, logits_of
 from sparse_linear._ops.autograd import needs_graph
 from sparse_linear._ops.sampled import (
@@ -29,7 +29,7 @@ def topk(
     layer: tuple[Tensor | None, Tensor, Tensor], k: int, exclude: Input | None, sparse_grad: bool
 ) -> torch.return_types.topk:
     """`layer` is the bias, `h` and the weight."""
-    refuse_tracing("SampledLinear.topk")
+    refuse_graphs("this topk", "Use head(h).topk(k), after masking any classes to exclude.")
     operands = checked_operands(*layer)
     *leading, classes = operands.shape
     k = _checked_count(k, classes)

@@ -87,3 +87,13 @@ def test_a_sparse_column_of_gaps_is_refused(read):
     with pytest.raises(ValueError, match=r"column 'a' .* fill value of nan.*fillna\(0\)"):
         read(frame)
     assert_equal(densified(read(frame.fillna(0))), [[0, 0], [1, 5], [0, 0]])
+
+
+def test_targets_and_frequencies_of_an_output_layer():
+    head, h = sl.SampledLinear(2, 3), torch.randn(2, 2)
+    frame, counts = pd.DataFrame([[0, 1, 0], [1, 0, 1]]), pd.Series([5, 5, 5])
+    want = head.cross_entropy(h, frame.to_numpy())
+    sparse = frame.astype(pd.SparseDtype(int, 0))
+    for _ in range(2):
+        got = head.cross_entropy(h, sparse, negatives=3, frequencies=counts)
+        torch.testing.assert_close(got, want)

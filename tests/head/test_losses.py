@@ -277,3 +277,25 @@ def test_a_binary_loss_for_each_class_cannot_be_sampled():
     head, h, targets = problem()
     with pytest.raises(ValueError, match="sampling does not compute"):
         head.binary_cross_entropy(h, targets, negatives=3, reduction="none")
+
+
+def test_a_draw_of_nothing_but_ruled_out_classes_has_finite_gradients():
+    head, h, _ = problem(classes=1000)
+    head.bias.data[1:] = -torch.inf
+    loss = head.cross_entropy(h, [0] * 5, negatives=1)
+    assert_close(with_gradients(loss, h), [loss.new_zeros(()), torch.zeros_like(h)])
+
+
+def test_no_gradient_adds_to_one_place_twice_as_a_gpu_would_do_it_in_any_order():
+    class NoRepeats(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            if function is torch.ops.aten.index_add.default:
+                assert len(args[2].unique()) == len(args[2])
+            return function(*args, **(kwargs or {}))
+
+    (head, h, targets), seen = problem(), []
+    loss = sum(getattr(head, n)(h, targets, negatives=k) for n in PEERS for k in (None, 3))
+    with NoRepeats():
+        loss.backward()
+    assert torch.ops.aten.mm.default in seen

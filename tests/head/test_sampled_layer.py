@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import COMPILER_WARNINGS, batch_of
 from torch import nn
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import sparse_linear as sl
@@ -167,3 +168,38 @@ def test_symbolic_tracing():
 
     model, h, at = Model(sl.SampledLinear(3, 9)), torch.randn(2, 3), batch_of([1, 2], 9)
     assert_close(torch.fx.symbolic_trace(model)(h, at).values, model(h, at).values)
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [nn.utils.spectral_norm, nn.utils.weight_norm, lambda m: prune.l1_unstructured(m, "bias", 2)],
+)
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated:FutureWarning")
+def test_parameters_that_a_hook_computes_are_never_stale(hook):
+    head, h = hook(sl.SampledLinear(3, 9, sparse_grad=True)).eval(), torch.randn(2, 3)
+    ids, leaves = torch.tensor([1, 8]), list(head.parameters())
+    for call, dense in [
+        (lambda: head.cross_entropy(h, ids), lambda z: nn.functional.cross_entropy(z, ids)),
+        (
+            lambda: head.cross_entropy(h, ids, negatives=9),
+            lambda z: nn.functional.cross_entropy(z, ids),
+        ),
+        (lambda: head.topk(h, 2).values.sum(), lambda z: z.topk(2).values.sum()),
+    ]:
+        for leaf in leaves:
+            leaf.data.add_(torch.rand_like(leaf))
+        pair = (call(), dense(head(h)))
+        assert_close(*([y, *(g.to_dense() for g in torch.autograd.grad(y, leaves))] for y in pair))
+
+
+def test_what_can_be_exported():
+    class Model(nn.Sequential):
+        def forward(self, h, at, excludes):
+            head = self[0]
+            return head(h), head(h, at).values, head.topk(h, 2, exclude=at if excludes else None)[1]
+
+    model, h, at = Model(sl.SampledLinear(3, 9)), torch.randn(3, 3), batch_of([1, 0, 2], 9)
+    program = sl.export.to_program(model, h[:2], at[:2], False).module()
+    assert_close(program(h, at.offsets.long(), at.indices.long(), at.values), model(h, at, False))
+    with pytest.raises(RuntimeError, match="after masking any classes to exclude"):
+        sl.export.to_program(model, h, at, True)
