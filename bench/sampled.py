@@ -193,10 +193,7 @@ def main() -> None:
     add("--exact-rows", type=workloads.positive, default=1024)
     options = report.parse(parser)
     try:
-        if options.data is None:
-            corpus = text_data.standard_library()
-        else:
-            corpus = text_data.from_files(options.data, None, None)
+        corpus = text_data.load(options.data)
     except DataError as error:
         sys.exit(f"error: {error}")
     training = Training(corpus, options)

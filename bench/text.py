@@ -77,10 +77,7 @@ def main() -> None:
     add("--rounds", type=workloads.positive, default=3)
     options = report.parse(parser)
     try:
-        if options.data is None:
-            corpus = text_data.standard_library()
-        else:
-            corpus = text_data.from_files(options.data, None, None)
+        corpus = text_data.load(options.data)
     except DataError as error:
         sys.exit(f"error: {error}")
     training, features = Training(corpus, options.device), corpus.counts.shape[1]

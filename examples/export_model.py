@@ -30,26 +30,36 @@ def flat_inputs(x: sp.csr_array) -> Inputs:
     }
 
 
-def saved_program(model: nn.Module, example: Any, folder: Path) -> Runner:
-    torch.export.save(sl.export.to_program(model, example), folder / "model.pt2")
-    module = torch.export.load(folder / "model.pt2").module()
-    return lambda inputs: module(*map(torch.from_numpy, inputs.values())).detach()
+def saved_program(model: nn.Module, examples: list[Any], folder: Path) -> Runner:
+    torch.export.save(sl.export.to_program(model, *examples), folder / "model.pt2")
+    module = torch.export.load(folder / "model.pt2").module().requires_grad_(False)
+    return lambda inputs: module(*map(torch.from_numpy, inputs.values()))
 
 
-def onnx_runtime(model: nn.Module, example: Any, folder: Path) -> Runner:
+def inductor_package(model: nn.Module, examples: list[Any], folder: Path) -> Runner:
+    from torch._inductor import aoti_compile_and_package, aoti_load_package
+
+    program, path = sl.export.to_program(model, *examples), str(folder / "package.pt2")
+    module = aoti_load_package(aoti_compile_and_package(program, package_path=path))
+    return lambda inputs: module(*map(torch.from_numpy, inputs.values()))
+
+
+def onnx_runtime(model: nn.Module, examples: list[Any], folder: Path) -> Runner:
     import onnxruntime
 
-    sl.export.to_onnx(model, example, path=folder / "model.onnx")
-    session = onnxruntime.InferenceSession(
-        folder / "model.onnx", providers=["CPUExecutionProvider"]
-    )
+    sl.export.to_onnx(model, *examples, path=folder / "model.onnx")
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(folder / "model.onnx", options, ["CPUExecutionProvider"])
     return lambda inputs: session.run(None, inputs)[0]
 
 
-def iree_runtime(model: nn.Module, example: Any, folder: Path, dialect: str = "torch") -> Runner:
+def iree_runtime(
+    model: nn.Module, examples: list[Any], folder: Path, dialect: str = "torch"
+) -> Runner:
     from iree import compiler, runtime
 
-    mlir = sl.export.to_mlir(model, example, output_type=dialect)
+    mlir = sl.export.to_mlir(model, *examples, output_type=dialect)
     binary = compiler.compile_str(
         mlir.operation.get_asm(print_generic_op_form=True),  # the form that every version reads
         target_backends=["llvm-cpu"],
@@ -62,6 +72,7 @@ def iree_runtime(model: nn.Module, example: Any, folder: Path, dialect: str = "t
 
 TARGETS = {
     "torch.export": (saved_program, []),
+    "AOTInductor": (inductor_package, []),
     "ONNX Runtime": (onnx_runtime, ["onnxscript", "onnxruntime"]),
     "IREE": (iree_runtime, ["torch_mlir", "iree"]),
 }
@@ -77,7 +88,10 @@ def milliseconds(call: Callable[[Any], Any], argument: Any) -> float:
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    quick = [name for name in TARGETS if name != "AOTInductor"]  # which compiles for a minute
+    parser.add_argument("--targets", nargs="+", choices=TARGETS, default=quick)
+    targets = {name: TARGETS[name] for name in parser.parse_args().targets}
     torch.manual_seed(0)
     model = nn.Sequential(sl.SparseLinear(FEATURES, 64), nn.ReLU(), nn.Linear(64, 2))
     optimizer = sl.optim.AdamW(model.parameters(), lr=0.01)
@@ -91,11 +105,11 @@ def main() -> None:
     model.requires_grad_(False)
     print(f"eager: {milliseconds(model, x):.2f} ms for {x.shape[0]} rows and {x.nnz:,} entries")
     with tempfile.TemporaryDirectory() as folder:
-        for name, (build, needs) in TARGETS.items():
+        for name, (build, needs) in targets.items():
             if not all(map(importlib.util.find_spec, needs)):
                 print(f"{name}: not installed")
                 continue
-            run = build(model, x[:1], Path(folder))  # one row is example enough
+            run = build(model, [x[:1]], Path(folder))  # one row is example enough
             np.testing.assert_allclose(run(flat_inputs(x)), model(x), rtol=1e-4, atol=1e-4)
             print(f"{name}: same answers, {milliseconds(run, flat_inputs(x)):.2f} ms")
 

@@ -27,6 +27,10 @@ class Corpus:
     test: np.ndarray
 
 
+def load(data: Path | None) -> Corpus:
+    return standard_library() if data is None else from_files(data, None, None)
+
+
 def standard_library() -> Corpus:
     """Passages of Python's own source as words and word pairs, labelled by package."""
     passages, labels = [], []

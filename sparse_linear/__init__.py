@@ -14,11 +14,13 @@ from sparse_linear._batch.operations import cat, dropout, normalize
 from sparse_linear._layer import SparseLinear
 from sparse_linear._ops.addmm import addmm
 from sparse_linear._ops.sampled import sampled_addmm
+from sparse_linear._quantized import QuantizedSparseLinear
 from sparse_linear._replace import convert
 from sparse_linear._sampled import SampledLinear
 from sparse_linear._version import __version__
 
 __all__ = [
+    "QuantizedSparseLinear",
     "SampledLinear",
     "SparseBatch",
     "SparseLinear",

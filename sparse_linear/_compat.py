@@ -38,6 +38,8 @@ def direct_apply(function: type[Function]) -> Callable[..., Tensor]:
 
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
+assert_in_graph = torch._assert_async
+
 is_jit_tracing: Callable[[], bool] = torch.jit._trace.is_tracing  # Dynamo can trace this one
 
 subclasses_ignored = torch._C.DisableTorchFunctionSubclass

@@ -11,7 +11,11 @@ from typing_extensions import Self
 from sparse_linear._backends.arguments import WEIGHT_TYPES
 from sparse_linear._backends.devices import on_huge_pages
 from sparse_linear._batch.validation import TRACING_ADVICE
-from sparse_linear._compat import DataParallelWithSparse, running_data_parallel
+from sparse_linear._compat import (
+    DataParallelWithSparse,
+    run_forward_pre_hooks,
+    running_data_parallel,
+)
 from sparse_linear._training import guard, views
 
 
@@ -25,8 +29,8 @@ class RowSparseModule(nn.Module):
 
     def __init__(self, in_features: int, out_features: int, sparse_grad: bool) -> None:
         super().__init__()
-        self.in_features = _as_size("in_features", in_features)
-        self.out_features = _as_size("out_features", out_features)
+        self.in_features = as_size("in_features", in_features)
+        self.out_features = as_size("out_features", out_features)
         self.sparse_grad = sparse_grad
 
     def _make_parameters(
@@ -36,8 +40,7 @@ class RowSparseModule(nn.Module):
         device: torch.device | str | int | None,
         dtype: torch.dtype | None,
     ) -> None:
-        if dtype is not None and dtype not in WEIGHT_TYPES:
-            raise TypeError(f"dtype must be float32, float64, float16 or bfloat16, but is {dtype}")
+        check_dtype(dtype)
         weight = torch.empty(shape, device=device, dtype=dtype)
         if weight.is_cpu and type(weight) is Tensor:
             on_huge_pages(weight)
@@ -50,6 +53,12 @@ class RowSparseModule(nn.Module):
         """For `sl.distributed`, which asks any module that has this method."""
         found = [getattr(self, name) for name in self._ROW_SPARSE] if self.sparse_grad else []
         return [weight for weight in found if weight is not None]
+
+    def _current_parameters(self, *inputs: Any) -> tuple[Tensor, Tensor | None]:
+        """The weight and the bias, for a method other than `forward`."""
+        if "weight" in vars(self) or "bias" in vars(self):  # a hook computes it, as in pruning
+            run_forward_pre_hooks(self, *inputs)
+        return self.weight, self.bias
 
     def _check_wrapper(self) -> None:
         """Before a call that may give a sparse gradient."""
@@ -96,7 +105,12 @@ class RowSparseModule(nn.Module):
                 views.allow(saved)
 
 
-def _as_size(name: str, size: int) -> int:
+def check_dtype(dtype: torch.dtype | None) -> None:
+    if dtype is not None and dtype not in WEIGHT_TYPES:
+        raise TypeError(f"dtype must be float32, float64, float16 or bfloat16, but is {dtype}")
+
+
+def as_size(name: str, size: int) -> int:
     try:
         size = operator.index(size)
     except TypeError:

@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 from sparse_linear._batch import SparseBatch
 from sparse_linear._batch.conversion import Input
 from sparse_linear._batch.validation import check_extent
-from sparse_linear._compat import is_exporting, run_forward_pre_hooks
+from sparse_linear._compat import is_exporting
 from sparse_linear._head import losses
 from sparse_linear._head.topk import topk
 from sparse_linear._module import RowSparseModule
@@ -135,9 +135,8 @@ class SampledLinear(RowSparseModule, Initializable):
         return topk(self._operands(h), k, exclude, self.sparse_grad)
 
     def _operands(self, h: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
-        if "weight" in vars(self) or "bias" in vars(self):  # a hook computes it, as in pruning
-            run_forward_pre_hooks(self, h)
-        return self.bias, h, self.weight
+        weight, bias = self._current_parameters(h)
+        return bias, h, weight
 
     def _loss(
         self,

@@ -2,12 +2,13 @@
 
 Each function takes example inputs as the model's `forward` does, and exports in eval mode.
 A sparse input named `x` becomes three: int64 `x_offsets`, int64 `x_indices`, and `x_values` in the
-model's type. The first dimension and the number of entries may vary. Indices are not checked.
+model's type. The first dimension and the number of entries may vary. The artefact checks them.
 """
 
 import importlib
 import inspect
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, cast
@@ -19,6 +20,7 @@ from torch.export import Dim, ExportedProgram
 
 from sparse_linear._batch.batch import PARTS, SparseBatch, fixed_sizes, with_fixed_sizes
 from sparse_linear._batch.conversion import Input, as_batch
+from sparse_linear._batch.runtime import Runtime, exporting_for
 from sparse_linear._compat import sizes_not_specialized
 
 __all__ = ["to_mlir", "to_onnx", "to_program"]
@@ -31,7 +33,9 @@ def to_program(model: nn.Module, *example_inputs: Any) -> ExportedProgram:
     flat = _FlatModel(model, example_inputs)
     dynamic = [{0: Dim.AUTO} if tensor.dim() > 0 else None for tensor in flat.examples.values()]
     with _evaluating(model), sizes_not_specialized():
-        return torch.export.export(flat, tuple(flat.examples.values()), dynamic_shapes=dynamic)
+        program = torch.export.export(flat, tuple(flat.examples.values()), dynamic_shapes=dynamic)
+    _warn_of_fixed_sizes(program)
+    return program
 
 
 def to_onnx(
@@ -39,10 +43,16 @@ def to_onnx(
 ) -> Any:
     """Returns a `torch.onnx.ONNXProgram`, and saves it if given a path."""
     _require("onnxscript", extra="onnx")
-    program = to_program(model, *example_inputs)
+    from sparse_linear import _onnx
+
+    with exporting_for(Runtime.ONNX):
+        program = to_program(model, *example_inputs)
     with sizes_not_specialized():
-        converted = torch.onnx.export(program, dynamo=True, verbose=False)
-    if converted is not None and path is not None:
+        converted: Any = torch.onnx.export(
+            program, dynamo=True, verbose=False, custom_translation_table=_onnx.TRANSLATIONS
+        )
+    _onnx.name_the_checks(converted.model)
+    if path is not None:
         converted.save(path)
     return converted
 
@@ -50,7 +60,8 @@ def to_onnx(
 def to_mlir(model: nn.Module, *example_inputs: Any, output_type: str = "torch") -> Any:
     """Returns a torch-mlir module: `"torch"`, `"linalg-on-tensors"` or another of its dialects."""
     fx = _require("torch_mlir.fx", extra="mlir")
-    program = to_program(model, *example_inputs)
+    with exporting_for(Runtime.MLIR):
+        program = to_program(model, *example_inputs)
     with sizes_not_specialized():
         return fx.export_and_import(program, output_type=output_type)
 
@@ -63,7 +74,8 @@ class _FlatModel(nn.Module):
         self.model = model
         self.training = False
         self.examples: dict[str, Tensor] = {}
-        like = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
+        tensors = (*model.parameters(), *model.buffers())
+        like = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
         templates: list[Any] = []
         for name, value in zip(_names(model, inputs), inputs, strict=True):
             is_dense = isinstance(value, Tensor) and value.layout == torch.strided
@@ -90,6 +102,19 @@ class _FlatModel(nn.Module):
         signature = inspect.Signature([inspect.Parameter(name, kind) for name in self.examples])
         forward.__signature__ = signature  # type: ignore[attr-defined]
         self.forward = forward
+
+
+def _warn_of_fixed_sizes(program: ExportedProgram) -> None:
+    for node in program.graph.find_nodes(op="placeholder"):
+        example = node.meta.get("val")
+        if node.name not in program.graph_signature.user_inputs or example.is_floating_point():
+            continue
+        if example.dim() > 0 and str(example.shape[0]).isdigit():
+            warnings.warn(
+                f"the model fixes the first dimension of {node.name} at {example.shape[0]}. If it "
+                "should vary, write x.shape[0] for len(x), which export takes to be a constant.",
+                stacklevel=3,
+            )
 
 
 def _two_rows_or_more(x: Any) -> Any:

@@ -78,6 +78,12 @@ def forward(c):
     return [*c.batch, c.matrix(c.features), bias, c.matrix(c.rows), 1.0, 1.0, c.threads]
 
 
+def quantized_forward(c):
+    weight = (c.matrix(c.features).to(torch.int8), integers(c.features, 2))
+    bias, out = c.rng.choice([None, c.matrix(1).float()]), c.matrix(c.rows).float()
+    return [*c.structure, c.x.values.float(), *weight, bias, out, c.threads]
+
+
 def weight_gradient(c):
     alpha = c.rng.choice([1.0, 2.0])
     return [
@@ -148,7 +154,7 @@ CALLS = {
     for make in (
         *(validate, validate_all, forward, weight_gradient, sparse_weight_gradient),
         *(values_gradient, bias_gradient, dropout_factors, gather_rows, is_ascending),
-        *(update, check_update, catch_up),
+        *(update, check_update, catch_up, quantized_forward),
     )
 }
 

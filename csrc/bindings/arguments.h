@@ -112,6 +112,7 @@ class Arguments {
     if (is(dlpack::kFloat, 64)) return Type::kFloat64;
     if (is(dlpack::kFloat, 16)) return Type::kFloat16;
     if (is(dlpack::kBrainFloat, 16)) return Type::kBFloat16;
+    if (is(dlpack::kInt, 8)) return Type::kInt8;
     throw pybind11::type_error(std::string(name) + " has a type that no kernel takes");
   }
 

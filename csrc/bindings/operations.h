@@ -67,21 +67,40 @@ inline WeightGradient read_weight_gradient(const Arguments& read, handle offsets
   return {x, view, alpha};
 }
 
+inline Forward read_forward(const Arguments& read, handle offsets, handle indices, handle values,
+                            const Matrix& weight, handle bias, handle out, Type type) {
+  Forward op{};
+  op.weight = weight;
+  op.x = read.batch(offsets, indices, values, weight.rows, type);
+  op.out = read.matrix(out, "out", type, op.x.rows(), weight.width);
+  if (!bias.is_none()) {
+    const int64_t rows = read.matrix(bias, "bias").rows == 1 ? 1 : op.x.rows();
+    op.bias = read.matrix(bias, "bias", type, rows, weight.width);
+  }
+  return op;
+}
+
 template <class Call>
 void call_forward(handle offsets, handle indices, handle values, handle weight, handle bias,
                   handle out, double alpha, double beta, typename Call::Place place) {
   Call call(place);
-  Forward op{};
-  op.weight = call.read.real_matrix(weight, "weight");
-  const Type type = op.weight.type;
-  op.x = call.read.batch(offsets, indices, values, op.weight.rows, type);
-  op.out = call.read.matrix(out, "out", type, op.x.rows(), op.weight.width);
-  if (!bias.is_none()) {
-    const int64_t rows = call.read.matrix(bias, "bias").rows == 1 ? 1 : op.x.rows();
-    op.bias = call.read.matrix(bias, "bias", type, rows, op.weight.width);
-  }
+  const Matrix view = call.read.real_matrix(weight, "weight");
+  Forward op = read_forward(call.read, offsets, indices, values, view, bias, out, view.type);
   op.alpha = alpha;
   op.beta = beta;
+  call.run([&](const auto& context) { forward(op, context); });
+}
+
+template <class Call>
+void call_quantized_forward(handle offsets, handle indices, handle values, handle codes,
+                            handle scales, handle bias, handle out, typename Call::Place place) {
+  Call call(place);
+  const Matrix view = call.read.matrix(codes, "codes");
+  require(view.type == Type::kInt8, "codes", "be int8");
+  Forward op = read_forward(call.read, offsets, indices, values, view, bias, out, Type::kFloat32);
+  op.scales =
+      call.read.matrix(scales, "scales", Type::kFloat32, view.rows, 2).template row<RowScale>(0);
+  op.alpha = op.beta = 1;
   call.run([&](const auto& context) { forward(op, context); });
 }
 
@@ -165,6 +184,7 @@ void bind_operations(pybind11::module_& module) {
   dlpack::connect();
   module.attr("source_digest") = SL_SOURCE_DIGEST;
   module.def("forward", call_forward<Call>);
+  module.def("quantized_forward", call_quantized_forward<Call>);
   module.def("weight_gradient", call_weight_gradient<Call>);
   module.def("sparse_weight_gradient", call_sparse_weight_gradient<Call>);
   module.def("values_gradient", call_values_gradient<Call>);

@@ -17,11 +17,13 @@ struct BFloat16 {
   uint16_t bits;
 };
 
-enum class Type : uint8_t { kFloat16, kBFloat16, kFloat32, kFloat64, kInt32, kInt64 };
+enum class Type : uint8_t { kFloat16, kBFloat16, kFloat32, kFloat64, kInt8, kInt32, kInt64 };
 
 // It names every type, so that the compiler asks what a new one is.
 SL_INLINE constexpr int64_t size_of(Type type) {
   switch (type) {
+    case Type::kInt8:
+      return 1;
     case Type::kFloat16:
     case Type::kBFloat16:
       return 2;
@@ -77,6 +79,7 @@ auto with_index_type(Type type, const Body& body) {
   return body(int64_t{});
 }
 
+SL_INLINE float widen(int8_t x) { return x; }
 SL_INLINE float widen(float x) { return x; }
 SL_INLINE double widen(double x) { return x; }
 SL_INLINE float widen(BFloat16 x) { return bit_cast<float>(uint32_t{x.bits} << 16); }

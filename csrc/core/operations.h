@@ -10,6 +10,12 @@
 
 namespace sl {
 
+// In a row of an int8 weight, the code c stands for scale * c + offset.
+struct RowScale {
+  float scale;
+  float offset;
+};
+
 // out = alpha * x @ weight + beta * bias
 struct Forward {
   Batch x;
@@ -18,6 +24,7 @@ struct Forward {
   Matrix out;
   double alpha;
   double beta;
+  const RowScale* scales = nullptr;  // if the weight is int8, when the other tensors are float32
 };
 
 // The gradient of the weight is alpha * x.T @ upstream. Where it goes is a separate argument.

@@ -71,7 +71,7 @@ ForwardStrategy plan_forward(const Rows& x, const Matrix& weight, const Matrix& 
   ForwardStrategy plan;
   plan.threads = threads_for(cost(x) * ceil_div(out.row_bytes(), kCacheLine), context.threads);
   if (weight.bytes() > context.cache_bytes) {
-    plan.block_columns = block_columns(x, weight, context.cache_bytes);
+    if (is_real(weight.type)) plan.block_columns = block_columns(x, weight, context.cache_bytes);
     plan.prefetch_distance = prefetch_distance(weight.row_bytes());
   }
   plan.bypasses_cache = is_worth_streaming(x.count, out, context.cache_bytes);

@@ -20,8 +20,8 @@ struct Workspace {
   int32_t* starting_row;  // the long row that starts in each tile
 };
 
-// One thread's view of its slab.
-template <class T, int kPack>
+// One thread's view of its slab. `Weight` is T or int8_t.
+template <class T, int kPack, class Weight = T>
 class Lane {
  public:
   using Sums = Pack<Sum<T>, kPack>;
@@ -81,10 +81,13 @@ class Lane {
  private:
   using Elements = Pack<T, kPack>;
 
+  static constexpr bool kIsQuantized = std::is_same_v<Weight, int8_t>;
+
   __device__ bool has_outputs() const { return pack_ * kPack < op_.out.width; }
 
-  __device__ Elements& in_row(const Matrix& matrix, int64_t row) const {
-    return pack_at<kPack>(matrix.row<T>(row) + pack_ * kPack);
+  template <class Stored = T>
+  __device__ Pack<Stored, kPack>& in_row(const Matrix& matrix, int64_t row) const {
+    return pack_at<kPack>(matrix.row<Stored>(row) + pack_ * kPack);
   }
 
   // A branch around each load would make the next wait for it. So positions past the end load the
@@ -104,7 +107,8 @@ class Lane {
   __device__ void add_entries(Sums& sums, uint32_t first, uint32_t step, uint32_t end) const {
     uint32_t columns[kLoadsInFlight];
     Sum<T> values[kLoadsInFlight];
-    Elements weights[kLoadsInFlight] = {};
+    Pack<Weight, kPack> weights[kLoadsInFlight] = {};
+    RowScale scales[kLoadsInFlight] = {};
     SL_UNROLL
     for (int j = 0; j < kLoadsInFlight; ++j) {
       values[j] = widen(op_.x.values.as<T>()[least(first + j * step, end - 1)]);
@@ -118,14 +122,18 @@ class Lane {
     for (int j = 0; j < kLoadsInFlight; ++j) {
       const bool exists = first + j * step < end;
       const bool is_valid = columns[j] < static_cast<uint32_t>(op_.x.features);
-      if (exists && is_valid) weights[j] = in_row(op_.weight, columns[j]);
+      if (exists && is_valid) weights[j] = in_row<Weight>(op_.weight, columns[j]);
+      if (kIsQuantized && exists && is_valid) scales[j] = op_.scales[columns[j]];
       values[j] = !exists ? 0 : is_valid ? values[j] : NAN;
     }
     SL_UNROLL
     for (int j = 0; j < kLoadsInFlight; ++j) {
       SL_UNROLL
       for (int i = 0; i < kPack; ++i) {
-        sums.v[i] = multiply_add(values[j], widen(weights[j].v[i]), sums.v[i]);
+        Sum<T> weight = widen(weights[j].v[i]);
+        if constexpr (kIsQuantized)
+          weight = multiply_add(weight, scales[j].scale, scales[j].offset);
+        sums.v[i] = multiply_add(values[j], weight, sums.v[i]);
       }
     }
   }
@@ -177,12 +185,12 @@ __device__ void sum_part_of_long_row(const Product& op, const ForwardPlan& plan,
 
 // The slab changes slowest, so that its part of the weight can stay in the L2 cache. Within a slab
 // the tiles come first, as they take longest.
-template <class T, int kPack>
+template <class T, int kPack, class Weight>
 __global__ void __launch_bounds__(kBlock, kLeastResidentBlocks)
     sum_rows(const Product op, const ForwardPlan plan, const Workspace workspace) {
   const uint32_t slab = blockIdx.x / (plan.tile_blocks + plan.row_blocks);
   const uint32_t block = blockIdx.x % (plan.tile_blocks + plan.row_blocks);
-  const Lane<T, kPack> lane(op, plan, slab);
+  const Lane<T, kPack, Weight> lane(op, plan, slab);
   if (block >= plan.tile_blocks) {
     const uint32_t first_row = (block - plan.tile_blocks) * plan.team.in_block();
     sum_short_row(op, plan, lane, first_row + (threadIdx.x >> plan.team.shift()));
@@ -229,7 +237,11 @@ void launch_both(Pack<T, kPack> /*kind*/, const Product& op, const ForwardPlan& 
     const auto buffers = context.buffers(plan.partial_packs() * kSumBytes, int64_t{4} * plan.tiles);
     workspace = {buffers[0], static_cast<int32_t*>(buffers[1])};
   }
-  launch(sum_rows<T, kPack>, plan.blocks(), 0, context.stream, op, plan, workspace);
+  auto* sum = sum_rows<T, kPack, T>;
+  if constexpr (std::is_same_v<T, float>) {
+    if (op.weight.type == Type::kInt8) sum = sum_rows<T, kPack, int8_t>;
+  }
+  launch(sum, plan.blocks(), 0, context.stream, op, plan, workspace);
   launch(finish_long_rows<T, kPack>, int64_t{plan.tiles} * plan.slabs, kBlock * kSumBytes,
          context.stream, op, plan, workspace);
 }
@@ -239,8 +251,8 @@ void launch_both(Pack<T, kPack> /*kind*/, const Product& op, const ForwardPlan& 
 void run_forward(const Product& op, const Context& context) {
   const int64_t width = op.out.width;
   if (width == 0 || op.x.rows() == 0) return;
-  const Packing packing =
-      plan_packing(op.out.type, width, {op.weight.data, op.bias.data, op.out.data});
+  Packing packing = plan_packing(op.out.type, width, {op.bias.data, op.out.data});
+  packing.pack = least(packing.pack, plan_packing(op.weight.type, width, {op.weight.data}).pack);
   const ForwardPlan plan = plan_forward(op.x.rows(), op.x.nnz(), width, packing);
   with_pack(op.out.type, plan.pack, [&](auto kind) { launch_both(kind, op, plan, context); });
 }

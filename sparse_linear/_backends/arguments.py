@@ -19,6 +19,17 @@ class WeightAndMoments(NamedTuple):
     largest: Tensor | None = None
 
 
+class QuantizedWeight(NamedTuple):
+    """In row `r`, the code `c` stands for `scales[r, 0] * c + scales[r, 1]`."""
+
+    codes: Tensor  # int8
+    scales: Tensor  # float32
+
+    def rows(self, numbers: Tensor) -> Tensor:
+        scales = self.scales.index_select(0, numbers)
+        return self.codes.index_select(0, numbers).float() * scales[:, :1] + scales[:, 1:]
+
+
 class RowSparse(NamedTuple):
     """The rows of a gradient that may not be zero."""
 

@@ -11,6 +11,7 @@ from sparse_linear._backends.arguments import (
     Gradient,
     MissedSteps,
     PaddedRows,
+    QuantizedWeight,
     RowSparse,
     Rule,
     WeightAndMoments,
@@ -33,6 +34,20 @@ class NativeBackend(Backend):
         out = self.device.new_result(weight, (*x.shape[:-1], weight.shape[1]))
         bias = None if bias is None else plain(bias)
         self._run(self.kernels.forward, x, plain(x.values), plain(weight), bias, out, alpha, beta)
+        return out
+
+    def quantized_forward(
+        self, x: SparseBatch, weight: QuantizedWeight, bias: Tensor | None
+    ) -> Tensor:
+        codes, scales = weight
+        out = self.device.new_result(scales, (*x.shape[:-1], codes.shape[1]))
+        tensors = (
+            plain(x.values),
+            plain(codes),
+            plain(scales),
+            bias if bias is None else plain(bias),
+        )
+        self._run(self.kernels.quantized_forward, x, *tensors, out)
         return out
 
     def weight_gradient(self, x: SparseBatch, upstream: Tensor, alpha: float) -> Tensor:

@@ -6,6 +6,7 @@ Entries after the last row are spare room, and count for nothing.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from sparse_linear._backends.arguments import (
     Gradient,
     MissedSteps,
     PaddedRows,
+    QuantizedWeight,
     RowSparse,
     Rule,
     WeightAndMoments,
@@ -31,16 +33,17 @@ class Backend:
         self, x: SparseBatch, weight: Tensor, bias: Tensor | None, alpha: float, beta: float
     ) -> Tensor:
         """`alpha * x @ weight + beta * bias`, for a bias of one row or of the result's shape."""
-        _, columns, valid = _entries(x)
-        values = torch.where(valid, _widen(x.values), math.nan)
-        terms = _without_spare_room(x, values)[:, None] * _widen(weight.index_select(0, columns))
-        # Spare room goes to a row of its own, which is dropped.
-        count = x.offsets.shape[0] - 1
-        sums = add_up(terms, row_of_each_entry(x.offsets, x.nnz), count + 1)[:count]
-        out = sums.view(*x.shape[:-1], weight.shape[1]) * alpha
+        out = _product(x, lambda columns: _widen(weight.index_select(0, columns))) * alpha
         if bias is not None:
             out = out + _widen(bias) * beta
         return out.to(weight.dtype)
+
+    def quantized_forward(
+        self, x: SparseBatch, weight: QuantizedWeight, bias: Tensor | None
+    ) -> Tensor:
+        """`x @ weight + bias`, where the values, the bias and the result are float32."""
+        out = _product(x, weight.rows)
+        return out if bias is None else out + bias
 
     def weight_gradient(self, x: SparseBatch, upstream: Tensor, alpha: float) -> Tensor:
         """`alpha * x.T @ upstream`."""
@@ -147,6 +150,16 @@ class Backend:
 
 
 REFERENCE = Backend()
+
+
+def _product(x: SparseBatch, rows_of_weight: Callable[[Tensor], Tensor]) -> Tensor:
+    _, columns, valid = _entries(x)
+    values = torch.where(valid, _widen(x.values), math.nan)
+    terms = _without_spare_room(x, values)[:, None] * rows_of_weight(columns)
+    # Spare room goes to a row of its own, which is dropped.
+    count = x.offsets.shape[0] - 1
+    sums = add_up(terms, row_of_each_entry(x.offsets, x.nnz), count + 1)[:count]
+    return sums.view(*x.shape[:-1], terms.shape[1])
 
 
 def _at_next_step(rule: Any, clock: Clock) -> Any:

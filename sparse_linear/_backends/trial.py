@@ -6,6 +6,7 @@ from torch import Tensor
 from sparse_linear._backends.arguments import (
     Clock,
     MissedSteps,
+    QuantizedWeight,
     RowSparse,
     Rule,
     Schedule,
@@ -61,7 +62,9 @@ def _products(backend: Backend, x: SparseBatch) -> dict[str, list[Tensor]]:
     rows = unpadded = backend.sparse_weight_gradient(x, upstream, 2.0)
     if backend is not REFERENCE:
         unpadded = backend.padded_weight_gradient(x, upstream, 2.0).without_padding(len(weight))
+    quantized = QuantizedWeight(weight.to(torch.int8), weight[:, 1:3])
     return {
+        "quantized_forward": [backend.quantized_forward(x, quantized, weight[1])],
         "forward": [backend.forward(x, weight, weight[1], 2.0, 3.0)],
         "weight_gradient": [backend.weight_gradient(x, upstream, 2.0)],
         "sparse_weight_gradient": [*rows],

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sparse_linear import _streams
+from sparse_linear._batch import traced
 from sparse_linear._batch.capacity import Buffers
 from sparse_linear._batch.coordinates import (
     add_up,
@@ -36,6 +37,7 @@ from sparse_linear._compat import (
     Caller,
     GetAttrKey,
     caller,
+    is_exporting,
     is_tracing_by_mode,
     register_pytree_node,
 )
@@ -74,7 +76,11 @@ class SparseBatch(Guest):
         self.shape = checked_shape(shape)
         self.offsets, self.indices, self.values = compressed(offsets, indices, values)
         check_offset_count(self.offsets, math.prod(self.shape[:-1]))
-        check_structure(self.offsets, self.indices, self.shape[-1])
+        if torch.compiler.is_compiling():
+            parts = traced.checked(self.offsets, self.indices, self.values, self.shape[-1])
+            self.offsets, self.indices, self.values = parts
+        else:
+            check_structure(self.offsets, self.indices, self.shape[-1])
 
     @property
     def nnz(self) -> int:
@@ -211,7 +217,7 @@ class SparseBatch(Guest):
     def to_dense(self) -> Tensor:
         x = self._without_spare_room()
         positions = x._rows() * x.shape[-1] + x.indices
-        return x._add_up(positions, x.shape.numel()).view(x.shape)
+        return x._add_up(positions, math.prod(x.shape)).view(x.shape)
 
     def to_scipy(self) -> sp.csr_array[Any] | sp.coo_array[Any]:
         """A copy as a CSR array, or as COO if it is not 2-D. 16-bit floats become float32."""
@@ -244,12 +250,19 @@ class SparseBatch(Guest):
         return trusted_batch(offsets, indices, values, self.shape)
 
     def _without_spare_room(self) -> SparseBatch:
-        """Only a batch on a GPU can have any, and finding out waits for it."""
+        """Only a batch on a GPU can have any, and finding out waits. An export refuses it."""
         if not _streams.is_on_gpu(self.offsets) or is_tracing_by_mode():
-            return self
+            return self._checked_if_exported()
         if not 0 <= (end := int(self.offsets[-1])) < self.nnz:
             return self
         return trusted_batch(self.offsets, self.indices[:end], self.values[:end], self.shape)
+
+    def _checked_if_exported(self) -> SparseBatch:
+        """An exported graph is handed bare arrays, which nothing has checked."""
+        if not is_exporting():
+            return self
+        parts = traced.checked(self.offsets, self.indices, self.values, self.shape[-1])
+        return trusted_batch(*parts, self.shape)
 
     def _take_rows(self, keys: list[Any]) -> SparseBatch:
         rows = chosen_rows(keys, self.shape[:-1]) if keys else torch.tensor(0)

@@ -11,6 +11,7 @@ import scipy.sparse as sp
 import torch
 from torch import Tensor
 
+from sparse_linear._batch import traced
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._batch.coordinates import flatten, offsets_of_rows, row_of_each_entry, unflatten
 from sparse_linear._batch.parts import Array, index_vector, signed, values_for
@@ -18,6 +19,7 @@ from sparse_linear._batch.validation import (
     check_extent,
     check_indices,
     check_offset_count,
+    check_real,
     check_structure,
     checked_shape,
     refuse_tracing,
@@ -51,6 +53,9 @@ def as_batch(x: Input) -> SparseBatch:
     if isinstance(x, SparseBatch):
         return x
     if torch.compiler.is_compiling():
+        if isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested:
+            check_real(x)
+            return trusted_batch(*traced.of_dense(x), checked_shape(x.shape))
         return _eager_as_batch(x)
     if type(x) in _CSR_TYPES and (batch := _shared_if_sound(x)) is not None:
         return without_boolean_repeats(batch)

@@ -1,13 +1,18 @@
 """Index arithmetic between compressed rows and coordinates, on any device."""
 
+import math
+
 import torch
 from torch import Tensor
+
+from sparse_linear._batch.runtime import zeros_to_scatter_into
+from sparse_linear._compat import is_exporting
 
 
 def row_of_each_entry(offsets: Tensor, nnz: int) -> Tensor:
     """Counts the row boundaries up to each entry. Nothing here waits for the device."""
     ends = offsets[1:].long().clamp(0, nnz)
-    boundaries = ends.new_zeros(nnz + 1).scatter_add(0, ends, torch.ones_like(ends))
+    boundaries = zeros_to_scatter_into(ends, nnz + 1).scatter_add(0, ends, torch.ones_like(ends))
     return boundaries.cumsum(0)[:nnz]
 
 
@@ -22,6 +27,14 @@ def offsets_of_rows(sorted_rows: Tensor, count: int) -> Tensor:
 
 def offsets_of_lengths(lengths: Tensor) -> Tensor:
     return torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+
+
+def every_entry(dense: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The offsets, indices and values of a dense tensor, with its zeros."""
+    *leading, features = dense.shape
+    offsets = torch.arange(math.prod(leading) + 1, device=dense.device) * features
+    indices = torch.arange(dense.numel(), device=dense.device) % max(features, 1)
+    return offsets, indices, dense.flatten()
 
 
 def flatten(coordinates: list[Tensor], sizes: tuple[int, ...], like: Tensor) -> Tensor:
@@ -42,6 +55,8 @@ def unflatten(positions: Tensor, sizes: tuple[int, ...]) -> list[Tensor]:
 
 def add_up(terms: Tensor, slots: Tensor, count: int) -> Tensor:
     """Sums the terms of each slot, with the same bits on every run."""
+    if terms.dim() == 1 and is_exporting():  # ONNX Runtime's index_add loses repeats
+        return zeros_to_scatter_into(terms, count).scatter_add(0, slots, terms)[:count]
     sums = terms.new_zeros((count, *terms.shape[1:]))
     # Each of these adds in a fixed order on the one device, and with atomics on the other.
     if terms.is_cuda:

@@ -1,5 +1,6 @@
 """From ids to one-hot and multi-hot batches."""
 
+import math
 import operator
 import warnings
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -8,7 +9,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.compiler import is_compiling
 
+from sparse_linear._batch import traced
 from sparse_linear._batch.bags import as_bags, packed_integers
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._batch.categories import MISSING, UNKNOWN, Categories, label_at
@@ -22,9 +25,11 @@ from sparse_linear._batch.validation import (
     checked_shape,
     refuse_tracing,
 )
-from sparse_linear._compat import never_entered_by_compiler
+from sparse_linear._compat import is_exporting, never_entered_by_compiler
 
 Unknown: TypeAlias = Literal["error", "ignore"]
+
+_ONE_VALUE_EACH = "values must be shaped like ids, with one value for each id"
 
 
 def one_hot(
@@ -51,6 +56,8 @@ def one_hot(
         tensor([[0., 0., 1.],
                 [1., 0., 0.]])
     """
+    if _is_in_a_graph(ids, categories):
+        return _encode_in_graph(ids[..., None], None, num_classes, unknown, ignore_index)
     columns = _as_columns(ids, num_classes, categories, unknown, ignore_index)
     shape = checked_shape((*columns.numbers.shape, columns.classes))
     starts = torch.arange(columns.numbers.numel() + 1, device=columns.numbers.device)
@@ -80,13 +87,15 @@ def multi_hot(
         tensor([[1., 0., 2.],
                 [0., 0., 0.]])
     """
+    if _is_in_a_graph(ids, categories) and (values is None or isinstance(values, Tensor)):
+        return _encode_in_graph(ids, values, num_classes, unknown, ignore_index)
     bags = as_bags(ids)
     columns = _as_columns(bags.items, num_classes, categories, unknown, ignore_index)
     shape, device = checked_shape((*bags.shape, columns.classes)), columns.numbers.device
     if values is not None:
         given = as_bags(values)
         if given.shape != bags.shape or not torch.equal(given.starts, bags.starts):
-            raise ValueError("values must be shaped like ids, with one value for each id")
+            raise ValueError(_ONE_VALUE_EACH)
         if isinstance(given.items, Tensor) and given.items.device != device:
             raise ValueError(f"values are on {given.items.device} but ids are on {device}")
         values = as_tensor(given.items, "values").to(device).flatten()
@@ -162,6 +171,39 @@ def _encode(
     if not columns.are_labels and not isinstance(columns.source, Tensor):
         _warn_if_codes_may_differ(columns.source, columns.classes)
     return trusted_batch(offsets, indices, values, shape)
+
+
+def _is_in_a_graph(ids: Any, categories: Any) -> bool:
+    """Anything but a tensor of column numbers breaks a compiled graph, and is encoded as usual."""
+    if not (is_compiling() and isinstance(ids, Tensor)):
+        return False
+    is_plain = categories is None and not ids.is_nested
+    if is_exporting() and not is_plain:
+        raise TypeError(
+            "an exported model can encode only a plain tensor of column numbers. Look up any "
+            "categories before the model, and pad uneven bags with ignore_index."
+        )
+    return is_plain
+
+
+def _encode_in_graph(
+    bags: Tensor, values: Tensor | None, num_classes: int | None, unknown: str, ignore_index: int
+) -> SparseBatch:
+    if bags.dim() == 0:
+        raise TypeError("expected bags, of shape (..., K), but got a single id. See sl.one_hot.")
+    columns = _as_columns(bags, num_classes, None, unknown, ignore_index)
+    if values is None:
+        values = torch.ones(bags.shape, device=bags.device)
+    elif values.shape != bags.shape:
+        raise ValueError(_ONE_VALUE_EACH)
+    check_real(values)
+    ids, shape = columns.numbers.flatten().long(), torch.Size((*bags.shape[:-1], columns.classes))
+    is_kept = ids != columns.ignored
+    if columns.present is not None:
+        is_kept = is_kept & columns.present.flatten()
+    starts = torch.arange(math.prod(shape[:-1]) + 1, device=ids.device) * bags.shape[-1]
+    parts = traced.kept_entries(starts, ids, values.flatten(), is_kept)
+    return trusted_batch(*traced.checked(*parts, columns.classes), shape)
 
 
 def _no_column_error(columns: _Columns, at: int, place: list[int]) -> Exception:
@@ -242,11 +284,16 @@ def _as_ids(ids: Any, unknown: str) -> tuple[Tensor, Tensor | None]:
         ids, gaps = without_gaps(ids)
         present = None if gaps is None else from_numpy(np.asarray(~gaps))
         ids = as_tensor(ids, "ids", "If they are labels, pass categories=[...].")
-    if ids.numel() > 0 and (ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool):
+    if (ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool) and ids.numel() > 0:
         advice = "Cast them to int64, or in pandas to 'Int64', which allows missing values."
-        if ids.dim() > 0 and ((ids == 0) | (ids == 1)).all():
+        if ids.dim() > 0 and not is_compiling() and ((ids == 0) | (ids == 1)).all():
             advice = "They look one-hot already: pass them to the layer, or to sl.as_batch."
         raise TypeError(f"ids must be integers, but are {ids.dtype}. {advice}")
-    if ids.dtype == torch.uint64 and unknown == "error" and (ids.long() < 0).any():
+    if (
+        ids.dtype == torch.uint64
+        and unknown == "error"
+        and not is_exporting()
+        and (ids.long() < 0).any()
+    ):
         raise IndexError("an id is 2^63 or more. Reduce hashed ids modulo num_classes.")
     return ids if ids.dtype == torch.int32 else ids.long(), present

@@ -9,10 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sparse_linear._batch import traced
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._batch.coordinates import add_up, row_of_each_entry
 from sparse_linear._batch.host import array_of, is_readable, new_vector
 from sparse_linear._batch.parts import owned
+from sparse_linear._batch.runtime import Runtime, is_for, zeros_to_scatter_into
 from sparse_linear._batch.validation import check_structure
 from sparse_linear._compat import never_entered_by_compiler
 
@@ -20,6 +22,9 @@ _BLOCK_ENTRIES = 2**17  # few enough to stay in the cache from one pass to the n
 
 
 def normalized(x: SparseBatch, p: float) -> SparseBatch:
+    if torch.compiler.is_compiling():
+        return _normalized_in_graph(x._checked_if_exported(), p)
+    x = x._without_spare_room()
     values = x.values
     is_at_hand = is_readable(x.indices) and x.nnz > 0
     if is_at_hand:
@@ -40,13 +45,21 @@ def normalized(x: SparseBatch, p: float) -> SparseBatch:
     return trusted_batch(owned(x.offsets), owned(x.indices), scaled.to(values.dtype), x.shape)
 
 
+def _normalized_in_graph(x: SparseBatch, p: float) -> SparseBatch:
+    lacks_float64 = x.values.is_mps or is_for(Runtime.MLIR)
+    wide = x.values.to(torch.float32 if lacks_float64 else torch.float64)
+    summed = trusted_batch(*traced.coalesced(x.offsets, x.indices, wide, x.shape[-1]), x.shape)
+    scaled = _unit_rows(summed, p).to(x.dtype)
+    return trusted_batch(summed.offsets, summed.indices, scaled, x.shape)
+
+
 def _unit_rows(x: SparseBatch, p: float) -> Tensor:
-    rows, count = row_of_each_entry(x.offsets, x.nnz), len(x.offsets) - 1
+    rows, count = row_of_each_entry(x.offsets, x.nnz), x.offsets.shape[0] - 1
 
     # Dividing by the largest first keeps the powers from overflowing or vanishing. It cancels out
     # of the result, and so needs no gradient, unless it is itself the norm.
     magnitudes = (x.values if p == math.inf else x.values.detach()).abs()
-    largest = magnitudes.new_zeros(count).scatter_reduce(0, rows, magnitudes, "amax")
+    largest = zeros_to_scatter_into(magnitudes, count).scatter_reduce(0, rows, magnitudes, "amax")
     values = x.values / _for_each_entry(_ones_for_zeros(largest), rows)
     if p == math.inf:
         return values

@@ -1,32 +1,34 @@
 """Joining, dropping out and normalizing batches. Gradients flow to the values through each."""
 
 import functools
-import itertools
 from collections.abc import Iterable
 from typing import Any
 
 import scipy.sparse as sp
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from sparse_linear import _streams
+from sparse_linear._batch import traced
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._batch.conversion import Input, as_batch
-from sparse_linear._batch.coordinates import is_stored, offsets_of_lengths
+from sparse_linear._batch.coordinates import every_entry, is_stored, offsets_of_lengths
 from sparse_linear._batch.dense import as_tensor
 from sparse_linear._batch.frames import is_sparse_frame, matrix_of
 from sparse_linear._batch.gather import gather_rows
 from sparse_linear._batch.masks import dropped
 from sparse_linear._batch.norms import normalized
 from sparse_linear._batch.parts import WIDE_UNSIGNED, signed
-from sparse_linear._batch.validation import check_extent, checked_shape
+from sparse_linear._batch.validation import check_extent, check_real, checked_shape
+from sparse_linear._compat import is_exporting
 
 
 def cat(parts: Iterable[Any], dim: int = 0) -> SparseBatch:
     """`torch.cat` for sparse and dense parts. `dim=-1` puts their features side by side."""
     if isinstance(parts, SparseBatch | Tensor) or sp.issparse(parts):
         raise TypeError("cat takes a list of parts, but got a single matrix")
-    batches = [_as_part(part, number) for number, part in enumerate(parts)]
+    batches = [_as_part(part, number)._checked_if_exported() for number, part in enumerate(parts)]
     dim = _checked_dim(batches, dim)
     sizes = [x.shape[dim] for x in batches]
     first, is_features = batches[0], dim == len(batches[0].shape) - 1
@@ -34,16 +36,16 @@ def cat(parts: Iterable[Any], dim: int = 0) -> SparseBatch:
     check_extent(sum(x.nnz for x in batches), "stored entries")
 
     # First the parts go one below another.
-    shifts = itertools.accumulate(sizes, initial=0) if is_features else itertools.repeat(0)
+    shifts = [sum(sizes[:i]) if is_features else 0 for i in range(len(sizes))]
     if len({x.dtype for x in batches}) > 1:
         batches = [
             x.with_values(signed(x.values)) if x.dtype in WIDE_UNSIGNED else x for x in batches
         ]
     dtype = functools.reduce(torch.promote_types, (x.dtype for x in batches))
-    offsets = offsets_of_lengths(torch.cat([x.offsets.diff() for x in batches]))
-    indices = torch.cat([x.indices.long() + by for x, by in zip(batches, shifts, strict=False)])
+    offsets = offsets_of_lengths(torch.cat([x.offsets[1:] - x.offsets[:-1] for x in batches]))
+    indices = torch.cat([x.indices.long() + by for x, by in zip(batches, shifts, strict=True)])
     values = torch.cat([x.values.to(dtype) for x in batches])
-    if _streams.is_on_gpu(values):  # any spare room moves to the end, with no wait
+    if _streams.is_on_gpu(values) and not is_exporting():  # spare room moves last, with no wait
         is_spare = torch.cat([~is_stored(x.offsets, x.nnz) for x in batches])
         order = is_spare.byte().argsort(stable=True)
         indices, values = indices.index_select(0, order), values.index_select(0, order)
@@ -51,12 +53,11 @@ def cat(parts: Iterable[Any], dim: int = 0) -> SparseBatch:
         return trusted_batch(offsets, indices, values, shape)
 
     # Then their rows are interleaved, and rows that now lie side by side are merged.
-    counts = [len(x.offsets) - 1 for x in batches]
-    numbers = torch.arange(sum(counts), device=first.device).split(counts)
+    counts = [x.offsets.shape[0] - 1 for x in batches]
+    numbers = [torch.arange(n, device=first.device) + sum(counts[:i]) for i, n in enumerate(counts)]
     grids = [rows.view(*x.shape[:-1], 1) for rows, x in zip(numbers, batches, strict=True)]
-    offsets, indices, values = gather_rows(
-        offsets, indices, values, torch.cat(grids, dim).flatten()
-    )
+    reorder = traced.reordered_rows if is_compiling() else gather_rows
+    offsets, indices, values = reorder(offsets, indices, values, torch.cat(grids, dim).flatten())
     offsets = offsets[:: len(batches)].contiguous() if is_features else offsets
     return trusted_batch(offsets, indices, values, shape)
 
@@ -70,7 +71,7 @@ def normalize(x: Input, p: float = 2.0) -> SparseBatch:
     """Scales each row to a `p`-norm of one, after adding up repeated columns. Zero rows stay so."""
     if not p > 0:
         raise ValueError(f"p must be positive, but is {p}")
-    return normalized(_as_floats(x)._without_spare_room(), p)
+    return normalized(_as_floats(x), p)
 
 
 def _as_floats(x: Input) -> SparseBatch:
@@ -79,12 +80,13 @@ def _as_floats(x: Input) -> SparseBatch:
 
 
 def _as_part(part: Any, number: int) -> SparseBatch:
-    if is_sparse_frame(part):
+    if not isinstance(part, SparseBatch | Tensor) and is_sparse_frame(part):
         part = matrix_of(part, f"part {number}")
-    if not isinstance(part, SparseBatch) and not sp.issparse(part):
+    if isinstance(part, Tensor) or not (isinstance(part, SparseBatch) or sp.issparse(part)):
         part = as_tensor(part, f"part {number}")
+        check_real(part)
         if part.layout == torch.strided and part.requires_grad:  # its zeros need gradients too
-            return as_batch(torch.ones_like(part)).with_values(part.flatten())
+            return trusted_batch(*every_entry(part), checked_shape(part.shape))
     return as_batch(part)
 
 

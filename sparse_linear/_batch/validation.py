@@ -3,10 +3,11 @@
 import math
 import operator
 from collections.abc import Callable, Iterable
-from typing import SupportsIndex
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from sparse_linear._compat import is_tracing, is_tracing_by_mode, is_under_func
 from sparse_linear._native import cpu_module
@@ -22,7 +23,7 @@ _WAYS_OUT = {
 
 
 def check_extent(count: int, what: str) -> None:
-    if count > MAX_EXTENT:
+    if not is_compiling() and count > MAX_EXTENT:  # in a graph it may not be known yet
         raise ValueError(f"got {count:,} {what}; the limit is {MAX_EXTENT:,}. {_WAYS_OUT[what]}")
 
 
@@ -34,19 +35,19 @@ TRACING_ADVICE = (
 
 def refuse_tracing(what: str, is_traced: Callable[[], bool] = is_tracing) -> None:
     """For work whose sizes depend on the data, or that native code does unseen."""
-    if not torch.compiler.is_compiling() and is_traced():
+    if not is_compiling() and is_traced():
         raise RuntimeError(
             f"{what} cannot be traced by torch.jit.trace or make_fx: the graph would be right "
             f"only for this example. Do it outside the traced function. {TRACING_ADVICE}"
         )
 
 
-def checked_shape(shape: Iterable[SupportsIndex]) -> torch.Size:
+def checked_shape(shape: Iterable[Any]) -> torch.Size:
     try:
-        sizes = [operator.index(size) for size in shape]
+        sizes = [n if isinstance(n, int | torch.SymInt) else operator.index(n) for n in shape]
     except TypeError:
         raise TypeError(f"shape must be integers, (..., features), but is {shape!r}") from None
-    if not sizes or min(sizes) < 0:
+    if not sizes or any(size < 0 for size in sizes):
         raise ValueError(f"shape must be (..., features), none negative, but is {tuple(sizes)}")
     check_extent(sizes[-1], "features")
     check_extent(math.prod(sizes[:-1]), "rows")

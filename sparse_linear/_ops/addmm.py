@@ -16,7 +16,7 @@ from sparse_linear._batch.dense import as_tensor
 from sparse_linear._batch.validation import check_real
 from sparse_linear._compat import is_any_autocast_enabled, is_jit_tracing
 from sparse_linear._ops import autograd, compiled, exported
-from sparse_linear._ops.checks import autocast_type, check_weight, device_error
+from sparse_linear._ops.checks import autocast_type, check_input, check_weight, device_error
 from sparse_linear._ops.native import try_forward
 from sparse_linear._ops.route import Route, choose_route
 from sparse_linear._training import views
@@ -76,7 +76,7 @@ def addmm(
             views.note_if_capturing(like)
         return _dense_addmm(bias, x, weight, beta, alpha)
 
-    _check_input(batch.shape, batch.values, like)
+    check_input(batch.shape, batch.values, like)
     if batch.values.dtype != like.dtype:
         batch = batch.to(dtype=like.dtype)
     if bias is not None:
@@ -111,7 +111,7 @@ def _dense_addmm(
     bias: Tensor | None, x: Tensor, weight: Tensor, beta: float, alpha: float
 ) -> Tensor:
     check_real(x)
-    _check_input(x.shape, x, weight)
+    check_input(x.shape, x, weight)
     rows, width = math.prod(x.shape[:-1]), weight.shape[1]
     bias = weight.new_zeros(width) if bias is None else _fitted_bias(bias, x.shape, weight, beta)
     bias = bias if bias.dim() == 1 else bias.reshape(rows, width)
@@ -121,22 +121,6 @@ def _dense_addmm(
 
 def _check_weight(weight: Tensor) -> None:
     check_weight(weight, "(in_features, out_features)", "The order is addmm(bias, x, weight).")
-
-
-def _check_input(shape: torch.Size, values: Tensor, weight: Tensor) -> None:
-    features, width = weight.shape
-    if not shape or shape[-1] != features:
-        advice = "Encode it with the vocabulary or categories that the layer was built for."
-        if len(shape) == 2 and shape[0] == features:
-            advice = "It looks transposed: rows must be samples, so pass x.T."
-        elif shape and shape[-1] == width:
-            advice += " If the weight is transposed, as nn.Linear's is, pass weight.T."
-        raise ValueError(
-            f"the input has {shape[-1] if shape else 'no'} features (shape {tuple(shape)}), but "
-            f"the weight expects {features}. {advice}"
-        )
-    if values.device != weight.device:
-        raise device_error("input", values, weight)
 
 
 def _fitted_bias(bias: Tensor, input_shape: torch.Size, weight: Tensor, beta: float) -> Tensor:

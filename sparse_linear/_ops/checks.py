@@ -22,6 +22,22 @@ def check_weight(weight: Tensor, dimensions: str, order: str) -> None:
         raise ValueError(f"weight must be {dimensions}, but has shape {tuple(weight.shape)}")
 
 
+def check_input(shape: torch.Size, values: Tensor, weight: Tensor) -> None:
+    features, width = weight.shape
+    if not shape or shape[-1] != features:
+        advice = "Encode it with the vocabulary or categories that the layer was built for."
+        if len(shape) == 2 and shape[0] == features:
+            advice = "It looks transposed: rows must be samples, so pass x.T."
+        elif shape and shape[-1] == width:
+            advice += " If the weight is transposed, as nn.Linear's is, pass weight.T."
+        raise ValueError(
+            f"the input has {shape[-1] if shape else 'no'} features (shape {tuple(shape)}), but "
+            f"the weight expects {features}. {advice}"
+        )
+    if values.device != weight.device:
+        raise device_error("input", values, weight)
+
+
 def autocast_type(weight: Tensor) -> torch.dtype | None:
     device = weight.device.type
     if weight.dtype == torch.float64 or not torch.amp.is_autocast_available(device):

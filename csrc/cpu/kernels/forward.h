@@ -12,8 +12,11 @@
 
 namespace sl::cpu::SL_ISA {
 
-// Computes the outputs from `first_output` on that fit one tile.
-template <class T, class Index, class Shape>
+// So many codes of an int8 row are fetched together, for the tiles that will read them.
+inline constexpr int64_t kFetchedCodes = 8 * kCacheLine;
+
+// Computes the outputs from `first_output` on that fit one tile. `Weight` is T or int8_t.
+template <class T, class Index, class Shape, class Weight = T>
 class ForwardTile {
  public:
   ForwardTile(const ForwardPlan& plan, int64_t first_output, Shape tile)
@@ -70,7 +73,11 @@ class ForwardTile {
 
   static constexpr int64_t kElements = Shape::kSize * kLanes<T>;
 
-  SL_INLINE const T* weight() const { return plan_.weight.template row<T>(0) + first_output_; }
+  static constexpr bool kIsQuantized = std::is_same_v<Weight, int8_t>;
+
+  SL_INLINE const Weight* weight() const {
+    return plan_.weight.template row<Weight>(0) + first_output_;
+  }
 
   SL_INLINE void prefetch_weights(Range columns) const {
     for (int64_t column = columns.begin; column < columns.end; ++column) {
@@ -97,24 +104,37 @@ class ForwardTile {
   SL_INLINE int64_t add_entries(Sums& sums, Range entries, int64_t limit) const {
     const auto* indices = plan_.x.indices.template as<Index>();
     const auto* values = plan_.x.values.template as<T>();
-    const T* weight = this->weight();
+    const Weight* weight = this->weight();
     const int64_t width = plan_.weight.width;
+    const int64_t quantized_bytes = std::min(width - first_output_, kFetchedCodes);
     const Shape tile = tile_;
     const int64_t ahead = plan_.strategy.prefetch_distance;
     const int64_t prefetch_end = ahead > 0 ? plan_.x.nnz() - ahead : 0;
+    [[maybe_unused]] Sum<T> offset = 0;  // the same for every output, so it is summed only once
     int64_t k = entries.begin;
     for (; k < entries.end; ++k) {
       const int64_t column = read_once(indices[k]);
       if (!in_range(column, limit)) [[unlikely]]
         break;
       if (kPrefetches && k < prefetch_end) {
-        prefetch_row(weight, indices[k + ahead], width, kElements * sizeof(T));
+        const int64_t later = indices[k + ahead];
+        prefetch_row(weight, later, width, kIsQuantized ? quantized_bytes : kElements * sizeof(T));
+        if constexpr (kIsQuantized) prefetch(row_address(plan_.scales, later, 1));
       }
-      const auto value = Shape::spread(widen(values[k]));
+      Sum<T> factor = widen(values[k]);
+      if constexpr (kIsQuantized) {
+        offset = multiply_add(factor, plan_.scales[column].offset, offset);
+        factor *= plan_.scales[column].scale;
+      }
+      const auto value = Shape::spread(factor);
       SL_UNROLL
       for (int i = 0; i < Shape::kSize; ++i) {
         sums.v[i] = multiply_add(value, tile.read(weight + column * width, i), sums.v[i]);
       }
+    }
+    if constexpr (kIsQuantized) {
+      SL_UNROLL
+      for (int i = 0; i < Shape::kSize; ++i) sums.v[i] += Shape::spread(offset);
     }
     return k;
   }
@@ -125,14 +145,16 @@ class ForwardTile {
 };
 
 // The loops prefetch for later entries only, and a small batch may have none.
-template <class T, class Index>
+template <class Weight, class Index>
 void prefetch_first_entries(const ForwardPlan& plan, Range rows, Range outputs) {
   const int64_t first = plan.x.offsets[rows.begin];
   const int64_t end =
       std::min<int64_t>(first + plan.strategy.prefetch_distance, plan.x.offsets[rows.end]);
   for (int64_t k = first; k < end; ++k) {
-    prefetch_row(plan.weight.row<T>(0) + outputs.begin, plan.x.indices.as<Index>()[k],
-                 plan.weight.width, outputs.size() * sizeof(T));
+    const int64_t column = plan.x.indices.as<Index>()[k];
+    prefetch_row(plan.weight.row<Weight>(0) + outputs.begin, column, plan.weight.width,
+                 outputs.size() * sizeof(Weight));
+    if (plan.scales != nullptr) prefetch(row_address(plan.scales, column, 1));
   }
 }
 
@@ -157,7 +179,38 @@ bool forward_typed(const ForwardPlan& plan, Range rows, Range outputs) {
   return true;
 }
 
+// A tile holds only a line or two of codes. So a few rows at a time take every tile, and find in
+// the cache what the first one fetched.
+template <class Index>
+bool forward_quantized(ForwardPlan plan, Range rows, Range outputs) {
+  constexpr int64_t kTileOutputs = kMaxTileVectors * kLanes<float>;
+  constexpr int64_t kEntriesInAGroup = 64;
+  prefetch_first_entries<int8_t, Index>(plan, rows, outputs);
+  const int64_t distance = plan.strategy.prefetch_distance;
+  const int32_t* offsets = plan.x.offsets;
+  for (Range group{rows.begin, rows.begin}; group.end < rows.end;) {
+    group = {group.end, outputs.size() > kTileOutputs ? group.end + 1 : rows.end};
+    while (group.end < rows.end && offsets[group.end] - offsets[group.begin] < kEntriesInAGroup) {
+      ++group.end;
+    }
+    for (int64_t first = outputs.begin; first < outputs.end; first += kTileOutputs) {
+      plan.strategy.prefetch_distance = (first - outputs.begin) % kFetchedCodes == 0 ? distance : 0;
+      const auto in_registers = [&]<class Shape>(Shape tile) {
+        return ForwardTile<float, Index, Shape, int8_t>(plan, first, tile).whole_rows(group);
+      };
+      if (!with_tile<float>(std::min(kTileOutputs, outputs.end - first), in_registers))
+        return false;
+    }
+  }
+  return true;
+}
+
 inline bool forward(const ForwardPlan& plan, Range rows, Range outputs) {
+  if (plan.weight.type == Type::kInt8) {
+    return with_index_type(plan.x.indices.type, [&]<class Index>(Index) {
+      return forward_quantized<Index>(plan, rows, outputs);
+    });
+  }
   return with_real_type(plan.out.type, [&]<class T>(T) {
     return with_index_type(plan.x.indices.type, [&]<class Index>(Index) {
       return forward_typed<T, Index>(plan, rows, outputs);

@@ -44,7 +44,8 @@ class Tile {
 
   SL_INLINE static Value spread(Sum<T> x) { return broadcast(x); }
 
-  SL_INLINE Value read(const T* start, int i) const {
+  template <class Stored>
+  SL_INLINE Value read(const Stored* start, int i) const {
     return i < kVectors - 1 ? load(start + i * kLanes<T>) : load(start + i * kLanes<T>, last_);
   }
 
@@ -67,7 +68,10 @@ struct ScalarTile {
   };
 
   SL_INLINE static Value spread(Value x) { return x; }
-  SL_INLINE static Value read(const T* start, int /*i*/) { return widen(*start); }
+  template <class Stored>
+  SL_INLINE static Value read(const Stored* start, int /*i*/) {
+    return widen(*start);
+  }
   SL_INLINE static void write(T* start, int /*i*/, Value v) { *start = narrow<T>(v); }
 };
 

@@ -68,6 +68,14 @@ SL_INLINE Floats load(const Half* p, FirstLanes lanes) {
   return unpack(Half{}, _mm256_maskz_loadu_epi16(lanes.mask, p));
 }
 
+SL_INLINE Floats unpack(int8_t /*type*/, __m128i bytes) {
+  return _mm512_maskz_cvtepi32_ps(kAll, _mm512_maskz_cvtepi8_epi32(kAll, bytes));
+}
+SL_INLINE Floats load(const int8_t* p) { return unpack(int8_t{}, _mm_loadu_epi8(p)); }
+SL_INLINE Floats load(const int8_t* p, FirstLanes lanes) {
+  return unpack(int8_t{}, _mm_maskz_loadu_epi8(lanes.mask, p));
+}
+
 SL_INLINE void store(float* p, Floats v) { _mm512_storeu_ps(p, v); }
 SL_INLINE void store(double* p, Doubles v) { _mm512_storeu_pd(p, v); }
 template <class Half>

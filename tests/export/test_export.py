@@ -66,7 +66,7 @@ def test_in_a_process_without_the_package(model, batches, kind, tmp_path):
 )
 def test_other_runtimes(script, model, batches, target, options, tmp_path):
     example = script("export_model")
-    run = getattr(example, target)(model, ONE_ROW, tmp_path, *options)
+    run = getattr(example, target)(model, [ONE_ROW], tmp_path, *options)
     for x in batches:
         assert_close(torch.tensor(run(example.flat_inputs(x.to_scipy()))), model.eval()(x))
 

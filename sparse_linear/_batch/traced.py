@@ -1,0 +1,99 @@
+"""Checking and rearranging a batch's arrays in a graph, where Python cannot see their numbers."""
+
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from sparse_linear._batch.coordinates import (
+    add_up,
+    every_entry,
+    offsets_of_lengths,
+    row_of_each_entry,
+)
+from sparse_linear._batch.runtime import Runtime, is_for
+from sparse_linear._batch.validation import check_structure
+from sparse_linear._compat import assert_in_graph, is_exporting
+
+Parts: TypeAlias = tuple[Tensor, Tensor, Tensor]  # offsets, indices and values
+
+
+@torch.library.custom_op("sparse_linear::checked_offsets", mutates_args=())
+def checked_offsets(offsets: Tensor, indices: Tensor, values: Tensor, features: int) -> Tensor:
+    """A copy, if the batch is well formed. Whatever reads the copy must run after the check."""
+    check_structure(offsets.contiguous(), indices.contiguous(), features)
+    return offsets.clone()
+
+
+checked_offsets.register_fake(lambda offsets, *_: torch.empty_like(offsets))
+
+
+def checked(offsets: Tensor, indices: Tensor, values: Tensor, features: int) -> Parts:
+    """The graph raises on a malformed batch. In MLIR, which cannot, the bad values become NaN."""
+    if not is_exporting() or is_for(Runtime.ONNX):
+        offsets, indices = offsets.long(), indices.long()
+        return checked_offsets(offsets, indices, values.detach(), features), indices, values
+    offsets, indices, nnz = offsets.long(), indices.long(), indices.shape[0]
+    columns = indices.clamp(0, max(features - 1, 0))
+    are_sound = has_sound_offsets(offsets, nnz)
+    if is_for(Runtime.MLIR):
+        values = torch.where((columns == indices) & are_sound, values, torch.nan)
+    else:
+        assert_in_graph(are_sound, "offsets must ascend from 0 to the number of stored entries")
+        assert_in_graph((columns == indices).all(), f"each column or id must be in [0, {features})")
+    # A compiler may move the assertions, so what follows must be safe without them.
+    all_in_last_row = pad(torch.zeros_like(offsets[1:]), (0, 1), value=1) * nnz
+    return torch.where(are_sound, offsets, all_in_last_row), columns, values
+
+
+def has_sound_offsets(offsets: Tensor, nnz: int) -> Tensor:
+    faults = torch.cat([offsets[1:] < offsets[:-1], offsets[:1] != 0, offsets[-1:] != nnz])
+    return faults.long().sum() == 0  # torch-mlir has no `any` for dynamic sizes
+
+
+def kept_entries(offsets: Tensor, indices: Tensor, values: Tensor, is_kept: Tensor) -> Parts:
+    kept_before = offsets_of_lengths(is_kept.long())
+    entries = (
+        _kept_places(is_kept, kept_before) if is_for(Runtime.MLIR) else is_kept.nonzero()[:, 0]
+    )
+    offsets = kept_before.index_select(0, offsets)
+    return offsets, indices.index_select(0, entries), values.index_select(0, entries)
+
+
+def _kept_places(is_kept: Tensor, kept_before: Tensor) -> Tensor:
+    """torch-mlir's own `nonzero` does not scatter into `zeros_to_scatter_into`."""
+    count, device = is_kept.shape[0], is_kept.device
+    places = add_up(torch.arange(count, device=device) * is_kept, kept_before[:-1], count)
+    kept = is_kept.long().sum().item()
+    torch.sym_constrain_range_for_size(kept)
+    return places.index_select(0, torch.arange(kept, device=device))
+
+
+def of_dense(dense: Tensor) -> Parts:
+    offsets, indices, values = every_entry(dense)
+    return kept_entries(offsets, indices, values, values != 0)
+
+
+def reordered_rows(offsets: Tensor, indices: Tensor, values: Tensor, order: Tensor) -> Parts:
+    """`order` has each row once, so the number of entries is known. Spare room stays last."""
+    starts = offsets.index_select(0, order)
+    out_offsets = offsets_of_lengths(offsets.index_select(0, order + 1) - starts)
+    nnz = indices.shape[0]
+    shifts = pad(starts - out_offsets[:-1], (0, 1)).index_select(
+        0, row_of_each_entry(out_offsets, nnz)
+    )
+    entries = shifts + torch.arange(nnz, device=order.device)
+    return out_offsets, indices.index_select(0, entries), values.index_select(0, entries)
+
+
+def coalesced(offsets: Tensor, indices: Tensor, values: Tensor, features: int) -> Parts:
+    nnz = indices.shape[0]
+    rows = row_of_each_entry(offsets, nnz)
+    keys = rows * features + indices
+    keys, order = keys.sort() if is_exporting() else keys.sort(stable=True)  # ONNX has only one
+    is_first = keys != pad(keys + 1, (1, 0))[:-1] - 1
+    slots = is_first.long().cumsum(0) - 1
+    sums = add_up(values.index_select(0, order), slots, nnz).index_select(0, slots)
+    is_kept = is_first & (rows < offsets.shape[0] - 1)  # and not in the spare room
+    return kept_entries(offsets, indices.index_select(0, order), sums, is_kept)

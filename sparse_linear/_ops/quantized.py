@@ -1,0 +1,115 @@
+"""Making an int8 weight, and the product with one."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from sparse_linear._backends import backend_for
+from sparse_linear._backends.arguments import QuantizedWeight
+from sparse_linear._backends.reference import REFERENCE
+from sparse_linear._batch.batch import SparseBatch, trusted_batch
+from sparse_linear._batch.conversion import Input, as_batch
+from sparse_linear._batch.coordinates import every_entry
+from sparse_linear._batch.validation import check_real
+from sparse_linear._compat import Function, is_under_func
+from sparse_linear._ops import exported
+from sparse_linear._ops.checks import check_input
+from sparse_linear._ops.route import Route, choose_route
+
+_CHUNK = 1 << 18  # elements, so that quantizing needs no second copy of the weight
+
+
+@torch.no_grad()
+def quantize(weight: Tensor, out: QuantizedWeight) -> None:
+    """The 256 codes of a row are evenly spaced from its least weight to its greatest."""
+    if weight.numel() == 0 or weight.is_meta:
+        out.scales.zero_()
+        return
+    step = max(_CHUNK // weight.shape[1], 1)
+    for start in range(0, len(weight), step):
+        rows = slice(start, start + step)
+        part = weight[rows].float()
+        least, greatest = part.amin(1, keepdim=True), part.amax(1, keepdim=True)
+        span = greatest - least
+        if not span.isfinite().all():
+            row = start + int((~span.isfinite()).nonzero()[0, 0])
+            raise ValueError(
+                f"row {row} of the weight has a NaN, an infinity or a range too wide for float32, "
+                "so it cannot be quantized. Training may have diverged."
+            )
+        scale = span / 255
+        codes = ((part - least) / scale.masked_fill(scale == 0, 1)).round_().clamp_(0, 255)
+        out.codes[rows] = codes.sub_(128)
+        out.scales[rows] = torch.cat([scale, least + 128 * scale], 1)
+
+
+def quantized_product(x: Input, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+    """`x @ weight + bias`, in float32."""
+    codes, scales = weight
+    route = choose_route(codes)
+    if route is not Route.NATIVE and isinstance(x, Tensor) and x.layout == torch.strided:
+        check_real(x)
+        check_input(x.shape, x, codes)
+        batch = trusted_batch(*every_entry(x), x.shape)  # a transform cannot count the zeros
+    else:
+        batch = as_batch(x)
+        if not codes.is_cpu and not isinstance(x, SparseBatch | Tensor):
+            batch = batch.to(codes.device, torch.float32)
+        check_input(batch.shape, batch.values, codes)
+    if batch.values.dtype is not torch.float32:
+        batch = batch.to(torch.float32)
+
+    if route is Route.EXPORTED:
+        return exported.quantized_product(batch, weight, bias)
+    needs_gradient = batch.values.requires_grad and torch.is_grad_enabled()
+    if needs_gradient and (is_under_func() or is_compiling()):
+        refuse_gradient()
+    if route is Route.COMPILED:
+        out: Tensor = _forward(batch.offsets, batch.indices, batch.values, codes, scales, bias)
+        return out.view(*batch.shape[:-1], codes.shape[1])
+    if route is Route.REFERENCE:
+        return REFERENCE.quantized_forward(batch, weight, bias)
+    out = backend_for(codes, scales, batch.values, bias).quantized_forward(batch, weight, bias)
+    return _WithoutGradient.apply(batch.values, out.detach()) if needs_gradient else out
+
+
+def refuse_gradient() -> NoReturn:
+    raise RuntimeError(
+        "a QuantizedSparseLinear is for inference, and has no gradient. Train the SparseLinear and "
+        "quantize it afterwards. To run it on values that need a gradient, use torch.no_grad()."
+    )
+
+
+class _WithoutGradient(Function):
+    """Running is allowed, but a backward pass must not quietly stop here."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, out: Tensor) -> Tensor:
+        return out.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> NoReturn:
+        refuse_gradient()
+
+
+@torch.library.custom_op("sparse_linear::quantized_forward", mutates_args=())
+def _forward(
+    offsets: Tensor,
+    indices: Tensor,
+    values: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+) -> Tensor:
+    shape = torch.Size((offsets.shape[0] - 1, codes.shape[0]))
+    x = trusted_batch(offsets.contiguous(), indices.contiguous(), values, shape)
+    return backend_for(codes).quantized_forward(x, QuantizedWeight(codes, scales), bias)
+
+
+_forward.register_fake(
+    lambda offsets, indices, values, codes, *_: values.new_empty(
+        (offsets.shape[0] - 1, codes.shape[1])
+    )
+)

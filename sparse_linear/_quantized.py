@@ -1,0 +1,135 @@
+"""QuantizedSparseLinear: a trained layer in a quarter of the memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import Self
+
+from sparse_linear._backends.arguments import QuantizedWeight
+from sparse_linear._backends.devices import on_huge_pages
+from sparse_linear._batch.conversion import Input
+from sparse_linear._batch.validation import TRACING_ADVICE, check_extent
+from sparse_linear._compat import is_any_autocast_enabled
+from sparse_linear._layer import SparseLinear
+from sparse_linear._module import as_size, check_dtype
+from sparse_linear._ops.checks import autocast_type
+from sparse_linear._ops.quantized import quantize, quantized_product, refuse_gradient
+
+torch.fx.wrap("_apply_layer")
+
+_TYPES = {"codes": torch.int8, "scales": torch.float32, "bias": torch.float32}
+
+
+class QuantizedSparseLinear(nn.Module):
+    """A SparseLinear with 8 bits for each weight, for inference only. It takes the same inputs.
+
+    Make one with `from_float`. The constructor makes an empty one, into which to load a state dict.
+    Row `r` of the weight is `scales[r, 0] * codes[r] + scales[r, 1]`, and sums are in float32.
+
+    Args:
+        dtype: that of the output. The buffers keep their types, whatever the model is cast to.
+
+    Example:
+        >>> small = sl.QuantizedSparseLinear.from_float(sl.SparseLinear(1000, 16))
+        >>> small(sl.one_hot([3, 7], 1000)).shape
+        torch.Size([2, 16])
+    """
+
+    codes: Tensor
+    scales: Tensor
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.in_features = rows = as_size("in_features", in_features)
+        self.out_features = width = as_size("out_features", out_features)
+        check_extent(rows, "features")
+        check_dtype(dtype)
+        self.dtype = dtype or torch.get_default_dtype()
+        codes = torch.empty((rows, width), dtype=torch.int8, device=device)
+        scales = codes.new_empty((rows, 2), dtype=torch.float32)
+        if codes.is_cpu and type(codes) is Tensor:
+            on_huge_pages(codes)
+            on_huge_pages(scales)
+        self.register_buffer("codes", codes)
+        self.register_buffer("scales", scales.fill_(torch.nan))  # which shows if it is not loaded
+        self.register_buffer("bias", scales.new_full((width,), torch.nan) if bias else None)
+
+    @classmethod
+    def from_float(cls, layer: SparseLinear) -> Self:
+        """A quantized copy of the layer. No weight moves by over 1/510 of the range of its row."""
+        if not isinstance(layer, SparseLinear):
+            raise TypeError(
+                f"expected a SparseLinear, but got {type(layer).__name__}. "
+                "SparseLinear.from_linear and from_embedding make one."
+            )
+        layer._check_marker()
+        weight, bias = layer._current_parameters()
+        rows, width = weight.shape
+        quantized = cls(rows, width, bias is not None, weight.device, weight.dtype)
+        quantize(weight, QuantizedWeight(quantized.codes, quantized.scales))
+        if bias is not None:
+            quantized.bias = bias.detach().to(torch.float32, copy=True)
+        return quantized.train(layer.training)
+
+    def forward(self, input: Input) -> Tensor:
+        buffers: dict[str, Any] = self._buffers  # quicker than attributes
+        return _apply_layer(input, buffers["codes"], buffers["scales"], buffers["bias"], self.dtype)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        if requires_grad:
+            refuse_gradient()
+        return self
+
+    def extra_repr(self) -> str:
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}"
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError(f"torch.jit.script cannot compile this layer. {TRACING_ADVICE}")
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """A cast changes only the output's type, since rounding the scales would lose accuracy."""
+
+        def without_cast(tensor: Tensor) -> Tensor:
+            probe = fn(tensor.new_empty(0))
+            return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
+
+        dtype = fn(self.scales.new_empty(0, dtype=self.dtype)).dtype
+        check_dtype(dtype)
+        self.dtype = dtype
+        return super()._apply(without_cast, recurse)  # type: ignore[no-untyped-call]
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        errors = rest[-1]
+        if prefix + "weight" in state_dict:
+            errors.append(
+                f"{prefix}weight is not quantized. Load it into a SparseLinear, and then call "
+                "QuantizedSparseLinear.from_float."
+            )
+            return
+        for name, dtype in _TYPES.items():
+            if isinstance(saved := state_dict.get(prefix + name), Tensor) and saved.dtype != dtype:
+                errors.append(f"{prefix}{name} must be {dtype}, but was saved as {saved.dtype}")
+                return
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def _apply_layer(
+    x: Input, codes: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    out = quantized_product(x, QuantizedWeight(codes, scales), bias)
+    if is_any_autocast_enabled() and dtype != torch.float64:
+        dtype = autocast_type(scales) or dtype
+    return out if dtype is torch.float32 else out.to(dtype)
