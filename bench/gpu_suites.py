@@ -33,8 +33,8 @@ SUITES = {
     "batches and gradients": Suite(
         ("tests/batch", "tests/ops"), ("tests/batch/test_pandas.py", _COMPILE)
     ),
-    "output layer": Suite(("tests/head",)),
-    "compile": Suite((_COMPILE,)),
+    "output and int8 layers": Suite(("tests/head", "tests/test_quantized.py")),
+    "compile": Suite((_COMPILE, "tests/export/test_runtimes.py")),
     "one rank": Suite(("tests/distributed/test_one_rank.py",)),
     "properties": Suite(("tests/backends/test_properties.py",), needs="hypothesis"),
     "layer": Suite(("tests/test_layer.py",), needs="safetensors"),

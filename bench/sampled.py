@@ -28,7 +28,7 @@ import sparse_linear as sl
 import text_data
 from data_files import DataError
 
-WIDTH, BATCH, RATE = 128, 256, 1e-2
+WIDTH, BATCH = 128, 256
 OURS, BY_HAND, DENSE = "SampledLinear", "sampled by hand", "nn.Linear"
 Pair = tuple[sl.SparseBatch, sl.SparseBatch]
 
@@ -37,7 +37,10 @@ class Training:
     def __init__(self, corpus: text_data.Corpus, options: argparse.Namespace) -> None:
         torch.manual_seed(0)
         self.device, self.negatives = options.device, options.negatives
+        self.rate = options.rate
         counts = sl.as_batch(workloads.canonical(corpus.counts)).to(torch.float32)
+        if not options.repeats:
+            counts = counts.with_values(counts.values.sign())
         train, self.words = counts[corpus.train], counts.shape[1]
         self.frequencies = ((train.sum(0) + 1) ** 0.75).to(self.device)
         orders = (torch.randperm(len(train)) for _ in range(options.epochs))
@@ -49,6 +52,8 @@ class Training:
                 sl.SampledLinear(WIDTH, self.words, sparse_grad=True),
             ]
         ).to(self.device)
+        if not options.plain_start:
+            self.start[1].bias.data.copy_((train.sum(0) + 1).log())
         self.losses: dict[str, float] = {}
 
     def split(self, documents: sl.SparseBatch) -> Pair:
@@ -65,8 +70,8 @@ class Training:
             head.bias = nn.Parameter(head.bias.detach()[:, None].clone())
         sparse = [p for p in head.parameters() if name == BY_HAND]
         ours = [p for p in model.parameters() if all(p is not other for other in sparse)]
-        deferred = sl.optim.AdamW(ours, RATE, updates="deferred")
-        optimizers = [deferred, *([torch.optim.SparseAdam(sparse, RATE)] if sparse else [])]
+        deferred = sl.optim.AdamW(ours, self.rate, updates="deferred")
+        optimizers = [deferred, *([torch.optim.SparseAdam(sparse, self.rate)] if sparse else [])]
         loss_of = {OURS: self.ours, BY_HAND: self.by_hand(), DENSE: self.dense}[name]
         batches = [(x, y if name == OURS else _coordinates(y)) for x, y in self.batches]
 
@@ -187,6 +192,9 @@ def main() -> None:
     add = parser.add_argument
     add("--data", type=Path, help="as for text.py (default: Python's standard library)")
     add("--negatives", type=workloads.positive, default=2048)
+    add("--rate", type=float, default=3e-3, help="the learning rate")
+    add("--plain-start", action="store_true", help="do not start the bias at the log frequencies")
+    add("--repeats", action="store_true", help="count a word each time that a document has it")
     add("--epochs", type=workloads.positive, default=2)
     add("--rounds", type=workloads.positive, default=3)
     add("--peers", nargs="*", choices=(BY_HAND, DENSE), default=(BY_HAND, DENSE))

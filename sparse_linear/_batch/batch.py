@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import scipy.sparse as sp
@@ -22,6 +22,7 @@ from sparse_linear._batch.coordinates import (
 )
 from sparse_linear._batch.gather import gather_rows
 from sparse_linear._batch.guests import Guest
+from sparse_linear._batch.host import do_columns_ascend, is_readable
 from sparse_linear._batch.parts import Array, compressed, owned, signed, values_for
 from sparse_linear._batch.selection import chosen_entries, chosen_rows, key_for_each_dim, takes_all
 from sparse_linear._batch.validation import (
@@ -98,11 +99,7 @@ class SparseBatch(Guest):
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __iter__(self) -> Iterator[SparseBatch]:
-        if len(self.shape) == 1:
-            raise TypeError("a single row cannot be iterated over. Use its indices and values.")
-        return map(self.__getitem__, range(len(self)))
-
+    # It has no __iter__, with which Lightning would look for the batch size inside its rows.
     def __getitem__(self, key: Any) -> Any:
         """A copy of the part that ints, slices and at most one index array or mask select.
 
@@ -280,6 +277,10 @@ class SparseBatch(Guest):
         return taken if width else taken.to_dense()[..., 0]
 
     def _has_repeats(self) -> bool:
+        if is_readable(self.indices):
+            check_structure(self.offsets, self.indices, self.shape[-1])
+            if do_columns_ascend(self.offsets, self.indices):
+                return False
         positions = self._rows() * self.shape[-1] + self.indices
         return not (positions.diff() > 0).all() and len(positions.unique()) < self.nnz
 

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sparse_linear._compat import is_transforming
+from sparse_linear._compat import is_transforming, never_entered_by_compiler
 
 _TYPE_CODES = {torch.float32: "f4", torch.float64: "f8", torch.int64: "i8"}
 
@@ -36,3 +36,13 @@ def new_vector(size: int, dtype: torch.dtype) -> tuple[Tensor, NDArray[Any]]:
         return tensor, np.empty(0, _TYPE_CODES[dtype])
     place = {"data": (tensor.data_ptr(), False), "shape": (size,), "typestr": _TYPE_CODES[dtype]}
     return tensor, np.asarray(SimpleNamespace(__array_interface__=place, owner=tensor))
+
+
+@never_entered_by_compiler
+def do_columns_ascend(offsets: Tensor, indices: Tensor) -> bool:
+    """Strictly, within each row of a batch that has been checked."""
+    columns = array_of(indices)
+    ascends = np.empty(len(columns) + 1, np.bool_)
+    np.greater(columns[1:], columns[:-1], out=ascends[1:-1])
+    ascends[array_of(offsets)] = True
+    return bool(ascends.all())

@@ -12,7 +12,7 @@ from torch import Tensor
 from sparse_linear._batch import traced
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._batch.coordinates import add_up, row_of_each_entry
-from sparse_linear._batch.host import array_of, is_readable, new_vector
+from sparse_linear._batch.host import array_of, do_columns_ascend, is_readable, new_vector
 from sparse_linear._batch.parts import owned
 from sparse_linear._batch.runtime import Runtime, is_for, zeros_to_scatter_into
 from sparse_linear._batch.validation import check_structure
@@ -29,7 +29,7 @@ def normalized(x: SparseBatch, p: float) -> SparseBatch:
     is_at_hand = is_readable(x.indices) and x.nnz > 0
     if is_at_hand:
         check_structure(x.offsets, x.indices, x.shape[-1])
-    is_coalesced = is_at_hand and _do_columns_ascend(x)
+    is_coalesced = is_at_hand and do_columns_ascend(x.offsets, x.indices)
 
     needs_gradient = torch.is_grad_enabled() and values.requires_grad
     if is_at_hand and is_readable(values) and not needs_gradient and not isinstance(p, Tensor):
@@ -78,16 +78,6 @@ def _for_each_entry(of_rows: Tensor, rows: Tensor) -> Tensor:
 
 def _ones_for_zeros(tensor: Tensor) -> Tensor:
     return tensor.masked_fill(tensor == 0, 1)
-
-
-@never_entered_by_compiler
-def _do_columns_ascend(x: SparseBatch) -> bool:
-    """Strictly, within each row."""
-    indices = array_of(x.indices)
-    ascends = np.empty(len(indices) + 1, np.bool_)
-    np.greater(indices[1:], indices[:-1], out=ascends[1:-1])
-    ascends[array_of(x.offsets)] = True
-    return bool(ascends.all())
 
 
 @never_entered_by_compiler

@@ -44,19 +44,20 @@ def exact_terms(operands: Operands, targets: SparseBatch, total: Total) -> Terms
 def _compute(
     h: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, tiling: Tiling, total: Total
 ) -> tuple[Tensor, Tensor]:
-    entries, of_targets, of_others = [], [], []
+    of_targets, of_others = None, []
     for band in tiling.bands():
         so_far = None
         for tile in band:
             logits = logits_of(tile, h, weight, bias, dtype)
-            entries.append(tile.entries)
-            of_targets.append(logits[tile.places])
+            if of_targets is None:  # a piece kept from each tile would fragment the heap
+                of_targets = logits.new_zeros(tiling.nnz)
+            of_targets[tile.entries] = logits[tile.places]
             part = total.of(logits.index_put_(tile.places, left_out(logits)))
             so_far = part if so_far is None else total.join(so_far, part)
         assert so_far is not None
         of_others.append(so_far)
-    by_tile = torch.cat(of_targets)
-    return by_tile.index_copy(0, torch.cat(entries), by_tile), torch.cat(of_others)
+    assert of_targets is not None
+    return of_targets, torch.cat(of_others)
 
 
 class _Exact(torch.autograd.Function):

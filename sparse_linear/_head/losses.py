@@ -13,24 +13,24 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sparse_linear._batch import SparseBatch
 from sparse_linear._batch.coordinates import add_up
 from sparse_linear._batch.validation import check_extent
 from sparse_linear._compat import not_compiled
 from sparse_linear._head.eager import refuse_graphs
-from sparse_linear._head.exact import Terms, Total, exact_terms, left_out
-from sparse_linear._head.negatives import Draw, draw, table_of
+from sparse_linear._head.exact import Terms, Total, exact_terms
+from sparse_linear._head.negatives import draw, table_of
+from sparse_linear._head.sampled import Estimate, sampled_terms, weighted_logsumexp
 from sparse_linear._head.targets import Targets, checked_targets
 from sparse_linear._head.tiles import widened
 from sparse_linear._ops.checks import autocast_type
-from sparse_linear._ops.sampled import Operands, checked_operands, chosen
+from sparse_linear._ops.sampled import checked_operands
 
 _REDUCTIONS = ("mean", "sum", "none")
 
 
 class Loss(NamedTuple):
     total: Total
-    estimate: Callable[[Tensor, Tensor], Tensor]  # of the total, from drawn logits and weights
+    estimate: Estimate
     of_rows: Callable[[Terms, Tensor, Tensor], Tensor]  # from the targets' values and rows
     is_of_each_class: bool
 
@@ -38,7 +38,7 @@ class Loss(NamedTuple):
 def _cross_entropy(terms: Terms, values: Tensor, rows: Tensor) -> Tensor:
     logits, others = terms
     largest = others.detach().scatter_reduce(0, rows, logits.detach(), "amax")
-    shifted = logits - largest[rows]
+    shifted = logits - largest.index_select(0, rows)
     log_sums = (add_up(shifted.exp(), rows, len(others)) + (others - largest).exp()).log()
     # Picking a sum for each target would add up its gradient with atomics, on some device.
     return add_up(values, rows, len(others)) * log_sums - add_up(
@@ -63,7 +63,7 @@ CROSS_ENTROPY = Loss(
         torch.logaddexp,
         lambda logits, total: (logits - total).exp(),
     ),
-    lambda logits, weights: (logits + weights.log()).logsumexp(1),
+    weighted_logsumexp,
     _cross_entropy,
     is_of_each_class=False,
 )
@@ -108,35 +108,13 @@ def compute(
         terms = exact_terms(operands, matrix, loss.total)
     else:
         drawn = draw(negatives, classes, table)
-        terms = _sampled_terms(loss, operands, matrix, rows, drawn, sparse_grad)
+        terms = sampled_terms(operands, matrix, rows, drawn, loss.estimate, sparse_grad)
     losses = loss.of_rows(terms, matrix.values, rows)
     if reduction == "none":
         return _with_ignored_rows(losses, targets, len(h)).view(leading).to(dtype)
     if reduction == "sum":
         return losses.sum().to(dtype)
     return (losses.mean() / (classes if loss.is_of_each_class else 1)).to(dtype)
-
-
-def _sampled_terms(
-    loss: Loss,
-    operands: Operands,
-    targets: SparseBatch,
-    rows: Tensor,
-    drawn: Draw,
-    sparse_grad: bool,
-) -> Terms:
-    classes = drawn.classes.to(targets.device)
-    of_targets, weight, bias = chosen(operands, targets, classes, sparse_grad)
-    assert weight is not None
-    if bias is not None:  # every drawn class may have been ruled out with -inf
-        bias = bias.clamp(min=torch.finfo(operands.dtype).min)
-    logits = widened(functional.linear(operands.h, weight, bias))
-    columns = targets.indices.long()
-    slots = torch.searchsorted(classes, columns).clamp_(max=len(classes) - 1)
-    hits = (classes[slots] == columns).nonzero()[:, 0]
-    logits.index_put_((rows[hits], slots[hits]), left_out(logits))
-    weights = drawn.weights.to(logits.dtype).to(logits.device)
-    return Terms(widened(of_targets), loss.estimate(logits, weights))
 
 
 def _with_ignored_rows(losses: Tensor, targets: Targets, count: int) -> Tensor:

@@ -25,7 +25,7 @@ class Tiling:
     """Covers a matrix with tiles, and finds the stored entries of each."""
 
     def __init__(self, x: SparseBatch, least_width: int = 1) -> None:
-        self._shape = count, classes = x.shape
+        self.nnz, (count, classes) = x.nnz, x.shape
         size, most_rows = (_CPU_TILE, _CPU_ROWS) if x.values.is_cpu else (_OTHER_TILE, _OTHER_ROWS)
         self._height = max(min(count, max(most_rows, size // max(classes, 1))), 1)
         self._width = max(size // self._height, least_width)

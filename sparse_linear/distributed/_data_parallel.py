@@ -12,7 +12,6 @@ from torch.utils.hooks import unserializable_hook
 from sparse_linear import _streams
 from sparse_linear._batch.coordinates import offsets_of_lengths
 from sparse_linear._compat import DataParallelWithSparse
-from sparse_linear._ops.half_gradient import summable
 from sparse_linear._training.own_gradients import as_gradient
 from sparse_linear._training.row_gradient import rows_of, sum_by_row_id
 from sparse_linear._training.state import state_of
@@ -72,15 +71,15 @@ class DistributedDataParallel(DataParallelWithSparse):
         super().register_comm_hook(None, lambda _, bucket: reduce(bucket))
         for weight in self.sparse_parameters():
             if weight.requires_grad:
-                weakref.finalize(self, weight.register_hook(_as_sparse).remove)
+                hook = weight.register_post_accumulate_grad_hook(_make_sparse)
+                weakref.finalize(self, hook.remove)
 
 
 @unserializable_hook  # type: ignore[untyped-decorator]
-def _as_sparse(gradient: Tensor | None) -> Tensor | None:
+def _make_sparse(weight: Tensor) -> None:
     """The reducer expects a sparse gradient, even from a call that used every row."""
-    if gradient is None or gradient.is_sparse:
-        return None
-    return summable(as_gradient(rows_of(gradient), gradient.shape))
+    if (gradient := weight.grad) is not None and not gradient.is_sparse:
+        weight.grad = as_gradient(rows_of(gradient), gradient.shape)
 
 
 def _mean_over_ranks(gradient: Tensor, parameter: Tensor, group: Any) -> Tensor:

@@ -162,3 +162,8 @@ def test_wide_unsigned_parts(dtype, form):
     for other in (-np.ones((2, 1), np.int8), np.ones((2, 1)), numbers):
         joined = sl.cat([form(numbers), other], 1)
         assert_equal(joined.to_dense().double(), np.c_[numbers.astype(float), other])
+
+
+def test_a_loop_gives_its_rows():
+    dense = torch.arange(6.0).view(3, 2)
+    assert [row.to_dense().tolist() for row in sl.as_batch(dense)] == dense.tolist()

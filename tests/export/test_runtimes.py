@@ -65,7 +65,9 @@ def test_raw_ids_and_bad_input(script, tmp_path, target):
         if target == "iree_runtime":
             assert served(inputs).isnan().any()
         else:
-            with pytest.raises(Exception, match=r"out of (range|data bounds)|must be in|must ascend|API call"):
+            with pytest.raises(
+                Exception, match=r"out of (range|data bounds)|must be in|must ascend|API call"
+            ):
                 served(inputs)
     for threads, lengths in zip([1, 2, 8] * 2, LENGTHS, strict=True):
         torch.set_num_threads(threads)

@@ -172,6 +172,12 @@ def test_drawing_every_class_equally_often_is_exact(device, name, sparse_grad, n
     assert_close(with_gradients(got, *leaves), with_gradients(want, *leaves))
 
 
+@each_loss
+def test_a_drawn_target_is_found_among_many_classes(name):
+    head, h, targets = problem(classes=2000)
+    assert_close(*(getattr(head, name)(h, targets, negatives=k) for k in (2000, None)))
+
+
 @pytest.mark.parametrize("frequencies", [None, torch.arange(1, 12) ** 2], ids=["uniform", "skewed"])
 def test_the_binary_loss_and_the_softmaxs_sum_are_unbiased(frequencies):
     head, h, targets = problem()

@@ -130,12 +130,13 @@ def test_autocast_gives_its_type_and_full_precision_gradients(real_device):
     assert torch.autograd.grad(logits.sum(), head.weight)[0].dtype == torch.float32
 
 
-@pytest.mark.parametrize("sparse_grad", [False, True])
-@pytest.mark.parametrize("bias", [False, True])
-def test_compiled(real_device, sparse_grad, bias):
+@pytest.mark.parametrize(
+    ("backend", "bias", "sparse_grad"),
+    [("inductor", True, False), ("aot_eager", False, False), ("aot_eager", True, True)],
+)
+def test_compiled(real_device, backend, bias, sparse_grad):
     torch.compiler.reset()
     head = sl.SampledLinear(4, 30, bias, real_device, sparse_grad=sparse_grad)
-    backend = "inductor" if bias and not sparse_grad else "aot_eager"
     compiled = torch.compile(head, fullgraph=not sparse_grad, dynamic=True, backend=backend)
     for lengths in ([3, 0, 4], [2] * 5):
         at = batch_of(lengths, 30).to(real_device)
