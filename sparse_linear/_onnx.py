@@ -15,12 +15,13 @@ def _checked_offsets(offsets: Any, indices: Any, values: Any, features: int) -> 
     The one that reads the weight would take a negative column to count from the end.
     """
     zero, nnz = _integers(0), op.Shape(indices)
-    first, last = (op.Gather(offsets, _integers(at)) for at in (0, -1))
+    ends = op.Gather(offsets, _integers(0, -1))
     least, greatest = (reduce(indices) for reduce in (op.ReduceMin, op.ReduceMax))
     count = op.Shape(values)
     pairs = [
         *((zero, offsets), (offsets, nnz)),  # joined, these pair each offset with the next
-        *((first, zero), (nnz, last), (nnz, count), (count, nnz)),
+        *((ends, zero), (zero, nnz), (nnz, ends)),  # and these make the ends 0 and nnz
+        *((nnz, count), (count, nnz)),
         *((zero, least), (greatest, _integers(features - 1))),
     ]
     lower, upper = (op.Concat(*side, axis=0) for side in zip(*pairs, strict=True))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
@@ -21,14 +22,15 @@ from sparse_linear._ops.quantized import quantize, quantized_product, refuse_gra
 
 torch.fx.wrap("_apply_layer")
 
-_TYPES = {"codes": torch.int8, "scales": torch.float32, "bias": torch.float32}
+_TYPES = {"packed": torch.int8, "bias": torch.float32}
 
 
 class QuantizedSparseLinear(nn.Module):
     """A SparseLinear with 8 bits for each weight, for inference only. It takes the same inputs.
 
     Make one with `from_float`. The constructor makes an empty one, into which to load a state dict.
-    Row `r` of the weight is `scales[r, 0] * codes[r] + scales[r, 1]`, and sums are in float32.
+    Each row of `packed` holds an int8 code for each output, padding to a multiple of four bytes,
+    and a float32 scale and offset. A weight is `scale * code + offset`, and sums are in float32.
 
     Args:
         dtype: that of the output. The buffers keep their types, whatever the model is cast to.
@@ -39,8 +41,7 @@ class QuantizedSparseLinear(nn.Module):
         torch.Size([2, 16])
     """
 
-    codes: Tensor
-    scales: Tensor
+    packed: Tensor
     bias: Tensor | None
 
     def __init__(
@@ -57,14 +58,16 @@ class QuantizedSparseLinear(nn.Module):
         check_extent(rows, "features")
         check_dtype(dtype)
         self.dtype = dtype or torch.get_default_dtype()
-        codes = torch.empty((rows, width), dtype=torch.int8, device=device)
-        scales = codes.new_empty((rows, 2), dtype=torch.float32)
-        if codes.is_cpu and type(codes) is Tensor:
-            on_huge_pages(codes)
-            on_huge_pages(scales)
-        self.register_buffer("codes", codes)
-        self.register_buffer("scales", scales.fill_(torch.nan))  # which shows if it is not loaded
-        self.register_buffer("bias", scales.new_full((width,), torch.nan) if bias else None)
+        packed = torch.empty(
+            (rows, QuantizedWeight.row_bytes(width)), dtype=torch.int8, device=device
+        )
+        if packed.is_cpu and type(packed) is Tensor:
+            on_huge_pages(packed)
+        # These bytes make every scale NaN, which shows if nothing is loaded.
+        self.register_buffer("packed", packed.fill_(-1))
+        self.register_buffer(
+            "bias", packed.new_full((width,), torch.nan, dtype=torch.float32) if bias else None
+        )
 
     @classmethod
     def from_float(cls, layer: SparseLinear) -> Self:
@@ -78,14 +81,29 @@ class QuantizedSparseLinear(nn.Module):
         weight, bias = layer._current_parameters()
         rows, width = weight.shape
         quantized = cls(rows, width, bias is not None, weight.device, weight.dtype)
-        quantize(weight, QuantizedWeight(quantized.codes, quantized.scales))
+        quantize(weight, QuantizedWeight(quantized.packed, width))
         if bias is not None:
             quantized.bias = bias.detach().to(torch.float32, copy=True)
         return quantized.train(layer.training)
 
     def forward(self, input: Input) -> Tensor:
         buffers: dict[str, Any] = self._buffers  # quicker than attributes
-        return _apply_layer(input, buffers["codes"], buffers["scales"], buffers["bias"], self.dtype)
+        copies = (buffers["codes"], buffers["scales"]) if "codes" in buffers else None
+        weight = (buffers["packed"], self.out_features, copies)
+        return _apply_layer(input, weight, buffers["bias"], self.dtype)
+
+    @contextmanager
+    def _being_exported(self) -> Iterator[None]:
+        """For `sl.export`. ONNX cannot read bytes as floats, so it gets the parts of `packed`."""
+        packed = self.packed
+        aligned = packed.clone() if packed.storage_offset() % 4 else packed
+        codes, scales = QuantizedWeight(aligned, self.out_features).parts()
+        self._buffers.update(packed=None, codes=_copy(codes), scales=_copy(scales))
+        try:
+            yield
+        finally:
+            del self._buffers["codes"], self._buffers["scales"]
+            self.packed = packed
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         if requires_grad:
@@ -100,13 +118,13 @@ class QuantizedSparseLinear(nn.Module):
         raise RuntimeError(f"torch.jit.script cannot compile this layer. {TRACING_ADVICE}")
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """A cast changes only the output's type, since rounding the scales would lose accuracy."""
+        """A cast changes only the output's type, since the kernels take float32."""
 
         def without_cast(tensor: Tensor) -> Tensor:
             probe = fn(tensor.new_empty(0))
             return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
 
-        dtype = fn(self.scales.new_empty(0, dtype=self.dtype)).dtype
+        dtype = fn(self.packed.new_empty(0, dtype=self.dtype)).dtype
         check_dtype(dtype)
         self.dtype = dtype
         return super()._apply(without_cast, recurse)  # type: ignore[no-untyped-call]
@@ -126,10 +144,14 @@ class QuantizedSparseLinear(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
+def _copy(view: Tensor) -> Tensor:
+    return view.clone(memory_format=torch.contiguous_format)
+
+
 def _apply_layer(
-    x: Input, codes: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype
+    x: Input, weight: tuple[Tensor, int, Any], bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    out = quantized_product(x, QuantizedWeight(codes, scales), bias)
+    out = quantized_product(x, QuantizedWeight(*weight), bias)
     if is_any_autocast_enabled() and dtype != torch.float64:
-        dtype = autocast_type(scales) or dtype
+        dtype = autocast_type(out) or dtype
     return out if dtype is torch.float32 else out.to(dtype)

@@ -10,7 +10,7 @@ import inspect
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, cast
 
 import scipy.sparse as sp
@@ -75,7 +75,8 @@ class _FlatModel(nn.Module):
         self.training = False
         self.examples: dict[str, Tensor] = {}
         tensors = (*model.parameters(), *model.buffers())
-        like = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
+        default = torch.empty(0, device=tensors[0].device if tensors else None)
+        like = next((tensor for tensor in tensors if tensor.is_floating_point()), default)
         templates: list[Any] = []
         for name, value in zip(_names(model, inputs), inputs, strict=True):
             is_dense = isinstance(value, Tensor) and value.layout == torch.strided
@@ -153,7 +154,10 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     model.eval()  # this also brings deferred rows up to date
     try:
-        yield
+        with ExitStack() as stack:
+            for module in modes:
+                stack.enter_context(getattr(module, "_being_exported", nullcontext)())
+            yield
     finally:
         for module, training in modes.items():
             module.training = training

@@ -79,9 +79,9 @@ def forward(c):
 
 
 def quantized_forward(c):
-    weight = (c.matrix(c.features).to(torch.int8), integers(c.features, 2))
     bias, out = c.rng.choice([None, c.matrix(1).float()]), c.matrix(c.rows).float()
-    return [*c.structure, c.x.values.float(), *weight, bias, out, c.threads]
+    packed = integers(c.features, -(-out.shape[1] // 4) * 4 + 8, dtype=torch.int8)
+    return [*c.structure, c.x.values.float(), packed, bias, out, c.threads]
 
 
 def weight_gradient(c):

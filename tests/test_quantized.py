@@ -19,15 +19,15 @@ from_float = sl.QuantizedSparseLinear.from_float
 
 
 def weight_of(layer):
-    scale, offset = layer.scales.cpu().double().T
-    return layer.codes.cpu() * scale[:, None] + offset[:, None]
+    packed = layer.packed.cpu()
+    scale, offset = packed[:, -8:].contiguous().view(torch.float32).double().T
+    return packed[:, : layer.out_features] * scale[:, None] + offset[:, None]
 
 
 def exact_layer(features, width, bias=True):
     """Its sums are integers, so every order gives the same."""
     layer = sl.QuantizedSparseLinear(features, width, bias)
-    layer.codes.random_(-128, 128)
-    layer.scales.copy_(integers(features, 2))
+    layer.packed.random_(-128, 128)[:, -8:] = integers(features, 2).view(torch.int8)
     layer.bias = integers(width) if bias else None
     return layer
 
@@ -39,10 +39,10 @@ def expected(layer, x):
 @pytest.mark.parametrize("index_type", [torch.int32, torch.int64])
 def test_every_width_and_alignment(kernel_device, index_type):
     x = batch_of([3, 0, 150, 1, 1, 70, 0], 9, index_type=index_type)
-    for width in [*range(20), 31, 32, 33, 64, 65, 127, 128, 129, 200, 520]:
+    for width in [*range(20), 31, 32, 33, 64, 65, 127, 128, 129, 200, 2100]:
         layer = exact_layer(9, width, bias=width % 3 > 0).to(kernel_device)
         if width % 8 == 0 and index_type is torch.int32:
-            layer.codes, layer.scales = shifted(layer.codes), shifted(layer.scales)
+            layer.packed = shifted(layer.packed.view(torch.int32)).view(torch.int8)
         assert_equal(layer(x.to(kernel_device)), expected(layer, x), f"width {width}")
 
 
@@ -71,6 +71,19 @@ def test_a_column_that_was_changed_later_is_never_read(kernel_device, column):
     except IndexError:
         return  # the CPU's kernels raise, and the others cannot
     assert out.isnan().tolist() == [[True] * 3, [False] * 3]
+
+
+def test_a_mapped_file_may_put_the_weight_at_any_address(instruction_set):
+    layer, x = exact_layer(9, 5), batch_of([3, 4], 9)
+    want, layer.packed = expected(layer, x), shifted(layer.packed)
+    assert_equal(layer(x), want)
+
+
+def test_the_cuda_kernels_refuse_such_an_address(cuda_device):
+    layer = exact_layer(9, 5).to(cuda_device)
+    layer.packed = shifted(layer.packed)
+    with pytest.raises(ValueError, match="aligned to four bytes"):
+        layer(batch_of([3], 9).to(cuda_device))
 
 
 def test_each_weight_is_within_half_a_step_and_flat_rows_are_exact(monkeypatch):
@@ -146,10 +159,12 @@ def test_saving_and_loading(tmp_path, way):
         state = torch.load(path, mmap=way == "mmap", weights_only=True)
     if way == "to_empty":
         empty.to_empty(device="cpu")
-    empty.load_state_dict(state, assign=empty.codes.is_meta)
+    empty.load_state_dict(state, assign=empty.packed.is_meta)
     assert_equal(empty(x), layer(x))
     assert_equal(pickle.loads(pickle.dumps(layer))(x), layer(x))
-    assert (empty.codes.data_ptr() == state["codes"].data_ptr()) == (way in ("mmap", "safetensors"))
+    assert (empty.packed.data_ptr() == state["packed"].data_ptr()) == (
+        way in ("mmap", "safetensors")
+    )
 
 
 def test_a_stored_checkpoint_means_the_same():
@@ -163,7 +178,7 @@ def test_a_layer_that_was_not_loaded_gives_nan_and_a_wrong_checkpoint_is_refused
     assert layer(batch_of([1], 7)).isnan().all()
     with pytest.raises(RuntimeError, match="weight is not quantized"):
         layer.load_state_dict(source.state_dict(), strict=False)
-    with pytest.raises(RuntimeError, match=r"codes must be torch\.int8"):
+    with pytest.raises(RuntimeError, match=r"packed must be torch\.int8"):
         layer.load_state_dict({k: v.half() for k, v in from_float(source).state_dict().items()})
     with pytest.raises(TypeError, match="from_linear"):
         from_float(nn.Linear(7, 3))

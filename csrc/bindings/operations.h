@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "bindings/arguments.h"
+#include "core/quantized.h"
 #include "source_digest.h"
 
 namespace sl::bindings {
@@ -68,14 +69,15 @@ inline WeightGradient read_weight_gradient(const Arguments& read, handle offsets
 }
 
 inline Forward read_forward(const Arguments& read, handle offsets, handle indices, handle values,
-                            const Matrix& weight, handle bias, handle out, Type type) {
+                            const Matrix& weight, handle bias, handle out, Type type,
+                            int64_t width) {
   Forward op{};
   op.weight = weight;
   op.x = read.batch(offsets, indices, values, weight.rows, type);
-  op.out = read.matrix(out, "out", type, op.x.rows(), weight.width);
+  op.out = read.matrix(out, "out", type, op.x.rows(), width);
   if (!bias.is_none()) {
     const int64_t rows = read.matrix(bias, "bias").rows == 1 ? 1 : op.x.rows();
-    op.bias = read.matrix(bias, "bias", type, rows, weight.width);
+    op.bias = read.matrix(bias, "bias", type, rows, width);
   }
   return op;
 }
@@ -85,21 +87,23 @@ void call_forward(handle offsets, handle indices, handle values, handle weight, 
                   handle out, double alpha, double beta, typename Call::Place place) {
   Call call(place);
   const Matrix view = call.read.real_matrix(weight, "weight");
-  Forward op = read_forward(call.read, offsets, indices, values, view, bias, out, view.type);
+  Forward op =
+      read_forward(call.read, offsets, indices, values, view, bias, out, view.type, view.width);
   op.alpha = alpha;
   op.beta = beta;
   call.run([&](const auto& context) { forward(op, context); });
 }
 
 template <class Call>
-void call_quantized_forward(handle offsets, handle indices, handle values, handle codes,
-                            handle scales, handle bias, handle out, typename Call::Place place) {
+void call_quantized_forward(handle offsets, handle indices, handle values, handle packed,
+                            handle bias, handle out, typename Call::Place place) {
   Call call(place);
-  const Matrix view = call.read.matrix(codes, "codes");
-  require(view.type == Type::kInt8, "codes", "be int8");
-  Forward op = read_forward(call.read, offsets, indices, values, view, bias, out, Type::kFloat32);
-  op.scales =
-      call.read.matrix(scales, "scales", Type::kFloat32, view.rows, 2).template row<RowScale>(0);
+  const Matrix view = call.read.matrix(packed, "packed");
+  const int64_t width = call.read.matrix(out, "out").width;
+  require(view.type == Type::kInt8 && view.width == quantized_row_bytes(width), "packed",
+          "be int8, with the codes and the scale of a row side by side");
+  Forward op =
+      read_forward(call.read, offsets, indices, values, view, bias, out, Type::kFloat32, width);
   op.alpha = op.beta = 1;
   call.run([&](const auto& context) { forward(op, context); });
 }

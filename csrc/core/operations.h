@@ -10,21 +10,14 @@
 
 namespace sl {
 
-// In a row of an int8 weight, the code c stands for scale * c + offset.
-struct RowScale {
-  float scale;
-  float offset;
-};
-
 // out = alpha * x @ weight + beta * bias
 struct Forward {
   Batch x;
-  Matrix weight;
-  Matrix bias;  // no rows for no bias, one for all of `out`, or one for each row of it
+  Matrix weight;  // if int8, as in quantized.h, the other tensors are float32
+  Matrix bias;    // no rows for no bias, one for all of `out`, or one for each row of it
   Matrix out;
   double alpha;
   double beta;
-  const RowScale* scales = nullptr;  // if the weight is int8, when the other tensors are float32
 };
 
 // The gradient of the weight is alpha * x.T @ upstream. Where it goes is a separate argument.

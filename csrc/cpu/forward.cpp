@@ -31,7 +31,7 @@ void run_forward(ForwardPlan plan, const Context& context) {
 
 void forward(const Forward& op, const Context& context) {
   const CheckedBatch x(op.x);
-  run_forward({x.rows(), op.weight, op.bias, op.out, op.alpha, op.beta, op.scales}, context);
+  run_forward({x.rows(), op.weight, op.bias, op.out, op.alpha, op.beta}, context);
 }
 
 }  // namespace sl::cpu

@@ -72,7 +72,7 @@ ForwardStrategy plan_forward(const Rows& x, const Matrix& weight, const Matrix& 
   plan.threads = threads_for(cost(x) * ceil_div(out.row_bytes(), kCacheLine), context.threads);
   if (weight.bytes() > context.cache_bytes) {
     if (is_real(weight.type)) plan.block_columns = block_columns(x, weight, context.cache_bytes);
-    plan.prefetch_distance = prefetch_distance(weight.row_bytes());
+    plan.prefetch_distance = prefetch_distance(out.row_bytes());  // int8 rows take as long to sum
   }
   plan.bypasses_cache = is_worth_streaming(x.count, out, context.cache_bytes);
   plan.sweeps = plan.block_columns == 0 && (plan.prefetch_distance > 0 || plan.bypasses_cache);

@@ -4,7 +4,10 @@
 // A long row would hold up the whole GPU, so the entries are also cut into equal tiles. At most two
 // long rows meet a tile: one that continues into it and one that starts in it. A warp for each
 // writes its part to a fixed slot, and a second kernel adds a row's slots in a fixed order.
+#include <stdexcept>
+
 #include "core/arithmetic.h"
+#include "core/quantized.h"
 #include "cuda/forward.h"
 #include "cuda/operations.h"
 #include "cuda/pack.cuh"
@@ -123,7 +126,9 @@ class Lane {
       const bool exists = first + j * step < end;
       const bool is_valid = columns[j] < static_cast<uint32_t>(op_.x.features);
       if (exists && is_valid) weights[j] = in_row<Weight>(op_.weight, columns[j]);
-      if (kIsQuantized && exists && is_valid) scales[j] = op_.scales[columns[j]];
+      if (kIsQuantized && exists && is_valid) {
+        scales[j] = scale_before(op_.weight.row<int8_t>(int64_t{columns[j]} + 1));
+      }
       values[j] = !exists ? 0 : is_valid ? values[j] : NAN;
     }
     SL_UNROLL
@@ -251,8 +256,13 @@ void launch_both(Pack<T, kPack> /*kind*/, const Product& op, const ForwardPlan& 
 void run_forward(const Product& op, const Context& context) {
   const int64_t width = op.out.width;
   if (width == 0 || op.x.rows() == 0) return;
-  Packing packing = plan_packing(op.out.type, width, {op.bias.data, op.out.data});
-  packing.pack = least(packing.pack, plan_packing(op.weight.type, width, {op.weight.data}).pack);
+  // A pack of codes is at most four bytes, and so is as aligned as the scales must be.
+  const bool is_quantized = op.weight.type == Type::kInt8;
+  if (is_quantized && reinterpret_cast<uintptr_t>(op.weight.data) % alignof(RowScale) != 0) {
+    throw std::invalid_argument("an int8 weight on a GPU must be aligned to four bytes; clone it");
+  }
+  const void* weight = is_quantized ? nullptr : op.weight.data;
+  const Packing packing = plan_packing(op.out.type, width, {weight, op.bias.data, op.out.data});
   const ForwardPlan plan = plan_forward(op.x.rows(), op.x.nnz(), width, packing);
   with_pack(op.out.type, plan.pack, [&](auto kind) { launch_both(kind, op, plan, context); });
 }

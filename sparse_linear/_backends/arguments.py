@@ -20,14 +20,26 @@ class WeightAndMoments(NamedTuple):
 
 
 class QuantizedWeight(NamedTuple):
-    """In row `r`, the code `c` stands for `scales[r, 0] * c + scales[r, 1]`."""
+    """Each row holds its codes, and then a float32 scale and offset: see csrc/core/quantized.h."""
 
-    codes: Tensor  # int8
-    scales: Tensor  # float32
+    packed: Tensor  # int8
+    width: int
+    copies: tuple[Tensor, Tensor] | None = None  # of its parts, which an export holds instead
+
+    @staticmethod
+    def row_bytes(width: int) -> int:
+        return (width + 3) // 4 * 4 + 8
+
+    def parts(self) -> tuple[Tensor, Tensor]:
+        """The codes and the scales. Row `r` is `scales[r, 0] * codes[r] + scales[r, 1]`."""
+        return self.copies or (
+            self.packed[:, : self.width],
+            self.packed[:, -8:].view(torch.float32),
+        )
 
     def rows(self, numbers: Tensor) -> Tensor:
-        scales = self.scales.index_select(0, numbers)
-        return self.codes.index_select(0, numbers).float() * scales[:, :1] + scales[:, 1:]
+        codes, scales = QuantizedWeight(self.packed.index_select(0, numbers), self.width).parts()
+        return codes.float() * scales[:, :1] + scales[:, 1:]
 
 
 class RowSparse(NamedTuple):

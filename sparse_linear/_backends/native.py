@@ -39,15 +39,11 @@ class NativeBackend(Backend):
     def quantized_forward(
         self, x: SparseBatch, weight: QuantizedWeight, bias: Tensor | None
     ) -> Tensor:
-        codes, scales = weight
-        out = self.device.new_result(scales, (*x.shape[:-1], codes.shape[1]))
-        tensors = (
-            plain(x.values),
-            plain(codes),
-            plain(scales),
-            bias if bias is None else plain(bias),
+        out = self.device.new_result(x.values, (*x.shape[:-1], weight.width))
+        bias = None if bias is None else plain(bias)
+        self._run(
+            self.kernels.quantized_forward, x, plain(x.values), plain(weight.packed), bias, out
         )
-        self._run(self.kernels.quantized_forward, x, *tensors, out)
         return out
 
     def weight_gradient(self, x: SparseBatch, upstream: Tensor, alpha: float) -> Tensor:

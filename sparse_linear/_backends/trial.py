@@ -62,7 +62,8 @@ def _products(backend: Backend, x: SparseBatch) -> dict[str, list[Tensor]]:
     rows = unpadded = backend.sparse_weight_gradient(x, upstream, 2.0)
     if backend is not REFERENCE:
         unpadded = backend.padded_weight_gradient(x, upstream, 2.0).without_padding(len(weight))
-    quantized = QuantizedWeight(weight.to(torch.int8), weight[:, 1:3])
+    scales = weight[:, 1:3].contiguous().view(torch.int8)
+    quantized = QuantizedWeight(torch.cat([weight.to(torch.int8), scales], 1), _WIDTH)
     return {
         "quantized_forward": [backend.quantized_forward(x, quantized, weight[1])],
         "forward": [backend.forward(x, weight, weight[1], 2.0, 3.0)],

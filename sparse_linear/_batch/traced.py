@@ -31,10 +31,9 @@ checked_offsets.register_fake(lambda offsets, *_: torch.empty_like(offsets))
 
 def checked(offsets: Tensor, indices: Tensor, values: Tensor, features: int) -> Parts:
     """The graph raises on a malformed batch. In MLIR, which cannot, the bad values become NaN."""
+    offsets, indices, nnz = cast(offsets, torch.int64), cast(indices, torch.int64), indices.shape[0]
     if not is_exporting() or is_for(Runtime.ONNX):
-        offsets, indices = offsets.long(), indices.long()
         return checked_offsets(offsets, indices, values.detach(), features), indices, values
-    offsets, indices, nnz = offsets.long(), indices.long(), indices.shape[0]
     columns = indices.clamp(0, max(features - 1, 0))
     are_sound = has_sound_offsets(offsets, nnz)
     if is_for(Runtime.MLIR):
@@ -43,13 +42,17 @@ def checked(offsets: Tensor, indices: Tensor, values: Tensor, features: int) -> 
         assert_in_graph(are_sound, "offsets must ascend from 0 to the number of stored entries")
         assert_in_graph((columns == indices).all(), f"each column or id must be in [0, {features})")
     # A compiler may move the assertions, so what follows must be safe without them.
-    all_in_last_row = pad(torch.zeros_like(offsets[1:]), (0, 1), value=1) * nnz
-    return torch.where(are_sound, offsets, all_in_last_row), columns, values
+    return torch.where(are_sound, offsets, nnz), columns, values
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Export records even a cast that does nothing, and a saved program then pays for it."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
 def has_sound_offsets(offsets: Tensor, nnz: int) -> Tensor:
     faults = torch.cat([offsets[1:] < offsets[:-1], offsets[:1] != 0, offsets[-1:] != nnz])
-    return faults.long().sum() == 0  # torch-mlir has no `any` for dynamic sizes
+    return faults.sum() == 0
 
 
 def kept_entries(offsets: Tensor, indices: Tensor, values: Tensor, is_kept: Tensor) -> Parts:

@@ -12,6 +12,7 @@ from sparse_linear._backends.arguments import QuantizedWeight
 from sparse_linear._batch import SparseBatch, traced
 from sparse_linear._batch.coordinates import add_up, row_of_each_entry
 from sparse_linear._batch.runtime import Runtime, is_for, zeros_to_scatter_into
+from sparse_linear._batch.traced import cast
 
 _LEAST_CHUNK = 2048  # entries
 
@@ -19,28 +20,29 @@ _LEAST_CHUNK = 2048  # entries
 def product(
     x: SparseBatch, weight: Tensor, bias: Tensor | None, alpha: float, beta: float
 ) -> Tensor:
-    wide = torch.promote_types(weight.dtype, torch.float32)
+    wide = torch.float64 if weight.dtype == torch.float64 else torch.float32
     safe = x._checked_if_exported()
-    out = _shaped(_sums(safe.offsets, safe.indices, safe.values.to(wide), weight), x)
+    out = _shaped(_sums(safe.offsets, safe.indices, cast(safe.values, wide), weight), x)
     if alpha != 1:
         out = out * alpha
     if bias is not None:
-        out = out + (bias.to(wide) if beta == 1 else bias.to(wide) * beta)
-    return out.to(weight.dtype)
+        out = out + (cast(bias, wide) if beta == 1 else cast(bias, wide) * beta)
+    return cast(out, weight.dtype)
 
 
 def quantized_product(x: SparseBatch, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
     safe = x._checked_if_exported()
     offsets, indices, values = safe.offsets, safe.indices, safe.values
-    scales = weight.scales.index_select(0, indices)
-    of_codes = _sums(offsets, indices, values * scales[:, 0], weight.codes)
+    codes, scales = weight.parts()
+    scales = scales.index_select(0, indices)
+    of_codes = _sums(offsets, indices, values * scales[:, 0], codes)
     rows = row_of_each_entry(offsets, x.nnz)
     out = _shaped(of_codes + add_up(values * scales[:, 1], rows, offsets.shape[0] - 1)[:, None], x)
     return out if bias is None else out + bias
 
 
 def _shaped(sums: Tensor, x: SparseBatch) -> Tensor:
-    if is_for(Runtime.MLIR):  # bad offsets spoil every row, and not only the last
+    if is_for(Runtime.MLIR):  # bad offsets spoil every row, and not only the first
         sums = torch.where(traced.has_sound_offsets(x.offsets, x.nnz), sums, torch.nan)
     return sums if len(x.shape) == 2 else sums.view(*x.shape[:-1], sums.shape[1])
 

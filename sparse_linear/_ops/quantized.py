@@ -24,9 +24,10 @@ _CHUNK = 1 << 18  # elements, so that quantizing needs no second copy of the wei
 @torch.no_grad()
 def quantize(weight: Tensor, out: QuantizedWeight) -> None:
     """The 256 codes of a row are evenly spaced from its least weight to its greatest."""
+    out.packed.zero_()
     if weight.numel() == 0 or weight.is_meta:
-        out.scales.zero_()
         return
+    all_codes, all_scales = out.parts()
     step = max(_CHUNK // weight.shape[1], 1)
     for start in range(0, len(weight), step):
         rows = slice(start, start + step)
@@ -41,23 +42,23 @@ def quantize(weight: Tensor, out: QuantizedWeight) -> None:
             )
         scale = span / 255
         codes = ((part - least) / scale.masked_fill(scale == 0, 1)).round_().clamp_(0, 255)
-        out.codes[rows] = codes.sub_(128)
-        out.scales[rows] = torch.cat([scale, least + 128 * scale], 1)
+        all_codes[rows] = codes.sub_(128)
+        all_scales[rows] = torch.cat([scale, least + 128 * scale], 1)
 
 
 def quantized_product(x: Input, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
     """`x @ weight + bias`, in float32."""
-    codes, scales = weight
-    route = choose_route(codes)
+    packed, width = weight.packed if weight.copies is None else weight.copies[0], weight.width
+    route = choose_route(packed)
     if route is not Route.NATIVE and isinstance(x, Tensor) and x.layout == torch.strided:
         check_real(x)
-        check_input(x.shape, x, codes)
+        check_input(x.shape, x, packed)
         batch = trusted_batch(*every_entry(x), x.shape)  # a transform cannot count the zeros
     else:
         batch = as_batch(x)
-        if not codes.is_cpu and not isinstance(x, SparseBatch | Tensor):
-            batch = batch.to(codes.device, torch.float32)
-        check_input(batch.shape, batch.values, codes)
+        if not packed.is_cpu and not isinstance(x, SparseBatch | Tensor):
+            batch = batch.to(packed.device, torch.float32)
+        check_input(batch.shape, batch.values, packed)
     if batch.values.dtype is not torch.float32:
         batch = batch.to(torch.float32)
 
@@ -67,11 +68,11 @@ def quantized_product(x: Input, weight: QuantizedWeight, bias: Tensor | None) ->
     if needs_gradient and (is_under_func() or is_compiling()):
         refuse_gradient()
     if route is Route.COMPILED:
-        out: Tensor = _forward(batch.offsets, batch.indices, batch.values, codes, scales, bias)
-        return out.view(*batch.shape[:-1], codes.shape[1])
+        out: Tensor = _forward(batch.offsets, batch.indices, batch.values, packed, width, bias)
+        return out.view(*batch.shape[:-1], width)
     if route is Route.REFERENCE:
         return REFERENCE.quantized_forward(batch, weight, bias)
-    out = backend_for(codes, scales, batch.values, bias).quantized_forward(batch, weight, bias)
+    out = backend_for(packed, batch.values, bias).quantized_forward(batch, weight, bias)
     return _WithoutGradient.apply(batch.values, out.detach()) if needs_gradient else out
 
 
@@ -99,17 +100,17 @@ def _forward(
     offsets: Tensor,
     indices: Tensor,
     values: Tensor,
-    codes: Tensor,
-    scales: Tensor,
+    packed: Tensor,
+    width: int,
     bias: Tensor | None,
 ) -> Tensor:
-    shape = torch.Size((offsets.shape[0] - 1, codes.shape[0]))
+    shape = torch.Size((offsets.shape[0] - 1, packed.shape[0]))
     x = trusted_batch(offsets.contiguous(), indices.contiguous(), values, shape)
-    return backend_for(codes).quantized_forward(x, QuantizedWeight(codes, scales), bias)
+    return backend_for(packed).quantized_forward(x, QuantizedWeight(packed, width), bias)
 
 
 _forward.register_fake(
-    lambda offsets, indices, values, codes, *_: values.new_empty(
-        (offsets.shape[0] - 1, codes.shape[1])
+    lambda offsets, indices, values, packed, width, _: values.new_empty(
+        (offsets.shape[0] - 1, width)
     )
 )

@@ -166,3 +166,8 @@ def test_onnx_at_any_threads_with_the_weight_stored_once_in_its_type(kind, tmp_p
             assert_close(torch.tensor(out), layer(x), rtol=1e-3, atol=1e-4)
     with pytest.raises(Exception, match="out of range"):
         session.run(None, feed | {"input_values": np.ones(1, values.dtype)})
+
+
+def test_plain_export_of_an_int8_layer():
+    layer, x = layer_of(torch.int8), batch_of([3, 0, 4], 50)
+    assert_close(torch.export.export(layer, (x,)).module()(x), layer(x))

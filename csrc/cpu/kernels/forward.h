@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/quantized.h"
 #include "cpu/kernels/forward_one_output.h"
 #include "cpu/kernels/forward_sweep.h"
 #include "cpu/kernels/table.h"
@@ -13,7 +14,7 @@
 namespace sl::cpu::SL_ISA {
 
 // So many codes of an int8 row are fetched together, for the tiles that will read them.
-inline constexpr int64_t kFetchedCodes = 8 * kCacheLine;
+inline constexpr int64_t kFetchedCodes = 32 * kCacheLine;
 
 // Computes the outputs from `first_output` on that fit one tile. `Weight` is T or int8_t.
 template <class T, class Index, class Shape, class Weight = T>
@@ -106,7 +107,9 @@ class ForwardTile {
     const auto* values = plan_.x.values.template as<T>();
     const Weight* weight = this->weight();
     const int64_t width = plan_.weight.width;
-    const int64_t quantized_bytes = std::min(width - first_output_, kFetchedCodes);
+    const int64_t rest_of_row = width - first_output_;
+    const int64_t fetched_bytes =
+        kIsQuantized ? std::min(rest_of_row, kFetchedCodes) : kElements * sizeof(T);
     const Shape tile = tile_;
     const int64_t ahead = plan_.strategy.prefetch_distance;
     const int64_t prefetch_end = ahead > 0 ? plan_.x.nnz() - ahead : 0;
@@ -117,14 +120,13 @@ class ForwardTile {
       if (!in_range(column, limit)) [[unlikely]]
         break;
       if (kPrefetches && k < prefetch_end) {
-        const int64_t later = indices[k + ahead];
-        prefetch_row(weight, later, width, kIsQuantized ? quantized_bytes : kElements * sizeof(T));
-        if constexpr (kIsQuantized) prefetch(row_address(plan_.scales, later, 1));
+        prefetch_row(weight, indices[k + ahead], width, fetched_bytes);
       }
       Sum<T> factor = widen(values[k]);
       if constexpr (kIsQuantized) {
-        offset = multiply_add(factor, plan_.scales[column].offset, offset);
-        factor *= plan_.scales[column].scale;
+        const RowScale of_row = scale_before(weight + column * width + rest_of_row);
+        offset = multiply_add(factor, of_row.offset, offset);
+        factor *= of_row.scale;
       }
       const auto value = Shape::spread(factor);
       SL_UNROLL
@@ -154,7 +156,6 @@ void prefetch_first_entries(const ForwardPlan& plan, Range rows, Range outputs) 
     const int64_t column = plan.x.indices.as<Index>()[k];
     prefetch_row(plan.weight.row<Weight>(0) + outputs.begin, column, plan.weight.width,
                  outputs.size() * sizeof(Weight));
-    if (plan.scales != nullptr) prefetch(row_address(plan.scales, column, 1));
   }
 }
 

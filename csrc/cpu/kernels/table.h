@@ -18,7 +18,6 @@ struct ForwardPlan {
   Matrix out;
   double alpha = 1;
   double beta = 1;
-  const RowScale* scales = nullptr;
   const int32_t* out_rows = nullptr;  // where each row's result goes, if not to the same row
   ForwardStrategy strategy{};
 
