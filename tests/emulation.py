@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pybind11
 import torch
+from filelock import FileLock
 from support import ROOT
 
 from sparse_linear._backends.devices import Gpu
@@ -32,8 +33,10 @@ def build_folder():
         f"-DPython_EXECUTABLE={sys.executable}",
         f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
     ]
-    for arguments in (configure, ["--build", folder]):
-        subprocess.run(["cmake", *arguments], env=environment, check=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock"):  # the tests may run in several processes
+        for arguments in (configure, ["--build", folder]):
+            subprocess.run(["cmake", *arguments], env=environment, check=True)
     return folder
 
 
