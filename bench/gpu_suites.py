@@ -37,7 +37,7 @@ SUITES = {
     "compile": Suite((_COMPILE, "tests/export/test_runtimes.py")),
     "one rank": Suite(("tests/distributed/test_one_rank.py",)),
     "properties": Suite(("tests/backends/test_properties.py",), needs="hypothesis"),
-    "layer": Suite(("tests/test_layer.py",), needs="safetensors"),
+    "layer": Suite(("tests/test_layer.py", "tests/test_convert.py"), needs="safetensors"),
 }
 SANITIZED = [
     ("memcheck", "kernels"),

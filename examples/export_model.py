@@ -40,7 +40,9 @@ def inductor_package(model: nn.Module, examples: list[Any], folder: Path) -> Run
     from torch._inductor import aoti_compile_and_package, aoti_load_package
 
     program, path = sl.export.to_program(model, *examples), str(folder / "package.pt2")
-    module = aoti_load_package(aoti_compile_and_package(program, package_path=path))
+    options = {"cpp.dynamic_threads": True}  # or it may crash on more threads than it has now
+    package = aoti_compile_and_package(program, package_path=path, inductor_configs=options)
+    module = aoti_load_package(package)
     return lambda inputs: module(*map(torch.from_numpy, inputs.values()))
 
 

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from onnxscript import ir
-from onnxscript import opset18 as op
+from onnxscript import ir, opset18
+
+op: Any = opset18  # its annotations describe scripts, and not graphs that are built by calls
 
 
 def _checked_offsets(offsets: Any, indices: Any, values: Any, features: int) -> Any:

@@ -65,19 +65,24 @@ class QuantizedSparseLinear(nn.Module):
             on_huge_pages(packed)
         # These bytes make every scale NaN, which shows if nothing is loaded.
         self.register_buffer("packed", packed.fill_(-1))
+        # Four widths share a shape of `packed`, so this one's shape tells checkpoints apart.
+        self.register_buffer("outputs", packed.new_zeros(width))
         self.register_buffer(
             "bias", packed.new_full((width,), torch.nan, dtype=torch.float32) if bias else None
         )
 
     @classmethod
     def from_float(cls, layer: SparseLinear) -> Self:
-        """A quantized copy of the layer. No weight moves by over 1/510 of the range of its row."""
+        """A quantized copy of the layer.
+
+        No weight moves by more than 1/510 of the range of its row, beyond float32's own rounding.
+        """
         if not isinstance(layer, SparseLinear):
             raise TypeError(
                 f"expected a SparseLinear, but got {type(layer).__name__}. "
                 "SparseLinear.from_linear and from_embedding make one."
             )
-        layer._check_marker()
+        layer._check_whole()
         weight, bias = layer._current_parameters()
         rows, width = weight.shape
         quantized = cls(rows, width, bias is not None, weight.device, weight.dtype)

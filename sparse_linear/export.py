@@ -2,7 +2,8 @@
 
 Each function takes example inputs as the model's `forward` does, and exports in eval mode.
 A sparse input named `x` becomes three: int64 `x_offsets`, int64 `x_indices`, and `x_values` in the
-model's type. The first dimension and the number of entries may vary. The artefact checks them.
+model's type, or in float32 for an int8 layer. The first dimension and the number of entries may
+vary. The artefact checks them.
 """
 
 import importlib

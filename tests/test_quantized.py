@@ -207,3 +207,16 @@ def test_compiled_traced_and_mapped(real_device):
         for out in (compiled(x), compiled(x.to_dense()), torch.fx.symbolic_trace(layer)(x)):
             assert_equal(out, expected(layer, x))
     assert_equal(torch.vmap(layer)(x.to_dense()), expected(layer, x))
+
+
+def test_a_checkpoint_of_another_width_is_refused_without_a_bias():
+    saved = from_float(sl.SparseLinear(20, 5, bias=False)).state_dict()
+    with pytest.raises(RuntimeError, match="size mismatch for outputs"):
+        sl.QuantizedSparseLinear(20, 8, bias=False).load_state_dict(saved)
+
+
+def test_the_bias_has_no_gradient_either():
+    layer = from_float(sl.SparseLinear(20, 5))
+    layer.bias.requires_grad_()
+    with pytest.raises(RuntimeError, match="is for inference"):
+        layer(sl.one_hot([3], 20)).sum().backward()

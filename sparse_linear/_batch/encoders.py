@@ -289,11 +289,9 @@ def _as_ids(ids: Any, unknown: str) -> tuple[Tensor, Tensor | None]:
         if ids.dim() > 0 and not is_compiling() and ((ids == 0) | (ids == 1)).all():
             advice = "They look one-hot already: pass them to the layer, or to sl.as_batch."
         raise TypeError(f"ids must be integers, but are {ids.dtype}. {advice}")
-    if (
-        ids.dtype == torch.uint64
-        and unknown == "error"
-        and not is_exporting()
-        and (ids.long() < 0).any()
-    ):
-        raise IndexError("an id is 2^63 or more. Reduce hashed ids modulo num_classes.")
+    if ids.dtype == torch.uint64 and unknown == "error":
+        if is_exporting():
+            raise TypeError("an export cannot check uint64 ids, so give it int64 ones")
+        if (ids.long() < 0).any():
+            raise IndexError("an id is 2^63 or more. Reduce hashed ids modulo num_classes.")
     return ids if ids.dtype == torch.int32 else ids.long(), present

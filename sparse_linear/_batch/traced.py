@@ -30,15 +30,17 @@ checked_offsets.register_fake(lambda offsets, *_: torch.empty_like(offsets))
 
 
 def checked(offsets: Tensor, indices: Tensor, values: Tensor, features: int) -> Parts:
-    """The graph raises on a malformed batch. In MLIR, which cannot, the bad values become NaN."""
+    """The graph raises on a malformed batch. Where it cannot, the bad values become NaN.
+
+    MLIR has no assertions, and a converter that is given the saved program may drop them.
+    """
     offsets, indices, nnz = cast(offsets, torch.int64), cast(indices, torch.int64), indices.shape[0]
     if not is_exporting() or is_for(Runtime.ONNX):
         return checked_offsets(offsets, indices, values.detach(), features), indices, values
     columns = indices.clamp(0, max(features - 1, 0))
     are_sound = has_sound_offsets(offsets, nnz)
-    if is_for(Runtime.MLIR):
-        values = torch.where((columns == indices) & are_sound, values, torch.nan)
-    else:
+    values = torch.where((columns == indices) & are_sound, values, torch.nan)
+    if not is_for(Runtime.MLIR):
         assert_in_graph(are_sound, "offsets must ascend from 0 to the number of stored entries")
         assert_in_graph((columns == indices).all(), f"each column or id must be in [0, {features})")
     # A compiler may move the assertions, so what follows must be safe without them.

@@ -44,7 +44,9 @@ def refuse_tracing(what: str, is_traced: Callable[[], bool] = is_tracing) -> Non
 
 def checked_shape(shape: Iterable[Any]) -> torch.Size:
     try:
-        sizes = [n if isinstance(n, int | torch.SymInt) else operator.index(n) for n in shape]
+        sizes: list[Any] = [
+            n if isinstance(n, int | torch.SymInt) else operator.index(n) for n in shape
+        ]
     except TypeError:
         raise TypeError(f"shape must be integers, (..., features), but is {shape!r}") from None
     if not sizes or any(size < 0 for size in sizes):

@@ -32,7 +32,7 @@ def product(
 
 def quantized_product(x: SparseBatch, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
     safe = x._checked_if_exported()
-    offsets, indices, values = safe.offsets, safe.indices, safe.values
+    offsets, indices, values = safe.offsets, safe.indices, safe.values.detach()
     codes, scales = weight.parts()
     scales = scales.index_select(0, indices)
     of_codes = _sums(offsets, indices, values * scales[:, 0], codes)
@@ -77,15 +77,17 @@ def _in_chunks(offsets: Tensor, indices: Tensor, values: Tensor, table: Tensor) 
     columns, factors, table = pad(indices, (0, 1)), pad(values, (0, 1)).detach(), table.detach()
     ends = pad(offsets, (0, 1), value=2**62)  # one more row takes what lies past the last entry
 
+    # The loop can close over tensors, but not over sizes that depend on the data.
+    last, places = offsets[-1].clone(), torch.arange(size, device=offsets.device)
+
     def add_chunk(start: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
-        places = torch.arange(size, device=start.device)
-        entries = (places + start).clamp(max=nnz)
+        size, entries = places.shape[0], (places + start).minimum(last)
         rows = table.index_select(0, columns.index_select(0, entries)).to(sums.dtype)
         bags = _bags((ends - start).clamp(0, size), places, factors.index_select(0, entries), rows)
         return start + size, sums + bags[:-1]
 
     first = (offsets.new_zeros(()), factors.new_zeros((count, table.shape[1])))
-    sums: Tensor = torch.while_loop(lambda start, _: start < nnz, add_chunk, first)[1]
+    sums: Tensor = torch.while_loop(lambda start, _: start < last, add_chunk, first)[1]
     return sums
 
 

@@ -12,9 +12,10 @@ from sparse_linear._backends.reference import REFERENCE
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._batch.conversion import Input, as_batch
 from sparse_linear._batch.coordinates import every_entry
-from sparse_linear._batch.validation import check_real
-from sparse_linear._compat import Function, is_under_func
+from sparse_linear._batch.validation import check_real, refuse_tracing
+from sparse_linear._compat import Function, is_jit_tracing, is_under_func
 from sparse_linear._ops import exported
+from sparse_linear._ops.autograd import needs_graph
 from sparse_linear._ops.checks import check_input
 from sparse_linear._ops.route import Route, choose_route
 
@@ -50,6 +51,7 @@ def quantized_product(x: Input, weight: QuantizedWeight, bias: Tensor | None) ->
     """`x @ weight + bias`, in float32."""
     packed, width = weight.packed if weight.copies is None else weight.copies[0], weight.width
     route = choose_route(packed)
+    refuse_tracing("a QuantizedSparseLinear", is_jit_tracing)
     if route is not Route.NATIVE and isinstance(x, Tensor) and x.layout == torch.strided:
         check_real(x)
         check_input(x.shape, x, packed)
@@ -64,7 +66,7 @@ def quantized_product(x: Input, weight: QuantizedWeight, bias: Tensor | None) ->
 
     if route is Route.EXPORTED:
         return exported.quantized_product(batch, weight, bias)
-    needs_gradient = batch.values.requires_grad and torch.is_grad_enabled()
+    needs_gradient = needs_graph(batch.values, bias)
     if needs_gradient and (is_under_func() or is_compiling()):
         refuse_gradient()
     if route is Route.COMPILED:
@@ -73,7 +75,7 @@ def quantized_product(x: Input, weight: QuantizedWeight, bias: Tensor | None) ->
     if route is Route.REFERENCE:
         return REFERENCE.quantized_forward(batch, weight, bias)
     out = backend_for(packed, batch.values, bias).quantized_forward(batch, weight, bias)
-    return _WithoutGradient.apply(batch.values, out.detach()) if needs_gradient else out
+    return _WithoutGradient.apply(out.detach(), batch.values, bias) if needs_gradient else out
 
 
 def refuse_gradient() -> NoReturn:
@@ -87,7 +89,7 @@ class _WithoutGradient(Function):
     """Running is allowed, but a backward pass must not quietly stop here."""
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, out: Tensor) -> Tensor:
+    def forward(ctx: Any, out: Tensor, *sources: Tensor | None) -> Tensor:
         return out.clone()
 
     @staticmethod

@@ -127,12 +127,11 @@ def test_matmul_with_other_things():
             np.isnan,
             np.any,
         ),
-        *(np.linalg.norm, sum, torch.as_tensor, sp.csr_array),
+        *(np.linalg.norm, sum, sp.csr_array),
         lambda x: np.concatenate([x, x]),
         lambda x: np.array([x, x]),
         lambda x: np.ones(7) * x,
         lambda x: np.ones((1, 2)) @ x,
-        lambda x: sum(x[0]),
     ],
 )
 def test_numpy_and_python_refuse_what_they_would_get_wrong(call):
@@ -140,6 +139,12 @@ def test_numpy_and_python_refuse_what_they_would_get_wrong(call):
     assert np.shape(x) == (2, 7)
     with pytest.raises((TypeError, ValueError)):
         call(x)
+
+
+def test_what_reads_a_batch_as_a_sequence_gets_its_elements():
+    x = batch_of([3, 1], 7)
+    assert_equal(torch.as_tensor(x), densified(x))
+    assert_equal(sum(x[0]), densified(x)[0].sum())
 
 
 def test_a_boolean_entry_that_is_repeated_counts_once():

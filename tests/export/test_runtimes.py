@@ -25,7 +25,9 @@ class Served(nn.Module):
     def forward(self, city, tags, numbers, offsets, indices, values):
         words = sl.SparseBatch(offsets, indices, values, (offsets.shape[0] - 1, 7))
         parts = [sl.one_hot(city, 2, unknown="ignore"), sl.multi_hot(tags, 7), numbers, words]
-        return self.head(self.joined(sl.normalize(sl.cat(parts, -1))) + self.small(words))
+        return self.head(
+            self.joined(sl.normalize(sl.cat(parts, -1))) + self.small(words) + self.small(parts[1])
+        )
 
 
 def inputs_of(lengths):
@@ -171,3 +173,20 @@ def test_onnx_at_any_threads_with_the_weight_stored_once_in_its_type(kind, tmp_p
 def test_plain_export_of_an_int8_layer():
     layer, x = layer_of(torch.int8), batch_of([3, 0, 4], 50)
     assert_close(torch.export.export(layer, (x,)).module()(x), layer(x))
+
+
+def test_an_int8_export_has_no_partial_gradient():
+    x = batch_of([3, 2], 50, index_type=torch.int64)
+    program = sl.export.to_program(layer_of(torch.int8), x).module()
+    assert not program(x.offsets, x.indices, x.values.requires_grad_()).requires_grad
+
+
+def test_a_converter_that_drops_the_assertions_gives_nan():
+    import onnxruntime
+
+    x = batch_of([3, 2], 50, index_type=torch.int64)
+    converted = torch.onnx.export(sl.export.to_program(layer_of(torch.float32), x), verbose=False)
+    session = onnxruntime.InferenceSession(converted.model_proto.SerializeToString())
+    x.indices[0] = 55
+    feed = {f"input_{name}": getattr(x, name).numpy() for name in ("offsets", "indices", "values")}
+    assert np.isnan(session.run(None, feed)[0]).any(1).tolist() == [True, False]
