@@ -6,6 +6,7 @@ import importlib
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -14,12 +15,14 @@ from torch.autograd import forward_ad
 from torch.multiprocessing.reductions import shared_cache
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils._pytree import GetAttrKey, register_pytree_node
+from torch.utils._pytree import GetAttrKey, register_pytree_node, tree_map_only
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-__all__ = ["GetAttrKey", "default_collate_fn_map", "register_pytree_node"]  # only passed on
+# These are only passed on.
+__all__ = ["GetAttrKey", "default_collate_fn_map", "register_pytree_node", "tree_map_only"]
 
 _Callable = TypeVar("_Callable", bound=Callable[..., Any])
+_Tensor = TypeVar("_Tensor", bound=Tensor)
 
 
 class Function(torch.autograd.Function):
@@ -133,6 +136,11 @@ def is_in_backward() -> bool:
     return backward_pass_id() != -1
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    """Calls it when the backward pass in progress has ended."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def is_inspected_by_compiler() -> bool:
     """Whether this thread is within Dynamo, which looks at real tensors to make fake ones."""
     return torch._guards.CompileContext.try_get() is not None
@@ -161,6 +169,21 @@ def caller() -> Caller | None:
     frame = sys._getframe(2)
     module = frame.f_globals.get("__name__")
     return _CALLERS.get(module) or _CALLERS.get((module, frame.f_code.co_name))
+
+
+def calls_from(package: str) -> Iterator[FrameType]:
+    """That package's calls in progress, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if f"{frame.f_globals.get('__name__')}.".startswith(f"{package}."):
+            yield frame
+        frame = frame.f_back
+
+
+def is_step_for_a_checkpoint() -> bool:
+    """Whether torch.distributed.checkpoint takes this step, only to see the state's form."""
+    calls = calls_from("torch.distributed.checkpoint.state_dict")
+    return any(frame.f_code.co_name == "_init_optim_state" for frame in calls)
 
 
 def storage_users(storage: torch.UntypedStorage) -> int:
@@ -221,6 +244,36 @@ def with_class(kind: type[Tensor], tensor: Tensor) -> Tensor:
     return Tensor._make_subclass(kind, tensor)
 
 
+def wrapper_like(kind: type[_Tensor], like: Tensor, shape: torch.Size) -> _Tensor:
+    """A tensor with that one's type and device, and no memory."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=like.dtype, device=like.device)
+
+
+def is_dtensor(tensor: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # it is slow to import
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local_tensor(dtensor: Any) -> Tensor:
+    """The very tensor that it holds. `to_local()` gives a view."""
+    return dtensor._local_tensor  # type: ignore[no-any-return]
+
+
+def dtensor_around(local: Tensor, mesh: Any, placement: Any, shape: tuple[int, ...]) -> Tensor:
+    """One that holds `local` itself, where `DTensor.from_local` would hold a view."""
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    meta = TensorMeta(torch.Size(shape), torch.empty(shape, device="meta").stride(), local.dtype)
+    return DTensor(local, DTensorSpec(mesh, (placement,), meta), requires_grad=False)
+
+
+def as_parameter(dtensor: Any) -> torch.nn.Parameter:
+    """`nn.Parameter` would detach it, and DTensor's cache may then give it another, equal, mesh."""
+    dtensor._is_param = True
+    return dtensor  # type: ignore[no-any-return]
+
+
 def current_stream_handle(index: int) -> int:
     """`torch.cuda.current_stream(index).cuda_stream`, without building the Stream."""
     return torch._C._cuda_getCurrentRawStream(index)
@@ -228,6 +281,9 @@ def current_stream_handle(index: int) -> int:
 
 # Whether this is one of autograd's tensors of zeros with no memory behind them.
 is_zero_tensor = Tensor._is_zerotensor
+
+# Every tensor in a model's output, as DistributedDataParallel finds them.
+tensors_within = torch.nn.parallel.distributed._find_tensors
 
 # A COO tensor's parts as they are stored, whether or not it is coalesced. The values are detached.
 coo_indices, coo_values = Tensor._indices, Tensor._values
@@ -266,7 +322,36 @@ class DataParallelWithSparse(DistributedDataParallel):
     def sparse_parameters(self) -> set[Tensor]:
         raise NotImplementedError
 
+    def before_reducer(self) -> None:
+        """The arguments have been read, and nothing has been sent."""
+        raise NotImplementedError
+
+    @staticmethod
+    @contextmanager
+    def leaving_alone(module: torch.nn.Module, parameters: set[Tensor]) -> Iterator[None]:
+        """For the constructor, which then neither broadcasts nor averages these."""
+        key, attributes = "_ddp_params_and_buffers_to_ignore", vars(module)
+        before = {key: attributes[key]} if key in attributes else {}
+        names = [name for name, parameter in module.named_parameters() if parameter in parameters]
+        # The reducer puts a dot before the names of the outermost module's own parameters.
+        attributes[key] = [*getattr(module, key, ()), *names, *(f".{name}" for name in names)]
+        try:
+            yield
+        finally:
+            del attributes[key]
+            attributes.update(before)
+
+    def use_a_group_of_its_own(self) -> None:
+        group, dist = self.process_group, torch.distributed
+        self.process_group = dist.new_group(
+            dist.get_process_group_ranks(group),
+            group._get_backend(self.device).options._timeout,
+            dist.get_backend(group),
+            use_local_synchronization=True,
+        )
+
     def _build_params_for_reducer(self) -> tuple[list[Tensor], list[bool]]:
+        self.before_reducer()
         parameters, are_sparse = super()._build_params_for_reducer()  # type: ignore[no-untyped-call]
         ours = self.sparse_parameters()
         return parameters, [

@@ -10,8 +10,12 @@ from torch import Tensor, nn
 
 from sparse_linear._batch.conversion import Input
 from sparse_linear._batch.validation import check_extent
+from sparse_linear._compat import DataParallelWithSparse, not_compiled, running_data_parallel
 from sparse_linear._module import RowSparseModule
+from sparse_linear._ops import sharded
 from sparse_linear._ops.addmm import addmm
+from sparse_linear._ops.exchange import Call
+from sparse_linear._training.shards import group_of, local_of
 from sparse_linear._transposed import MARKER, TransposedWeight
 
 torch.fx.wrap("addmm")  # torch.fx.symbolic_trace then records the call, whatever its input
@@ -33,6 +37,8 @@ class SparseLinear(RowSparseModule, TransposedWeight):
 
     _ROW_SPARSE = ("weight",)
 
+    _last_call: Call | None = None  # set by `sl.distributed.shard`
+
     def __init__(
         self,
         in_features: int,
@@ -53,7 +59,12 @@ class SparseLinear(RowSparseModule, TransposedWeight):
     def reset_parameters(self) -> None:
         """Draws from `nn.Linear`'s distribution: uniform within `1 / sqrt(in_features)`."""
         bound = 1 / math.sqrt(self.in_features) if self.in_features else 0
-        nn.init.uniform_(self.weight, -bound, bound)
+        if self._last_call is None:
+            nn.init.uniform_(self.weight, -bound, bound)
+        else:  # ranks with one seed must not draw the same part
+            seed = int(torch.randint(2**62, (), device="cpu")) + group_of(self.weight).rank()
+            random = torch.Generator(self.weight.device).manual_seed(seed)
+            nn.init.uniform_(local_of(self.weight), -bound, bound, random)
         if self.bias is not None:
             nn.init.uniform_(self.bias, -bound, bound)
         if self.in_features == self.out_features:
@@ -62,8 +73,35 @@ class SparseLinear(RowSparseModule, TransposedWeight):
     def forward(self, input: Input) -> Tensor:
         if self._buffers:
             self._check_marker()
+        if (call := self._last_call) is not None:
+            return self._sharded_forward(input, call)
         self._check_wrapper()
         return addmm(self.bias, input, self.weight, sparse_grad=self.sparse_grad)
+
+    @not_compiled
+    def _sharded_forward(self, input: Input, last: Call) -> Tensor:
+        if not isinstance(running_data_parallel(), DataParallelWithSparse | None):
+            raise TypeError(
+                "PyTorch's DistributedDataParallel would mix the parts of this sharded layer. "
+                "Use sl.distributed.DistributedDataParallel."
+            )
+        self._last_call = call = last._replace(number=last.number + 1)
+        return sharded.product(self.bias, input, self.weight, self.sparse_grad, call)
+
+    def _weights_with_sparse_gradients(self) -> list[Tensor]:
+        return super()._weights_with_sparse_gradients() if self._last_call is None else []
+
+    def _sharded_weights(self) -> list[Tensor]:
+        """For `sl.distributed`, which asks any module that has this method."""
+        return [] if self._last_call is None else [self.weight]
+
+    def _check_whole(self) -> None:
+        """Before the weight is copied."""
+        self._check_marker()
+        if self._last_call is not None:
+            raise TypeError(
+                "this layer is sharded. Load its checkpoint into one that is not, and use that."
+            )
 
     @classmethod
     def from_linear(cls, linear: nn.Linear, *, sparse_grad: bool = False) -> SparseLinear:
@@ -111,7 +149,7 @@ class SparseLinear(RowSparseModule, TransposedWeight):
 
     def to_linear(self) -> nn.Linear:
         """An `nn.Linear` that computes what this layer does, from a copy of its parameters."""
-        self._check_marker()
+        self._check_whole()
         linear = nn.Linear(self.in_features, self.out_features, self.bias is not None, "meta")
         _copy_transposed(self, linear)
         return linear

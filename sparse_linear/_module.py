@@ -13,6 +13,7 @@ from sparse_linear._backends.devices import on_huge_pages
 from sparse_linear._batch.validation import TRACING_ADVICE
 from sparse_linear._compat import (
     DataParallelWithSparse,
+    is_dtensor,
     run_forward_pre_hooks,
     running_data_parallel,
 )
@@ -101,7 +102,8 @@ class RowSparseModule(nn.Module):
             guard.interrupt(parameter, "state_dict()")
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in self._ROW_SPARSE if self.sparse_grad else ():
-            if type(saved := destination.get(prefix + name)) is Tensor:
+            saved: Any = destination.get(prefix + name)
+            if type(saved) is Tensor or is_dtensor(saved):
                 views.allow(saved)
 
 

@@ -5,22 +5,14 @@ memory, and initializes only the classes that it knows. The one thing that it as
 is whether it `_is_hf_initialized`, so we do our part when asked. transformers is never imported.
 """
 
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-
-def calls_from(package: str) -> Iterator[FrameType]:
-    """That package's calls in progress, innermost first."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if f"{frame.f_globals.get('__name__')}.".startswith(f"{package}."):
-            yield frame
-        frame = frame.f_back
+from sparse_linear._compat import calls_from
 
 
 def was_loaded(tensor: Tensor) -> bool:

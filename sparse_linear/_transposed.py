@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from sparse_linear._compat import not_compiled, weight_norm_dim
-from sparse_linear._pretrained import Initializable, calls_from, was_loaded
+from sparse_linear._compat import calls_from, not_compiled, weight_norm_dim
+from sparse_linear._pretrained import Initializable, was_loaded
 
 # A square weight's shape cannot show which way round it is, so this buffer's presence does.
 MARKER = "weight_is_in_by_out"

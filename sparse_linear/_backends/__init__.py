@@ -10,6 +10,12 @@ from sparse_linear._backends import self_check
 from sparse_linear._backends.devices import Cpu, Gpu
 from sparse_linear._backends.native import NativeBackend
 from sparse_linear._backends.reference import REFERENCE, Backend
+from sparse_linear._compat import is_dtensor
+
+_DTENSOR_ADVICE = (
+    "sparse_linear's kernels take a DTensor only in a layer that sl.distributed.shard has sharded. "
+    "This one goes to slower plain PyTorch, which raises unless the other tensors are DTensors too."
+)
 
 NATIVE_CPU = NativeBackend(Cpu())
 
@@ -27,6 +33,8 @@ def backend_for(*tensors: Tensor | None) -> Backend:
     for tensor in tensors:
         if tensor is not None:
             if type(tensor) not in ORDINARY_TYPES:
+                if is_dtensor(tensor):
+                    warnings.warn(_DTENSOR_ADVICE, stacklevel=2)
                 return REFERENCE
             present = tensor
     device = present.device

@@ -26,6 +26,7 @@ from sparse_linear._ops import native
 from sparse_linear._ops.computed_weight import takes_sparse_gradient
 from sparse_linear._ops.half_gradient import summable
 from sparse_linear._ops.route import Route, choose_route
+from sparse_linear._ops.saved import save_with_weight, saved_with_weight
 from sparse_linear._training import accumulation
 from sparse_linear._training.own_gradients import as_gradient, touched_rows
 from sparse_linear._training.state import state_of
@@ -129,8 +130,8 @@ def needs_graph(*tensors: Tensor | None) -> bool:
 def _save(ctx: Any, x: SparseBatch, first: Tensor, second: Tensor, options: Options) -> None:
     """Keeps each factor only if the other, an input in the same order, needs a gradient."""
     wants_first, wants_second = ctx.needs_input_grad[:2]
-    kept = (first if wants_second else None, second if wants_first else None)
-    ctx.save_for_backward(x.offsets, x.indices, *kept)
+    others = (x.offsets, x.indices, first if wants_second else None)
+    save_with_weight(ctx, *others, weight=second if wants_first else None)
     ctx.shape, ctx.options = x.shape, options
 
 
@@ -161,7 +162,7 @@ class _Product(Function):
     @never_entered_by_compiler
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         route = choose_route(upstream, is_backward=True)
-        offsets, indices, values, weight = ctx.saved_tensors
+        offsets, indices, values, weight = saved_with_weight(ctx)
         x, upstream = trusted_batch(offsets, indices, values, ctx.shape), materialized(upstream)
         of_values = of_weight = of_bias = None
         if ctx.needs_input_grad[0]:
@@ -190,7 +191,7 @@ class _WeightGradient(Function):
     @never_entered_by_compiler
     def backward(ctx: Any, like_weight: Tensor) -> tuple[Tensor | None, ...]:
         route = choose_route(like_weight, is_backward=True)
-        offsets, indices, values, upstream = ctx.saved_tensors
+        offsets, indices, values, upstream = saved_with_weight(ctx)
         x = trusted_batch(offsets, indices, values, ctx.shape)
         like_weight = materialized(like_weight)
         of_values = of_upstream = None
@@ -213,7 +214,7 @@ class _ValuesGradient(Function):
     @never_entered_by_compiler
     def backward(ctx: Any, like_values: Tensor) -> tuple[Tensor | None, ...]:
         route = choose_route(like_values, is_backward=True)
-        offsets, indices, upstream, weight = ctx.saved_tensors
+        offsets, indices, upstream, weight = saved_with_weight(ctx)
         x = trusted_batch(offsets, indices, materialized(like_values), ctx.shape)
         of_upstream = of_weight = None
         if ctx.needs_input_grad[0]:

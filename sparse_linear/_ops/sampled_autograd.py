@@ -16,6 +16,7 @@ from sparse_linear._compat import never_entered_by_compiler, not_compiled
 from sparse_linear._ops import autograd, native
 from sparse_linear._ops.autograd import Options, materialized
 from sparse_linear._ops.route import choose_route
+from sparse_linear._ops.saved import save_with_weight, saved_with_weight
 from sparse_linear._training.state import with_current_rows
 
 
@@ -86,8 +87,8 @@ class _Chosen(torch.autograd.Function):
         *options: Options,
     ) -> tuple[Tensor | None, ...]:
         wants_h, wants_weight = ctx.needs_input_grad[:2]
-        kept = (h if wants_weight else None, weight if wants_h else None)
-        ctx.save_for_backward(at.offsets, at.indices, drawn, *kept)
+        others = (at.offsets, at.indices, drawn, h if wants_weight else None)
+        save_with_weight(ctx, *others, weight=weight if wants_h else None)
         ctx.shape, ctx.options = at.shape, options
         return tuple(_compute(h, weight, bias, at, drawn, is_training=True))
 
@@ -97,7 +98,7 @@ class _Chosen(torch.autograd.Function):
         ctx: Any, of_logits: Tensor, of_drawn_weight: Tensor, of_drawn_bias: Tensor
     ) -> tuple[Tensor | None, ...]:
         route = choose_route(of_logits, is_backward=True)
-        offsets, indices, drawn, h, weight = ctx.saved_tensors
+        offsets, indices, drawn, h, weight = saved_with_weight(ctx)
         x = trusted_batch(offsets, indices, materialized(of_logits), ctx.shape)
         for_weight, for_bias = ctx.options
         of_h = of_weight = of_bias = None

@@ -4,6 +4,7 @@ A guarded tensor is the same object with another class, whose `__torch_function_
 The keeper answers by bringing the elements up to date and releasing the tensor.
 """
 
+import functools
 import weakref
 from collections.abc import Callable, Iterable
 from multiprocessing.reduction import ForkingPickler
@@ -18,6 +19,7 @@ from sparse_linear._compat import (
     Caller,
     as_if_called_by_user,
     caller,
+    is_dtensor,
     is_inspected_by_compiler,
     is_jit_tracing,
     never_entered_by_compiler,
@@ -26,6 +28,7 @@ from sparse_linear._compat import (
 )
 from sparse_linear._training import views
 from sparse_linear._training.uses import (
+    MAKES_ONE_LIKE_IT,
     NEEDS_NO_ELEMENTS,
     READS_ONLY_SELF,
     UNANNOUNCED_METHODS,
@@ -39,7 +42,7 @@ class Keeper(Protocol):
 
 class Post(NamedTuple):
     tensor: "weakref.ref[Tensor]"
-    plain: Tensor  # the same memory, unguarded
+    plain: Tensor  # the same memory, unguarded; of a DTensor, this rank's part
     keeper: Keeper
 
 
@@ -50,7 +53,14 @@ posts: dict[int, Post] = {}
 def protect(tensor: Tensor, plain: Tensor, keeper: Keeper) -> None:
     key = id(tensor)
     posts[key] = Post(weakref.ref(tensor, lambda _: posts.pop(key, None)), plain, keeper)
-    tensor.__class__ = GuardedParameter if type(tensor) is nn.Parameter else GuardedTensor
+    tensor.__class__ = _guarded_class(type(tensor))
+
+
+@functools.cache
+def _guarded_class(kind: type[Tensor]) -> type[Tensor]:
+    if kind in (Tensor, nn.Parameter):
+        return GuardedParameter if kind is nn.Parameter else GuardedTensor
+    return _GuardedType(f"Guarded{kind.__name__}", (GuardedTensor, kind), {"_unguarded": kind})
 
 
 def release(keys: Iterable[int], keeper: Keeper) -> None:
@@ -75,8 +85,7 @@ def plain_of(tensor: Tensor) -> Tensor:
 
 def _restore_class(tensor: object) -> None:
     if isinstance(tensor, GuardedTensor):
-        plain: Any = nn.Parameter if isinstance(tensor, GuardedParameter) else Tensor
-        tensor.__class__ = plain
+        tensor.__class__ = tensor._unguarded
 
 
 def _interrupt_all(cause: str) -> None:
@@ -138,9 +147,11 @@ class _GuardedType(type(nn.Parameter)):  # type: ignore[misc]
 class GuardedTensor(Tensor, metaclass=_GuardedType):
     """A tensor with deferred updates. It turns back into a plain one when it is used."""
 
+    _unguarded: Any = Tensor
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """`type(weight)(data)` is a common way to make another like it."""
-        return (nn.Parameter if issubclass(cls, nn.Parameter) else Tensor)(*args, **kwargs)
+        return cls._unguarded(*args, **kwargs)
 
     @classmethod
     @never_entered_by_compiler
@@ -151,8 +162,11 @@ class GuardedTensor(Tensor, metaclass=_GuardedType):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        reads_nothing = function in NEEDS_NO_ELEMENTS or (
-            function in READS_ONLY_SELF and type(args[0]) is Tensor
+        reads_nothing = (
+            function in NEEDS_NO_ELEMENTS
+            or (function in READS_ONLY_SELF and type(args[0]) is Tensor)
+            # A DTensor's dispatcher goes by the exact class.
+            or (function in MAKES_ONE_LIKE_IT and not any(map(is_dtensor, args)))
         )
         # A collective asks for the type of a tensor in a list, and then hands it to C++.
         is_prelude = not is_compiling() and (is_jit_tracing() or caller() is Caller.COLLECTIVE)
@@ -177,14 +191,13 @@ class GuardedTensor(Tensor, metaclass=_GuardedType):
 class GuardedParameter(GuardedTensor, nn.Parameter):  # type: ignore[metaclass]
     """A parameter with deferred updates. It turns back into a plain one when it is used."""
 
+    _unguarded = nn.Parameter
+
 
 def _announced(name: str) -> Callable[..., Any]:
     def method(*args: Any, **kwargs: Any) -> Any:
-        return _flush_deferred_rows_and_call(
-            getattr(nn.Parameter if isinstance(args[0], nn.Parameter) else Tensor, name),
-            args,
-            kwargs,
-        )
+        kind = getattr(args[0], "_unguarded", type(args[0]))
+        return _flush_deferred_rows_and_call(getattr(kind, name), args, kwargs)
 
     return method
 

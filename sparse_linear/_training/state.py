@@ -7,7 +7,7 @@ the guard. Any other use is an interruption, which brings every row up to date f
 import threading
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -16,10 +16,14 @@ from sparse_linear._backends.arguments import Rows, Rule, WeightAndMoments
 from sparse_linear._compat import is_in_backward, outside_transforms, running_data_parallel
 from sparse_linear._training import deferral, guard, views
 from sparse_linear._training.backlog import Backlog
+from sparse_linear._training.shards import local_of
 from sparse_linear._training.update import update_now
 
 # After this many interrupted steps in a row, the full pass is cheaper.
 _HABIT = 3
+
+# More products than this between two steps are an evaluation, and are not looked into.
+_MOST_READS = 64
 
 # By the weight's id. A state lasts while an optimizer has it, or any of its tensors is guarded.
 _states: "weakref.WeakValueDictionary[int, WeightState]" = weakref.WeakValueDictionary()
@@ -38,7 +42,7 @@ class WeightState:
         self._complaint: str | None = None
         self._has_warned = False
         self._is_replicated = False
-        self._was_read_by_this_rank_alone = False
+        self._own_reads: list[Tensor] = []  # the indices of products that other ranks may not make
         self.expects_sparse_gradient = False
 
     @property
@@ -48,8 +52,9 @@ class WeightState:
 
     def catch_up(self, indices: Tensor, is_training: bool) -> None:
         with self._lock:
-            if self._is_replicated and not _is_on_every_rank(is_training):
-                self._was_read_by_this_rank_alone = True
+            is_noted = self._is_replicated and len(self._own_reads) <= _MOST_READS
+            if is_noted and not _is_on_every_rank(is_training):
+                self._own_reads.append(indices.clone())
             if self._backlog is not None:
                 self._backlog.catch_up(indices)
 
@@ -59,13 +64,20 @@ class WeightState:
                 self._interrupted_by = self._interrupted_by or cause
                 self._settle(waits=True)  # other streams will not know that a read has written
 
-    def is_in_step_with_other_ranks(self) -> bool:
-        """Whether no drift was applied at a moment of this rank's own, where it rounds apart."""
-        self._is_replicated = True
-        return bool(self._guarded_ids) and not self._was_read_by_this_rank_alone
+    def is_in_step_with_other_ranks(self, touched: Tensor) -> bool:
+        """Whether no drift was applied at a moment of this rank's own, where it rounds apart.
 
-    def step(self, held: WeightAndMoments, gradient: Rows, rule: Rule) -> None:
-        """`held` has the tensors that the user can reach."""
+        Every rank is about to catch up the rows of this rank's gradient, which `touched` lists.
+        """
+        self._is_replicated, reads = True, self._own_reads
+        if not self._guarded_ids or len(reads) > _MOST_READS:
+            return False
+        return all(bool(torch.isin(indices, touched).all()) for indices in reads)
+
+    def step(
+        self, held: WeightAndMoments, gradient: Rows, rule: Rule, wrappers: Sequence[Tensor] = ()
+    ) -> None:
+        """`held` has the tensors that the user can reach, and `wrappers` the DTensors on them."""
         with self._lock:
             self._count_interruption()
             backlog, touched = self._backlog, gradient.values.shape[0]
@@ -78,7 +90,7 @@ class WeightState:
                 update_now(held, gradient, rule)
             elif backlog is None or not backlog.follows(plain):
                 del backlog, plain  # or they would count as views
-                self._first_step(held, gradient, rule)
+                self._first_step(held, gradient, rule, wrappers)
             elif not backlog.step(gradient, rule):
                 backlog.flush()
                 self._backlog = Backlog(plain)
@@ -112,9 +124,11 @@ class WeightState:
                 self._complaint = f"every step needs all of it, for {self._interrupted_by}"
         elif self._guarded_ids:
             self._interrupted_steps = 0
-        self._interrupted_by, self._was_read_by_this_rank_alone = None, False
+        self._interrupted_by, self._own_reads = None, []
 
-    def _first_step(self, held: WeightAndMoments, gradient: Rows, rule: Rule) -> None:
+    def _first_step(
+        self, held: WeightAndMoments, gradient: Rows, rule: Rule, wrappers: Sequence[Tensor]
+    ) -> None:
         """Starts to defer if it is safe. In a habit, only watches now and then for its end."""
         self._settle()
         weight, *moments = tensors = [tensor for tensor in held if tensor is not None]
@@ -136,20 +150,21 @@ class WeightState:
         if is_habit:
             update_now(held, gradient, rule)
             self._steps_until_watch = deferral.steps_between_watches(weight)
-            self._protect(held, allowed)
+            self._protect(held, [*allowed, *wrappers])
         else:
-            self._backlog = Backlog(self._protect(held, allowed))
+            self._backlog = Backlog(self._protect(held, [*allowed, *wrappers]))
             self._backlog.step(gradient, rule)
         return None if onlooker is None else self.interrupt("a view")
 
-    def _protect(self, held: WeightAndMoments, views_of_weight: list[Tensor]) -> WeightAndMoments:
+    def _protect(self, held: WeightAndMoments, others: list[Tensor]) -> WeightAndMoments:
+        """`others` are views of the weight, or DTensors on such views or on `held`."""
         with torch.inference_mode(False):
             plain = _each(Tensor.detach, held)
-        pairs = [*zip(held, plain, strict=True), *((v, plain.weight) for v in views_of_weight)]
-        self._guarded_ids = [id(tensor) for tensor, _ in pairs if tensor is not None]
-        for tensor, memory in pairs:
-            if tensor is not None and memory is not None:
-                guard.protect(tensor, memory, self)
+        memory = {id(t): m for t, m in zip(held, plain, strict=True) if m is not None}
+        tensors = {id(t): t for t in (*held, *others, *map(local_of, others)) if t is not None}
+        self._guarded_ids = list(tensors)
+        for tensor in tensors.values():
+            guard.protect(tensor, memory.get(id(local_of(tensor)), plain.weight), self)
         return plain
 
     def _settle(self, waits: bool = False) -> None:

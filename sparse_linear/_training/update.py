@@ -2,6 +2,7 @@
 
 from sparse_linear._backends import backend_for
 from sparse_linear._backends.arguments import Clock, Gradient, Rule, WeightAndMoments
+from sparse_linear._backends.reference import REFERENCE
 from sparse_linear._batch.memory import plain
 from sparse_linear._training import guard
 from sparse_linear._training.row_gradient import as_matrix
@@ -25,6 +26,7 @@ def update_now(
         moments = (None if moment is None else as_matrix(moment) for moment in tensors[1:])
         tensors = WeightAndMoments(as_matrix(weight), *moments)
     every_row = not is_lazy and rule.has_drift()
-    backend_for(weight).update(tensors, gradient, rule, every_row, clock)
+    backend = REFERENCE if hasattr(rule, "has_no_kernel") else backend_for(weight)
+    backend.update(tensors, gradient, rule, every_row, clock)
     if weight is not parameter:
         parameter.copy_(weight)

@@ -17,12 +17,8 @@ _METHODS = """
     sparse_dim dense_dim get_device is_contiguous is_floating_point is_complex is_signed
     is_conj is_neg is_inference is_pinned is_shared
     requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook
-    new_empty new_empty_strided new_zeros new_ones new_full
 """
-_FUNCTIONS = """
-    numel is_floating_point is_complex result_type
-    empty_like zeros_like ones_like full_like rand_like randn_like
-"""
+_FUNCTIONS = "numel is_floating_point is_complex result_type"
 
 NEEDS_NO_ELEMENTS: set[Any] = {
     *(
@@ -33,6 +29,17 @@ NEEDS_NO_ELEMENTS: set[Any] = {
     ),
     *(getattr(Tensor, name) for name in _METHODS.split()),
     *(getattr(torch, name) for name in _FUNCTIONS.split()),
+}
+
+MAKES_ONE_LIKE_IT: set[Any] = {
+    *(
+        getattr(Tensor, f"new_{kind}")
+        for kind in ("empty", "empty_strided", "zeros", "ones", "full")
+    ),
+    *(
+        getattr(torch, f"{kind}_like")
+        for kind in ("empty", "zeros", "ones", "full", "rand", "randn")
+    ),
 }
 
 # As in `x.to(weight)`.

@@ -15,6 +15,7 @@ from sparse_linear._compat import (
     storage_users,
     was_sent_to_another_process,
 )
+from sparse_linear._training.shards import local_of
 
 _of_state_dicts: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 _traced_ids: set[int] = set()
@@ -48,7 +49,7 @@ def allowed_views(weight: Tensor) -> list[Tensor]:
     return [
         view
         for view in list(_of_state_dicts.values())
-        if type(view) is Tensor and _placement(view) == _placement(weight)
+        if type(local_of(view)) is Tensor and _placement(local_of(view)) == _placement(weight)
     ]
 
 

@@ -7,32 +7,45 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.algorithms.join import JoinHook
 from torch.utils.hooks import unserializable_hook
 
-from sparse_linear import _streams
-from sparse_linear._batch.coordinates import offsets_of_lengths
-from sparse_linear._compat import DataParallelWithSparse
+from sparse_linear._backends.arguments import RowSparse
+from sparse_linear._compat import (
+    DataParallelWithSparse,
+    after_backward,
+    is_in_backward,
+    tensors_within,
+)
 from sparse_linear._training.own_gradients import as_gradient
-from sparse_linear._training.row_gradient import rows_of, sum_by_row_id
-from sparse_linear._training.state import state_of
+from sparse_linear._training.row_gradient import rows_of
+from sparse_linear._training.shards import group_of
+from sparse_linear.distributed import _join
+from sparse_linear.distributed._rows import sum_over_ranks
 
 
 class DistributedDataParallel(DataParallelWithSparse):
-    """PyTorch's DistributedDataParallel, with its arguments, for layers with `sparse_grad=True`.
+    """PyTorch's DistributedDataParallel, for layers with `sparse_grad=True` and sharded ones.
 
-    Every such layer must be used on every rank in every step. Its input may have no rows.
+    It exchanges only the touched rows of a sparse gradient, and leaves a sharded weight alone.
+
+    Args:
+        module: the model. The other arguments are those of PyTorch's class.
+
+    Example:
+        >>> model = sl.SparseLinear(100_000, 16, sparse_grad=True)
+        >>> parallel = sl.distributed.DistributedDataParallel(model)  # doctest: +SKIP
     """
 
     def __init__(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-        super().__init__(module, *args, **kwargs)
+        with self.leaving_alone(module, _ask(module, "_sharded_weights")):
+            super().__init__(module, *args, **kwargs)
         self._install_hook()
 
     def __getstate__(self) -> Any:
         state = super().__getstate__()  # type: ignore[no-untyped-call]
         return {
-            name: value
-            for name, value in state.items()
-            if name not in ("_comm_hooks", "_dense_hook")
+            name: value for name, value in state.items() if name not in ("_comm_hooks", "_mean")
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -40,77 +53,128 @@ class DistributedDataParallel(DataParallelWithSparse):
         self._install_hook()
 
     def sparse_parameters(self) -> set[Tensor]:
-        return {
-            weight
-            for module in self.module.modules()
-            for weight in getattr(module, "_weights_with_sparse_gradients", list)()
-        }
+        return _ask(self.module, "_weights_with_sparse_gradients")
+
+    def before_reducer(self) -> None:
+        sharded = _ask(self.module, "_sharded_weights")
+        ranks = dist.get_process_group_ranks(self.process_group)
+        for weight in sharded:
+            if sorted(theirs := dist.get_process_group_ranks(group_of(weight))) != sorted(ranks):
+                raise ValueError(
+                    f"a weight is sharded over ranks {theirs}, but the model is replicated over "
+                    f"{ranks}, so its copies would drift apart. Shard it over the same ranks."
+                )
+        # Each rank then sends its buckets at other points among the sharded layers' messages.
+        if sharded and self.find_unused_parameters:
+            self.use_a_group_of_its_own()
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
         """As in PyTorch, for the dense gradients alone."""
-        self._dense_hook[:] = hook, state
+        takes_steps = getattr(hook, "__module__", "").endswith(("zero_hook", "overlap_hooks"))
+        if takes_steps and self._mean.weights:
+            raise ValueError(
+                "this hook takes the optimizer's step, and would leave out the weights with sparse "
+                "gradients. Call step() after the backward pass, without overlap_with_ddp."
+            )
+        self._mean.dense_hook, self._mean.dense_state = hook, state
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        out = super().forward(*inputs, **kwargs)  # type: ignore[no-untyped-call]
+        if (self.find_unused_parameters or self.static_graph) and self.require_backward_grad_sync:
+            for tensor in tensors_within(out):  # type: ignore[no-untyped-call]
+                if tensor.grad_fn is not None:
+                    tensor.register_hook(self._mean.stand_in_for_missing_gradients)
+        return out
+
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        if _ask(self.module, "_sharded_weights"):
+            raise ValueError(
+                "Join cannot be used with a sharded layer, which needs every rank in every step. "
+                "Let a rank that has run out of data pass batches with no rows."
+            )
+        self._mean.counts_joined_ranks = kwargs.get("divide_by_initial_world_size", True)
+        stock = super().join_hook(**kwargs)  # type: ignore[no-untyped-call]
+        return _join.Hook(stock, self, self._mean.check_shadow)
 
     def _install_hook(self) -> None:
+        weights = [weight for weight in self.sparse_parameters() if weight.requires_grad]
+        is_late = self.find_unused_parameters and not self.static_graph
+        is_late = is_late and bool(_ask(self.module, "_sharded_weights"))
+        self._mean = mean = _Mean(self.process_group, weights, is_late)
+        super().register_comm_hook(None, lambda _, bucket: mean.of(bucket))
+        for weight in weights:
+            hook = weight.register_post_accumulate_grad_hook(_after_accumulating(mean.stand_ins))
+            weakref.finalize(self, hook.remove)
+
+
+def _ask(model: nn.Module, method: str) -> set[Tensor]:
+    return {weight for module in model.modules() for weight in getattr(module, method, list)()}
+
+
+def _after_accumulating(stand_ins: set[int]) -> Any:
+    def hook(weight: Tensor) -> None:
+        stand_ins.discard(id(weight))
+        # The reducer expects a sparse gradient, even from a call that used every row.
+        if (gradient := weight.grad) is not None and not gradient.is_sparse:
+            weight.grad = as_gradient(rows_of(gradient), gradient.shape)
+
+    return unserializable_hook(hook)
+
+
+class _Mean:
+    """Averages each of the reducer's buckets. It must not hold the wrapper, which holds it."""
+
+    def __init__(self, group: Any, weights: list[Tensor], is_late: bool) -> None:
         from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-        group = self.process_group
-        dense_hook: list[Any] = [allreduce_hook, group]
-        self._dense_hook = dense_hook
+        self._group, self.weights = group, weights
+        self._is_late = is_late  # a wait for another rank could keep it from a sharded layer
+        self._has_run = False
+        self.dense_hook: Callable[..., Any] = allreduce_hook
+        self.dense_state: object = group
+        self.counts_joined_ranks = True
+        self.stand_ins: set[int] = set()  # the ids of weights whose gradient is only a stand-in
 
-        def reduce(bucket: Any) -> Any:
-            if not bucket.buffer().is_sparse:
-                hook, state = dense_hook
-                return hook(state, bucket)
-            (parameter,) = bucket.parameters()
-            done: torch.futures.Future[Tensor] = torch.futures.Future(
-                devices=None if parameter.is_cpu else [parameter.device]
+    def stand_in_for_missing_gradients(self, _: Tensor) -> None:
+        """The reducer takes a missing dense gradient for zeros, but not a missing sparse one."""
+        for weight in self.weights:
+            if weight.grad is None:
+                row_ids = weight.new_empty((1, 0), dtype=torch.int64)
+                rows = RowSparse(row_ids, weight.new_empty((0, *weight.shape[1:])))
+                weight.grad = as_gradient(rows, weight.shape)
+                self.stand_ins.add(id(weight))
+
+    def check_shadow(self) -> None:
+        if self.weights and not self._has_run:
+            raise RuntimeError(
+                "this rank has joined before its first backward pass, which PyTorch cannot follow "
+                "with sparse gradients. Give it one batch, which may have no rows."
             )
-            done.set_result(_mean_over_ranks(bucket.buffer(), parameter, group))
-            return done
 
-        super().register_comm_hook(None, lambda _, bucket: reduce(bucket))
-        for weight in self.sparse_parameters():
-            if weight.requires_grad:
-                hook = weight.register_post_accumulate_grad_hook(_make_sparse)
-                weakref.finalize(self, hook.remove)
-
-
-@unserializable_hook  # type: ignore[untyped-decorator]
-def _make_sparse(weight: Tensor) -> None:
-    """The reducer expects a sparse gradient, even from a call that used every row."""
-    if (gradient := weight.grad) is not None and not gradient.is_sparse:
-        weight.grad = as_gradient(rows_of(gradient), gradient.shape)
-
-
-def _mean_over_ranks(gradient: Tensor, parameter: Tensor, group: Any) -> Tensor:
-    """Each rank gathers all the rows and adds them in rank order, so all get the same bits."""
-    if _streams.is_capturing():
-        raise RuntimeError(
-            "the exchange of a sparse gradient cannot be captured, since the ranks must wait for "
-            "its size. Use sparse_grad=False, or do not capture the step."
+    def of(self, bucket: Any) -> Any:
+        buffer, ranks = bucket.buffer(), dist.get_world_size(self._group)
+        count = ranks if self.counts_joined_ranks else self._count_active_ranks(buffer.device)
+        if not buffer.is_sparse:
+            if count != ranks:
+                buffer.mul_(ranks / count)
+            return self.dense_hook(self.dense_state, bucket)
+        (parameter,), self._has_run = bucket.parameters(), True
+        done: torch.futures.Future[Tensor] = torch.futures.Future(
+            devices=None if parameter.is_cpu else [parameter.device]
         )
-    (row_ids,), rows = rows_of(gradient)[:2]
-    state = state_of(parameter)
-    is_in_step = state is not None and state.is_in_step_with_other_ranks()
-    counts, are_in_step = _all_gather(row_ids.new_tensor([len(row_ids), is_in_step]), 2, group).T
-    if state is not None and not are_in_step.all():
-        # One rank evaluated or saved. Drift applied at the same step rounds the same on all.
-        state.interrupt("a use of it on one of the ranks")
 
-    most = max(int(counts.max()), 1)
-    is_real = (torch.arange(most, device=counts.device) < counts[:, None]).flatten()
-    all_ids = _all_gather(row_ids, most, group).flatten()[is_real]
-    all_rows = _all_gather(rows, most, group).flatten(0, 1)
+        def exchange() -> None:
+            is_used = is_in_backward() and id(parameter) not in self.stand_ins
+            self.stand_ins.discard(id(parameter))
+            mean, is_used = sum_over_ranks(buffer, parameter, self._group, 1 / count, is_used)
+            if not is_used:
+                parameter.grad = None
+            done.set_result(mean)
 
-    offsets = offsets_of_lengths(is_real)  # padding has no id
-    mean = sum_by_row_id(offsets, all_ids, all_rows, len(gradient), 1 / len(counts))
-    return as_gradient(mean, gradient.shape)
+        (after_backward if self._is_late else lambda now: now())(exchange)
+        return done
 
-
-def _all_gather(tensor: Tensor, length: int, group: Any) -> Tensor:
-    """Each rank's tensor, padded to one length as NCCL requires, along a new first dimension."""
-    if len(tensor) < length:
-        tensor = torch.cat([tensor, tensor.new_zeros((length - len(tensor), *tensor.shape[1:]))])
-    gathered = tensor.new_empty((dist.get_world_size(group), *tensor.shape))
-    dist.all_gather(list(gathered), tensor, group)
-    return gathered
+    def _count_active_ranks(self, device: torch.device) -> int:
+        count = torch.tensor(int(is_in_backward()), device=device)  # one that has joined is not
+        dist.all_reduce(count, group=self._group)
+        return int(count)

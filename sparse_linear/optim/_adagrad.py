@@ -9,6 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from sparse_linear._backends import trial
 from sparse_linear._backends.arguments import Schedule, WeightAndMoments, slope
+from sparse_linear._training.shards import group_of, sharded_dim
 from sparse_linear.optim._by_torch import (
     OptimizerLikeTorchs,
     gradients_of,
@@ -47,6 +48,22 @@ class RowwiseAdagradRule(AdagradRule):
         assert x.second is not None
         gradient = slope(gradient, self.sign, x.weight, self.decay)
         sums = x.second + gradient.square().mean(1).view_as(x.second)
+        direction = gradient / (sums.view(-1, 1).sqrt() + self.eps)
+        return WeightAndMoments(x.weight - self.rate * direction, None, sums)
+
+
+class SplitRowsAdagradRule(RowwiseAdagradRule):
+    """Each rank has a slice of every row, so they add up their squares: one number for each row."""
+
+    has_no_kernel = True
+    weight: Tensor  # the DTensor
+
+    def step(self, x: WeightAndMoments, gradient: Tensor) -> WeightAndMoments:
+        assert x.second is not None
+        gradient = slope(gradient, self.sign, x.weight, self.decay)
+        squares = gradient.square().sum(1)
+        torch.distributed.all_reduce(squares, group=group_of(self.weight))
+        sums = x.second + squares.view_as(x.second) / max(self.weight.shape[1:].numel(), 1)
         direction = gradient / (sums.view(-1, 1).sqrt() + self.eps)
         return WeightAndMoments(x.weight - self.rate * direction, None, sums)
 
@@ -106,7 +123,11 @@ class Adagrad(OptimizerLikeTorchs):
     def _rule(self, group: Group, parameter: Tensor, step: int, is_lazy: bool) -> AdagradRule:
         rate, _, eps = self._schedule(group, is_lazy).at(rate_of(group), step)
         kind = RowwiseAdagradRule if self._is_rowwise(group, parameter) else AdagradRule
-        return kind(rate, sign_of(group), float(group["weight_decay"]), eps)
+        rule = kind(rate, sign_of(group), float(group["weight_decay"]), eps)
+        if kind is RowwiseAdagradRule and sharded_dim(parameter):
+            rule = SplitRowsAdagradRule(*rule)
+            rule.weight = parameter
+        return rule
 
     def _is_rowwise(self, group: Group, parameter: Tensor) -> bool:
         return bool(group["rowwise"]) and parameter.dim() > 1

@@ -1,16 +1,18 @@
 """PyTorch's gradient clipping, for gradients that may be sparse."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparse_linear._backends.arguments import PaddedRows, Rows
 from sparse_linear._batch.validation import refuse_tracing
-from sparse_linear._compat import coo_indices, coo_values
+from sparse_linear._compat import coo_indices, coo_values, is_dtensor
 from sparse_linear._training import guard, views
 from sparse_linear._training.own_gradients import as_gradient
 from sparse_linear._training.row_gradient import rows_of
+from sparse_linear._training.shards import group_of, local_of, part_sizes, sharded_dim
 
 
 @torch.no_grad()
@@ -23,9 +25,8 @@ def clip_grad_norm_(
 ) -> Tensor:
     """`torch.nn.utils.clip_grad_norm_`, as if every gradient were dense. Returns the total norm."""
     gradients = _gradients(parameters)
-    stored = [gradient.values for gradient in gradients if gradient.values.numel() > 0]
-    zeros = [gradient.values.new_zeros(1) for gradient in gradients if gradient.has_gaps]
-    norm = torch.nn.utils.get_total_norm(stored + zeros, norm_type, error_if_nonfinite, foreach)
+    terms = [term for gradient in gradients for term in gradient.terms_of_norm(norm_type)]
+    norm = torch.nn.utils.get_total_norm(terms, norm_type, error_if_nonfinite, foreach)
     scale = (float(max_norm) / (norm + 1e-6)).clamp(max=1.0)
     for gradient in gradients:
         gradient.change(torch.mul, scale.to(gradient.values.device))
@@ -46,7 +47,10 @@ def clip_grad_value_(
 class _Gradient:
     """The stored values of a parameter's gradient, with repeated rows added up."""
 
-    def __init__(self, parameter: Tensor, gradient: Tensor) -> None:
+    def __init__(self, parameter: Tensor, is_by_parts: bool) -> None:
+        gradient: Any = parameter.grad
+        self.shard = gradient if is_by_parts and sharded_dim(gradient) is not None else None
+        gradient = gradient if self.shard is None else local_of(gradient)
         self.parameter, self.gradient, self.values = parameter, gradient, gradient
         self.rows: Rows | None = None
         if gradient.is_sparse:
@@ -54,6 +58,18 @@ class _Gradient:
             self.rows = rows_of(gradient)
             self.values = self.rows.values.view(len(self.rows.values), *gradient.shape[1:])
         self.has_gaps = self.values.shape != gradient.shape
+
+    def terms_of_norm(self, norm_type: float) -> list[Tensor]:
+        terms = [self.values] if self.values.numel() > 0 else []
+        terms += [self.values.new_zeros(1)] if self.has_gaps else []
+        if self.shard is None:
+            return terms
+        group, dim = group_of(self.shard), sharded_dim(self.shard)
+        own = torch.nn.utils.get_total_norm(terms, norm_type).to(self.values.real)
+        of_ranks = own.new_empty(group.size())
+        torch.distributed.all_gather(list(of_ranks.split(1)), own[None], group)
+        holders = sum(size > 0 for size in part_sizes(self.shard.shape[dim], group.size()))
+        return [of_ranks[:holders]] if self.shard.numel() > 0 else []
 
     def change(self, operation: Callable[..., Tensor], *arguments: object) -> None:
         """A gradient that a graph writes keeps its memory, where the next replay will write."""
@@ -64,7 +80,9 @@ class _Gradient:
         out = self.values.data if isinstance(self.rows, PaddedRows) else None
         rows = self.rows._replace(values=operation(self.values, *arguments, out=out))
         is_replayed = views.was_captured(guard.plain_of(self.parameter))
-        if out is None and is_replayed and self.gradient.sparse_dim() == 1:
+        if self.shard is not None:
+            self.shard.local = as_gradient(rows, self.gradient.shape)
+        elif out is None and is_replayed and self.gradient.sparse_dim() == 1:
             _overwrite(self.gradient, rows)
         else:
             self.parameter.grad = as_gradient(rows, self.parameter.shape)
@@ -79,4 +97,7 @@ def _overwrite(gradient: Tensor, rows: Rows) -> None:
 
 def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[_Gradient]:
     parameters = [parameters] if isinstance(parameters, Tensor) else parameters
-    return [_Gradient(p, p.grad) for p in parameters if p.grad is not None]
+    trained = [parameter for parameter in parameters if parameter.grad is not None]
+    # PyTorch takes DTensors by themselves, as under FSDP2, but not beside other tensors.
+    is_by_parts = not all(is_dtensor(parameter.grad) for parameter in trained)
+    return [_Gradient(parameter, is_by_parts) for parameter in trained]

@@ -20,10 +20,16 @@ from sparse_linear._backends.arguments import (
 )
 from sparse_linear._backends.devices import on_huge_pages
 from sparse_linear._batch.validation import refuse_tracing
-from sparse_linear._compat import coo_indices, coo_values, quiet_unless_observed
+from sparse_linear._compat import (
+    coo_indices,
+    coo_values,
+    is_step_for_a_checkpoint,
+    quiet_unless_observed,
+)
 from sparse_linear._native import cpu_module
 from sparse_linear._training import guard, views
 from sparse_linear._training.row_gradient import dense_rows, rows_of
+from sparse_linear._training.shards import local_of, sharded_dim, spread_like
 from sparse_linear._training.state import WeightState, state_of, track
 from sparse_linear._training.update import update_now
 from sparse_linear.optim import _capture
@@ -34,7 +40,10 @@ from sparse_linear.optim._state import (
     State,
     check_moment,
     is_counter,
+    is_same,
+    memory_of,
     moment_type,
+    part_for,
     step_counter,
     suits_kernels,
 )
@@ -58,6 +67,8 @@ class Optimizer(torch.optim.Optimizer):
     """Checks every parameter's work, and then hands it to the kernels as a Rule."""
 
     _COUNTS_STEPS: ClassVar[bool] = True
+
+    _has_state_to_load_into = False
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         self._weight_states: dict[Tensor, WeightState] = {}
@@ -106,7 +117,7 @@ class Optimizer(torch.optim.Optimizer):
                 f"this tensor of shape {tuple(weight.shape)} is not one of the optimizer's "
                 "parameters. Pass the parameter itself, such as layer.weight."
             )
-        state = state_of(weight)
+        state = state_of(local_of(weight))
         return 0 if state is None or id(weight) not in guard.posts else state.pending_steps
 
     def _parameters(self) -> Iterator[Tensor]:
@@ -117,8 +128,9 @@ class Optimizer(torch.optim.Optimizer):
             guard.interrupt(parameter, cause)
 
     def _weight_state(self, parameter: Tensor) -> WeightState:
-        if (state := self._weight_states.get(parameter)) is None:
-            state = self._weight_states[parameter] = track(parameter)
+        part = local_of(parameter)
+        if (state := self._weight_states.get(parameter)) is None or state is not state_of(part):
+            state = self._weight_states[parameter] = track(part)
         return state
 
     def add_param_group(self, param_group: Group) -> None:
@@ -136,6 +148,8 @@ class Optimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Takes one step. If it raises because of an option or a gradient, nothing has changed."""
         refuse_tracing("a step of sl.optim")
+        if not self.state and is_step_for_a_checkpoint():
+            return self._make_state_to_load_into()
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -157,6 +171,20 @@ class Optimizer(torch.optim.Optimizer):
 
     step = quiet_unless_observed(step)
 
+    def _make_state_to_load_into(self) -> None:
+        """A step on dense zeros would count, and would give a half weight moments of its type."""
+        self._has_state_to_load_into = True
+        for group in self.param_groups:
+            for parameter in (p for p in group["params"] if p.grad is not None):
+                parameter.grad = None  # as large as the weight
+                if parameter.is_complex():
+                    self._prepare_state(group, parameter, None)
+                else:
+                    self._prepared(group, parameter, None)
+
+    def _prepare_state(self, group: Group, parameter: Tensor, fused: bool | None) -> None:
+        raise TypeError(f"a parameter must be real floats, but is {parameter.dtype}")
+
     def _checked_work(self, group: Group) -> tuple[Group, list[_Update], list[Tensor]]:
         clocked = group if isinstance(group, CapturableGroup) and group.is_in_use() else None
         self._check_options(group if clocked is None else clocked.on_host())
@@ -168,9 +196,12 @@ class Optimizer(torch.optim.Optimizer):
                 ours.append(update)
                 continue
             has_wider_state = self._check_state(group, parameter, gradient)
-            is_sparse = gradient.layout != torch.strided
             lr = None if clocked is None else clocked.lr_for(guard.plain_of(parameter))
-            if is_sparse or has_wider_state or lr is not None or not self._is_known_to_torch(group):
+            is_ours = has_wider_state or lr is not None or not self._is_known_to_torch(group)
+            if sharded_dim(parameter) is not None:
+                gradient = part_for(parameter, gradient)
+                is_ours = is_ours or parameter.dtype in (torch.float32, torch.float64)
+            if (is_sparse := gradient.layout != torch.strided) or is_ours:
                 rows = rows_of(gradient) if is_sparse else dense_rows(gradient)
                 ours.append(_Update(WeightAndMoments(parameter), rows, is_sparse, lr=lr))
             else:
@@ -214,15 +245,19 @@ class Optimizer(torch.optim.Optimizer):
 
     def _check_state(self, group: Group, parameter: Tensor, gradient: Tensor) -> bool:
         """Returns whether the moments have a wider type than the parameter."""
-        like, state, is_wider = guard.plain_of(parameter), self.state.get(parameter, {}), False
+        like, state, is_wider = (
+            memory_of(parameter, parameter),
+            self.state.get(parameter, {}),
+            False,
+        )
         for name in self._moment_names(group):
             if (moment := state.get(name)) is not None:
-                moment = guard.plain_of(moment)
+                moment = memory_of(moment, parameter)
                 check_moment(name, moment, self._moment_shape(group, like), like)
                 is_wider = moment.dtype != like.dtype
-        if gradient.shape != like.shape or gradient.dtype != like.dtype:
+        if gradient.shape != parameter.shape or gradient.dtype != like.dtype:
             raise ValueError(
-                f"a {like.dtype} parameter of shape {tuple(like.shape)} has a "
+                f"a {like.dtype} parameter of shape {tuple(parameter.shape)} has a "
                 f"{gradient.dtype} gradient of shape {tuple(gradient.shape)}"
             )
         return is_wider
@@ -235,7 +270,10 @@ class Optimizer(torch.optim.Optimizer):
             has_started = True
         else:
             tensors, counter, has_started = self._prepared(group, parameter, lr)
-        is_lazy = is_sparse and mode == "lazy"
+        is_lazy, wrappers = is_sparse and mode == "lazy", []
+        if not is_ready and sharded_dim(parameter) is not None:
+            wrappers = [tensor for tensor in tensors if tensor is not None]
+            tensors = WeightAndMoments(*(t if t is None else local_of(t) for t in tensors))  # type: ignore[arg-type]
         if lr is not None and isinstance(group, CapturableGroup):
             options = group.on_host()
             rule = self._rule(options, parameter, has_started + 1, is_lazy)
@@ -249,7 +287,7 @@ class Optimizer(torch.optim.Optimizer):
         if not is_sparse:
             self._before_dense_step(group, parameter)
         if mode == "deferred" and not isinstance(gradient, DenseGradient):
-            self._weight_state(parameter).step(tensors, gradient, rule)
+            self._weight_state(parameter).step(tensors, gradient, rule, wrappers)
         else:
             update_now(tensors, gradient, rule, is_lazy=is_lazy)
         self._after_update(parameter, rule)
@@ -258,7 +296,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _before_dense_step(self, group: Group, parameter: Tensor) -> None:
         if group["updates"] == "deferred" and parameter.dim() == 2:
-            self._weight_state(parameter).before_dense_step(parameter)
+            self._weight_state(parameter).before_dense_step(local_of(parameter))
         elif id(parameter) in guard.posts:
             guard.interrupt(parameter, "a step that is not deferred")
 
@@ -271,12 +309,12 @@ class Optimizer(torch.optim.Optimizer):
             step_counter(state, _CPU if lr is None else lr.device) if self._COUNTS_STEPS else None
         )
         has_started = state.get(names[0]) is not None
-        like = guard.plain_of(parameter)
+        like = memory_of(parameter, parameter)
         moments = [
-            None if name is None else self._moment(group, state, name, like) for name in names
+            None if name is None else self._moment(group, state, name, parameter) for name in names
         ]
         if _streams.is_on_gpu(like) and type(like) in ORDINARY_TYPES:
-            kept = [guard.plain_of(moment) for moment in moments if moment is not None]
+            kept = [memory_of(moment, parameter) for moment in moments if moment is not None]
             _streams.record_use(*kept, lr, None if lr is None else counter)
         return WeightAndMoments(parameter, *moments), counter, has_started
 
@@ -290,14 +328,17 @@ class Optimizer(torch.optim.Optimizer):
     def _moment_shape(self, group: Group, parameter: Tensor) -> torch.Size:
         return parameter.shape[:1] if self._is_rowwise(group, parameter) else parameter.shape
 
-    def _moment(self, group: Group, state: State, name: str, weight: Tensor) -> Tensor:
+    def _moment(self, group: Group, state: State, name: str, parameter: Tensor) -> Tensor:
+        weight = memory_of(parameter, parameter)
         dtype = moment_type(weight)
         moment: Tensor | None = state.get(name)
         if moment is None:
             moment = weight.new_empty(self._moment_shape(group, weight), dtype=dtype)
             if moment.is_cpu and type(moment) is Tensor and moment.dim() > 0:
                 on_huge_pages(moment)
-            moment = state[name] = moment.fill_(self._initial_moment(group))
+            moment.fill_(self._initial_moment(group))
+            is_whole = sharded_dim(parameter) is None
+            moment = state[name] = moment if is_whole else spread_like(parameter, moment)
         elif not suits_kernels(moment, weight):
             moment = state[name] = moment.to(dtype).contiguous()
         return moment
@@ -321,12 +362,16 @@ class Optimizer(torch.optim.Optimizer):
         for group, (before, _) in zip(self.param_groups, pairs, strict=True):
             group.update(before | group)
         _capture.adopt(self.param_groups)
+        # Then moments that were saved in a half type have come as float32 too.
+        was_widened, self._has_state_to_load_into = self._has_state_to_load_into, False
         for parameter, state in saved:
             for name, moment in state.items():
                 # The base class has rounded these to the parameter's type.
                 is_wide = isinstance(moment, Tensor) and moment.dtype == torch.float32
                 if is_wide and name != "step" and parameter.dtype in HALVES:
-                    self.state[parameter][name] = moment.to(parameter.device)
+                    wide = moment.to(parameter.device)
+                    if not (was_widened and is_same(self.state[parameter][name], wide)):
+                        self.state[parameter][name] = wide
         for group in self.param_groups:
             if group["updates"] == "deferred":
                 self._take_over_moments(group)

@@ -6,10 +6,30 @@ import torch
 from torch import Tensor
 
 from sparse_linear._training import guard
+from sparse_linear._training.shards import local_of, sharded_dim
 
 State: TypeAlias = dict[str, Any]
 
 HALVES = (torch.float16, torch.bfloat16)
+
+
+def memory_of(tensor: Tensor, parameter: Tensor) -> Tensor:
+    """What the kernels work on, for a parameter or its moment: this rank's part, unguarded."""
+    return guard.plain_of(tensor if sharded_dim(parameter) is None else local_of(tensor))
+
+
+def part_for(parameter: Any, gradient: Any) -> Tensor:
+    """This rank's part of a sharded parameter's gradient."""
+    if getattr(gradient, "placements", None) is None:
+        raise TypeError("a sharded parameter has a gradient that is not a DTensor")
+    if gradient.placements != parameter.placements:
+        gradient = gradient.redistribute(placements=parameter.placements)
+    return local_of(gradient)
+
+
+def is_same(narrow: Tensor, wide: Tensor) -> bool:
+    """Every rank that has a part gives the same answer."""
+    return torch.equal(narrow.to(wide.dtype), wide)
 
 
 def moment_type(weight: Tensor) -> torch.dtype:

@@ -1,5 +1,6 @@
 """Real processes on the loopback interface, compared with training in one process."""
 
+import functools
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,44 +10,50 @@ from support import ROOT, run_python
 from torch.testing import assert_close
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
-CASES = [
-    "every_optimizer",
-    "copies_and_hooks",
-    "an_output_layer",
-    "deferred_while_one_rank_evaluates_and_saves",
-    "deferred_while_one_rank_has_a_view_and_then_a_habit",
-    "collectives_on_a_deferred_weight",
-    "stock_wrapper",
-    "sharding_with_a_checkpoint",
-    "a_bad_batch",
-    "a_rank_that_dies",
-]
+LOCAL = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
+RUNS = [("replicated", 2), ("sharded", 2), ("sharded", 3)]
+
+
+def cases_of(script):
+    """A case is a function with no arguments."""
+    names = re.findall(r"^def (\w+)\(\):", (ROOT / f"tests/ranks/{script}.py").read_text(), re.M)
+    return [name for name in names if name != "mesh"]
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    """One pair of processes runs every case, as starting them is slow."""
+def results_of(tmp_path_factory):
+    """One set of processes runs all the cases of a script, as starting them is slow."""
     folder = tmp_path_factory.mktemp("ranks")
 
-    def run(rank):
-        return run_python("tests/rank_cases.py", rank, folder, *CASES, check=False, **LOOPBACK)
+    @functools.cache
+    def results(script, ranks):
+        def run(rank):
+            arguments = (rank, ranks, folder / script, *cases_of(script))
+            return run_python(f"tests/ranks/{script}.py", *arguments, check=False, **LOOPBACK)
 
-    with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(run, range(2)))
+        (folder / script).mkdir(exist_ok=True)
+        if ranks > 2:  # they load what two have saved
+            results(script, 2)
+        with ThreadPoolExecutor(ranks) as pool:
+            return list(pool.map(run, range(ranks)))
+
+    return results
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_on_two_ranks(ranks, case):
-    for rank in ranks:
-        assert f"passed {case}\n" in rank.stdout, "\n".join(r.stderr[-3000:] for r in ranks)
+@pytest.mark.parametrize(
+    ("script_name", "ranks", "case"), [(*run, case) for run in RUNS for case in cases_of(run[0])]
+)
+def test_on_several_ranks(results_of, script_name, ranks, case):
+    results = results_of(script_name, ranks)
+    for rank in results:
+        assert f"passed {case}\n" in rank.stdout, "\n".join(r.stderr[-3000:] for r in results)
 
 
 def test_a_restarted_run_ends_like_an_uninterrupted_one(tmp_path):
     def train(name, *options):
         launch = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1")
-        local = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
         script = ("examples/data_parallel.py", tmp_path / name, "--steps=50", "--device=cpu")
-        printed = run_python(*launch, *local, *script, *options, **LOOPBACK).stdout
+        printed = run_python(*launch, *LOCAL, *script, *options, **LOOPBACK).stdout
         return printed, torch.load(tmp_path / name / "checkpoint.pt")["model"]
 
     printed, restarted = train("restarted", "--kill-at=30")
@@ -65,6 +72,27 @@ for step in (1, Fatal()):
 """
     assert run_python("-c", code, cwd=ROOT / "examples", check=False).returncode == -9
     assert torch.load(tmp_path / "checkpoint.pt") == {"step": 1}
+
+
+def test_the_sharded_example_resumes_on_other_ranks_after_a_kill_during_a_save(tmp_path):
+    def train(ranks, steps):
+        launch = ("-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *LOCAL)
+        script = ("examples/sharded.py", tmp_path, f"--steps={steps}", "--device=cpu")
+        return run_python(*launch, *script, **LOOPBACK).stdout
+
+    train(2, 25)
+    code = f"""
+import os, pathlib, sharded, torch
+class Fatal:
+    def __reduce__(self):
+        os.kill(os.getpid(), 9)
+sharded.save({{"first": torch.ones(9), "last": Fatal()}}, pathlib.Path({str(tmp_path)!r}), 30)
+"""
+    assert run_python("-c", code, cwd=ROOT / "examples", check=False).returncode == -9
+    assert len(list(tmp_path.iterdir())) == 2
+    printed = train(1, 30)
+    assert "resumes after step 25" in printed
+    assert float(re.search(r"step 30: loss (\S+),", printed)[1]) < 0.1
 
 
 def test_federated_rows_give_fedavg_on_whole_weights(tmp_path, monkeypatch):
@@ -86,3 +114,8 @@ def test_federated_rows_give_fedavg_on_whole_weights(tmp_path, monkeypatch):
 def test_the_benchmark_checks_and_times_each_contender():
     printed = run_python("bench/ranks.py", "--features=2000", "--rows=8", "--device=cpu").stdout
     assert len(re.findall(r"(SparseLinear|gradient|sparse) +[12] ", printed)) == 6
+
+
+def test_the_benchmark_of_sharding_checks_and_times_each_contender():
+    printed = run_python("bench/sharded.py", "--features=2000", "--rows=8", "--steps=4").stdout
+    assert len(re.findall(r"(replicated|dim=[01]) +\d", printed)) == 3

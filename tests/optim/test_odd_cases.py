@@ -47,3 +47,33 @@ def test_moments_with_swapped_leading_dimensions_are_refused():
     optimizer.state[weight]["exp_avg"] = torch.ones(6, 4, 2)
     with pytest.raises(ValueError, match="its exp_avg is"):
         optimizer.step()
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ["Adam", "Adagrad", "FTRL"])
+def test_a_distributed_checkpoint_resumes_half_weights_exactly(tmp_path, name, dtype):
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    def train(model, optimizer):
+        for step in range(4):
+            optimizer.zero_grad()
+            model(sl.multi_hot([[step, 7]], 9)).sin().sum().backward()
+            optimizer.step()
+
+    def state_of(model, optimizer):
+        names = ("model_state_dict", "optim_state_dict")
+        return dict(zip(names, get_state_dict(model, optimizer), strict=True))
+
+    models = [sl.SparseLinear(9, 4, dtype=dtype, sparse_grad=True) for _ in range(2)]
+    first, second = ((m, getattr(sl.optim, name)(m.parameters(), 0.1)) for m in models)
+    train(*first)
+    checkpoint.save(state_of(*first), checkpoint_id=tmp_path)
+    checkpoint.load(state := state_of(*second), checkpoint_id=tmp_path)
+    set_state_dict(*second, **state)
+    for run in (first, second):
+        train(*run)
+    got, want = (state_of(*run)["optim_state_dict"]["state"] for run in (second, first))
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+    torch.testing.assert_close(*(m.state_dict() for m in models), rtol=0, atol=0)

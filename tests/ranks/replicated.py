@@ -1,56 +1,23 @@
-"""What each of two ranks runs for test_distributed.py. Usage: rank_cases.py RANK FOLDER CASE..."""
+"""What each of two ranks runs, with a copy of the whole model."""
 
 import copy
 import os
-import sys
 import warnings
 from contextlib import nullcontext
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from support import assert_equal
+from one_rank import FOLDER, RANK, assert_replicas_equal, batch, model_of, run, train
 from torch import nn
+from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel as StockParallel
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import sparse_linear as sl
 from sparse_linear.distributed import DistributedDataParallel
-
-RANK, FOLDER = int(sys.argv[1]), Path(sys.argv[2])
-
-
-def model_of(seed, features=50, width=8, sparse_grad=True, dtype=torch.float64):
-    torch.manual_seed(seed)
-    first = sl.SparseLinear(features, width, dtype=dtype, sparse_grad=sparse_grad)
-    return nn.Sequential(first, nn.Tanh(), nn.Linear(width, 2, dtype=dtype))
-
-
-def batch(step, rank, features=50):
-    """On some steps one rank has no rows, and on some neither has."""
-    rows = 0 if step % 7 == 6 or (step + rank) % 3 == 2 else 3 + rank
-    random = torch.Generator().manual_seed(2 * step + rank)
-    return sl.multi_hot((torch.rand(rows, 4, generator=random) ** 3 * features).long(), features)
-
-
-def train(model, optimizer, ranks, clip=True):
-    for step in range(0, 14, 2):
-        optimizer.zero_grad()
-        for part in (step, step + 1):
-            with getattr(model, "no_sync", nullcontext)() if part == step else nullcontext():
-                (sum(model(batch(part, r)).sin().sum() for r in ranks) / len(ranks)).backward()
-        if clip:
-            sl.optim.clip_grad_norm_(model.parameters(), 0.5)
-        optimizer.step()
-
-
-def assert_replicas_equal(model):
-    for tensor in model.state_dict().values():
-        first = tensor.clone()
-        dist.broadcast(first, 0)
-        assert_equal(tensor, first)
 
 
 def every_optimizer():
@@ -192,7 +159,8 @@ def stock_wrapper():
 
 
 def sharding_with_a_checkpoint():
-    from torch.distributed import checkpoint, device_mesh, fsdp
+    from torch.distributed import checkpoint as dcp
+    from torch.distributed import device_mesh, fsdp
 
     mesh = device_mesh.init_device_mesh("cpu", (2,))
     for width in (8, 50):  # a square layer has a marker too
@@ -200,12 +168,122 @@ def sharding_with_a_checkpoint():
         for model in (sharded, restored):
             fsdp.fully_shard(model[0], mesh=mesh)
             fsdp.fully_shard(model, mesh=mesh)
-        for model, ranks in ((alone, [0, 1]), (sharded, [RANK])):
-            train(model, torch.optim.AdamW(model.parameters(), 0.05), ranks, clip=False)
-        checkpoint.save(sharded.state_dict(), checkpoint_id=FOLDER / str(width))
-        checkpoint.load(state := restored.state_dict(), checkpoint_id=FOLDER / str(width))
+        for kind in (torch.optim.AdamW, sl.optim.AdamW):
+            for model, ranks in ((alone, [0, 1]), (sharded, [RANK])):
+                train(model, kind(model.parameters(), 0.05), ranks)
+        dcp.save(sharded.state_dict(), checkpoint_id=FOLDER / str(width))
+        dcp.load(state := restored.state_dict(), checkpoint_id=FOLDER / str(width))
         restored.load_state_dict(state)
         assert_close([p.full_tensor() for p in restored.parameters()], list(alone.parameters()))
+
+
+def deferring(model, kind=sl.optim.AdamW):
+    return kind(model.parameters(), 0.05, weight_decay=0.1, updates="deferred")
+
+
+def uneven_inputs_over_two_epochs():
+    for divides_by_all in (True, False):
+        alone, parallel = model_of(0, 20_000), DistributedDataParallel(model_of(0, 20_000))
+        of_one, of_each = deferring(alone), deferring(parallel)
+        for lengths in ([3, 7], [6, 2]):
+            for step in range(max(lengths)):
+                ranks = [rank for rank in (0, 1) if step < lengths[rank]]
+                of_one.zero_grad()
+                loss = sum(alone(batch(step, rank, 20_000)).sin().sum() for rank in ranks)
+                (loss / (2 if divides_by_all else len(ranks))).backward()
+                of_one.step()
+            with Join([parallel], divide_by_initial_world_size=divides_by_all):
+                for step in range(lengths[RANK]):
+                    of_each.zero_grad()
+                    parallel(batch(step, RANK, 20_000)).sin().sum().backward()
+                    of_each.step()
+                assert of_each.pending_steps(parallel.module[0].weight) > 0
+            assert_close(parallel.module.state_dict(), alone.state_dict())
+            assert_replicas_equal(parallel)
+    with pytest.raises(RuntimeError, match="joined before its first backward"):
+        DistributedDataParallel(model_of(0)).join_hook().main_hook()
+
+
+def zero_redundancy():
+    from torch.distributed.algorithms.ddp_comm_hooks.ddp_zero_hook import hook_with_zero_step
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    for as_views in (False, True):
+        alone, parallel = model_of(0, 20_000), DistributedDataParallel(model_of(0, 20_000))
+        options = {"lr": 0.05, "weight_decay": 0.1, "updates": "deferred"}
+        zero = ZeroRedundancyOptimizer(
+            parallel.parameters(), sl.optim.AdamW, parameters_as_bucket_view=as_views, **options
+        )
+        train(
+            alone,
+            sl.optim.AdamW(alone.parameters(), 0.05, weight_decay=0.1),
+            [0, 1],
+            features=20_000,
+        )
+        with warnings.catch_warnings(action="ignore"):  # it reads the whole weight on every step
+            train(parallel, zero, [RANK], features=20_000)
+        assert_close(parallel.module.state_dict(), alone.state_dict())
+        assert_replicas_equal(parallel)
+
+    def overlapped(state, bucket):
+        raise AssertionError
+
+    overlapped.__module__ = hook_with_zero_step.__module__  # the real one needs NCCL
+    with pytest.raises(ValueError, match="would leave out the weights"):
+        parallel.register_comm_hook(None, overlapped)
+
+
+class Recomputed(nn.Module):
+    def __init__(self, is_reentrant):
+        super().__init__()
+        self.inner, self.is_reentrant = Autoencoder(False), is_reentrant
+
+    def forward(self, step, rank):
+        def loss(scale):
+            return self.inner(step, rank) * scale
+
+        scale = torch.ones((), dtype=torch.float64, requires_grad=True)
+        return checkpoint(loss, scale, use_reentrant=self.is_reentrant)
+
+
+def activation_checkpointing():
+    pending = []
+    for is_reentrant in (False, True):
+        alone, parallel = Autoencoder(False), DistributedDataParallel(Recomputed(is_reentrant))
+        for model, ranks in ((alone, [0, 1]), (parallel, [RANK])):
+            optimizer = deferring(model)
+            for step in range(4, 12):
+                optimizer.zero_grad()
+                (sum(model(step, rank) for rank in ranks) / len(ranks)).backward()
+                optimizer.step()
+            pending.append([optimizer.pending_steps(p) for p in model.parameters()])
+        assert pending[-1] == pending[-2]
+        assert pending[-1][0] > 1
+        assert_close(parallel.module.inner.state_dict(), alone.state_dict())
+        assert_replicas_equal(parallel)
+
+
+class Branches(nn.ModuleList):
+    """On some steps a branch is used by one rank, and on some by none."""
+
+    def forward(self, step, rank):
+        return self[(step // 2 + rank * step) % 3](batch(step, rank, 20_000)).sin().sum()
+
+
+def unused_layers():
+    alone, model = (Branches(model_of(seed, 20_000) for seed in range(3)) for _ in range(2))
+    parallel = DistributedDataParallel(model, find_unused_parameters=True)
+    for model, ranks in ((alone, [0, 1]), (parallel, [RANK])):
+        optimizer = deferring(model)
+        for step in range(0, 18, 2):
+            with getattr(model, "no_sync", nullcontext)():
+                loss = sum(model(step, rank) for rank in ranks) / len(ranks)
+                optimizer.zero_grad()
+                loss.backward()
+            (sum(model(step + step % 4 // 2, rank) for rank in ranks) / len(ranks)).backward()
+            optimizer.step()
+    assert_close(parallel.module.state_dict(), alone.state_dict())
+    assert_replicas_equal(parallel)
 
 
 def a_bad_batch():
@@ -230,11 +308,4 @@ def a_rank_that_dies():
         parallel(batch(0, 0)).sum().backward()
 
 
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    options = {"rank": RANK, "world_size": 2, "timeout": timedelta(seconds=90)}
-    dist.init_process_group("gloo", f"file://{FOLDER}/store", **options)
-    for case in sys.argv[3:]:
-        globals()[case]()
-        print("passed", case, flush=True)
-    os._exit(0)  # the group is broken by now
+run(globals())

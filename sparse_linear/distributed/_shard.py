@@ -1,0 +1,121 @@
+"""Divides a layer's weight among the ranks."""
+
+import itertools
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from sparse_linear._backends.devices import on_huge_pages
+from sparse_linear._compat import as_parameter, dtensor_around, is_dtensor
+from sparse_linear._layer import SparseLinear
+from sparse_linear._ops.exchange import Call
+from sparse_linear._training.shards import local_of, part_sizes
+from sparse_linear.distributed._holders import alive, holds
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+_layer_numbers = itertools.count()
+
+
+def shard(layer: SparseLinear, mesh: "DeviceMesh", dim: int = 0) -> SparseLinear:
+    """Divides a layer's weight among the ranks of a mesh, in place, and returns the layer.
+
+    Every rank calls this, before it makes an optimizer or wraps the model. `layer.weight` becomes
+    a DTensor with the first rank's values, or with new ones if the layer is on the meta device.
+    Each rank then passes its own batch and gets its own outputs, and the weight's gradient is the
+    mean over the ranks. `sl.distributed.DistributedDataParallel` looks after the bias.
+
+    Args:
+        layer: a SparseLinear.
+        mesh: a DeviceMesh with one dimension.
+        dim: 0 gives each rank a range of the features, and 1 gives it a slice of the outputs.
+
+    Example:
+        >>> mesh = init_device_mesh("cpu", (torch.distributed.get_world_size(),))  # doctest: +SKIP
+        >>> layer = sl.SparseLinear(100_000_000, 64, device="meta", sparse_grad=True)
+        >>> sl.distributed.shard(layer, mesh)  # doctest: +SKIP
+    """
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    _check_arguments(layer, mesh, dim)
+    weight, group, dim = layer.weight, mesh.get_group(), dim % 2
+    number = _agree(layer, dim, group)
+    shape = list(weight.shape)
+    shape[dim] = part_sizes(shape[dim], group.size())[group.rank()]
+    part = torch.empty(shape, dtype=weight.dtype, device=mesh.device_type)
+    if part.is_cpu:
+        on_huge_pages(part)
+    if not weight.is_meta:
+        part.copy_(local_of(distribute_tensor(weight.detach(), mesh, [Shard(dim)])))
+
+    sharded = dtensor_around(part, mesh, Shard(dim), weight.shape)
+    parameter = as_parameter(sharded.requires_grad_(weight.requires_grad))
+    layer.weight = None  # type: ignore[assignment]  # so that only the rest is moved
+    (layer.to_empty if weight.is_meta else layer.to)(device=part.device)
+    layer.weight, layer._last_call = parameter, Call(number, 0)
+    if weight.is_meta:
+        layer.reset_parameters()
+    if layer.bias is not None:
+        dist.broadcast(layer.bias.detach(), group=group, group_src=0)
+    return layer
+
+
+def _check_arguments(layer: SparseLinear, mesh: "DeviceMesh", dim: int) -> None:
+    from torch.distributed.device_mesh import DeviceMesh
+
+    if not isinstance(layer, SparseLinear):
+        raise TypeError(f"only a SparseLinear can be sharded, but got {type(layer).__name__}")
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(
+            f"mesh must be a DeviceMesh, but is {type(mesh).__name__}. init_device_mesh makes one."
+        )
+    if mesh.ndim != 1:
+        raise ValueError(f"the mesh must have one dimension, but has shape {tuple(mesh.shape)}")
+    if type(dim) is not int or not -2 <= dim < 2:
+        raise ValueError(f"dim must be 0 for features or 1 for outputs, but is {dim!r}")
+
+
+def _obstacle(layer: SparseLinear) -> str | None:
+    """The parameter will be replaced, so whatever keeps the old one would train or use that."""
+    if is_dtensor(weight := layer.weight):
+        return "it is sharded already"
+    if "weight" not in dict(layer.named_parameters(recurse=False)):
+        return "its weight is computed from other tensors"
+    holders = alive(torch.optim.Optimizer | nn.Module)  # type: ignore[arg-type]
+    for holder in holders:
+        if isinstance(holder, torch.optim.Optimizer):
+            if holds(holder, weight):
+                return "an optimizer has its weight. Make the optimizer afterwards"
+        elif isinstance(holder, nn.parallel.DistributedDataParallel):
+            if any(layer is module for module in holder.modules()):
+                return "DistributedDataParallel has its weight. Wrap the model afterwards"
+        elif holder is not layer and _has_parameter(holder, weight):
+            return f"its weight is tied to that of a {type(holder).__name__}"
+    return None
+
+
+def _has_parameter(module: nn.Module, parameter: Tensor) -> bool:
+    return any(held is parameter for held in vars(module).get("_parameters", {}).values())
+
+
+def _agree(layer: SparseLinear, dim: int, group: dist.ProcessGroup) -> int:
+    """Raises on every rank or on none. Returns a number that no other layer of these ranks has."""
+    layer._check_marker()
+    weight = layer.weight
+    form = (
+        f"{tuple(weight.shape)} {weight.dtype}, bias={layer.bias is not None}, {dim=}, "
+        f"sparse_grad={layer.sparse_grad}, meta={weight.is_meta}"
+    )
+    reports = [
+        (form, _obstacle(layer), next(_layer_numbers) << 24 | dist.get_rank())
+    ] * group.size()
+    dist.all_gather_object(reports, reports[0], group)
+    for rank, (their_form, obstacle, _) in enumerate(reports):
+        if obstacle is not None:
+            raise ValueError(f"the layer cannot be sharded, since on rank {rank} {obstacle}.")
+        if their_form != form:
+            raise ValueError(f"this rank shards {form}, but rank {rank} shards {their_form}")
+    return reports[0][2]
