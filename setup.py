@@ -1,5 +1,6 @@
-"""Builds the native modules with CMake and Ninja. Everything else is in pyproject.toml."""
+"""Builds the native modules with CMake. Everything else is in pyproject.toml."""
 
+import importlib.util
 import shlex
 import shutil
 import subprocess
@@ -13,6 +14,35 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 
+def output_of(*command: str) -> str:
+    """Nothing, if the program is missing or fails."""
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        return ""
+
+
+def has_visual_studio() -> bool:
+    installer = Path(environ.get("PROGRAMFILES(X86)", "")) / "Microsoft Visual Studio/Installer"
+    wanted = ("-products", "*", "-requires", "Microsoft.VisualStudio.Component.VC.Tools.*")
+    return bool(output_of(str(installer / "vswhere.exe"), *wanted, "-property", "installationPath"))
+
+
+def choose_compiler() -> str:
+    """CMake finds one that is on the path. Visual Studio needs its own generator."""
+    if chosen := environ.get("CXX"):
+        return "ziglang" if chosen == "ziglang" else "path"
+    if sys.platform == "win32" and not shutil.which("cl") and has_visual_studio():
+        return "visual studio"
+    # macOS has a c++ even with no compiler, which then fails.
+    names = ("c++", "g++", "clang++")
+    is_on_path = shutil.which("cl") or any(output_of(name, "--version") for name in names)
+    return "path" if is_on_path else "ziglang"
+
+
+COMPILER = choose_compiler()
+
+
 def find_nvcc() -> str | None:
     home = environ.get("CUDA_HOME") or environ.get("CUDA_PATH")
     usual = [f"{home}/bin/nvcc", "nvcc"] if home else ["nvcc", "/usr/local/cuda/bin/nvcc"]
@@ -20,19 +50,30 @@ def find_nvcc() -> str | None:
     return next(filter(None, map(shutil.which, filter(None, places))), None)
 
 
+def toolchain_options() -> list[str]:
+    if COMPILER != "ziglang":
+        return ["-G", "Ninja"] if COMPILER == "path" else []
+    if (package := importlib.util.find_spec("ziglang")) is None:
+        sys.exit("there is no C++ compiler. Install one, or run `pip install ziglang`.")
+    environ["ZIG"] = str(shutil.which("zig", path=Path(str(package.origin)).parent))
+    environ.pop("CXX", None)
+    return ["-G", "Ninja", "--toolchain", str(Path("csrc/zig.cmake").resolve())]
+
+
 def cmake(module: str, folder: Path, *options: str) -> None:
     # A kept CMake cache would point into the previous, deleted, build environment.
     with tempfile.TemporaryDirectory() as build:
         configure = [
-            *("cmake", "-S", "csrc", "-B", build, "-G", "Ninja", *options),
+            *("cmake", "-S", "csrc", "-B", build, *toolchain_options(), *options),
             f"-DSPARSE_LINEAR_MODULE={module}",
             f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={folder}",
+            f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY_RELEASE={folder}",
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
             *shlex.split(environ.get("CMAKE_ARGS", "")),
         ]
         subprocess.run(configure, check=True)
-        subprocess.run(["cmake", "--build", build], check=True)
+        subprocess.run(["cmake", "--build", build, "--config", "Release"], check=True)
 
 
 def build_cuda(folder: Path) -> None:
@@ -43,6 +84,8 @@ def build_cuda(folder: Path) -> None:
         reason = "SPARSE_LINEAR_CUDA is 0"
     elif nvcc is None:
         reason = "nvcc was not found"
+    elif COMPILER == "ziglang":
+        reason = "nvcc needs the system's own C++ compiler"
     else:
         try:
             return cmake("cuda", folder, f"-DCMAKE_CUDA_COMPILER={nvcc}")
@@ -58,7 +101,13 @@ class CMakeBuild(build_ext):
         cuda_module = Path(self.get_ext_fullpath("sparse_linear._cuda")).resolve()
         cuda_module.unlink(missing_ok=True)  # an earlier build's
         build_cuda(cuda_module.parent)
-        cmake("cpu", cuda_module.parent)
+        try:
+            cmake("cpu", cuda_module.parent)
+        except subprocess.CalledProcessError:
+            sys.exit(
+                "sparse_linear: the kernels did not build, for the reason above. They need C++20. "
+                "With the environment variable CXX=ziglang, pip fetches a compiler that has it."
+            )
 
 
 setup(
@@ -67,4 +116,5 @@ setup(
         Extension("sparse_linear._cuda", [], optional=True),
     ],
     cmdclass={"build_ext": CMakeBuild},
+    setup_requires=["ziglang>=0.14"] if COMPILER == "ziglang" else [],  # a build requirement
 )

@@ -1,4 +1,5 @@
 cmake_minimum_required(VERSION 3.25.2)
+set(CMAKE_BUILD_TYPE Release CACHE STRING "") # before project(), which chooses Debug under MSVC
 project(sparse_linear LANGUAGES CXX)
 
 include(settings.cmake)

@@ -39,6 +39,9 @@ def direct_apply(function: type[Function]) -> Callable[..., Tensor]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
 
 
+# Loading it again finds PyTorch's C functions. Only Windows does not search what it depends on.
+NATIVE_LIBRARY = "torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__
+
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 assert_in_graph = torch._assert_async

@@ -1,21 +1,24 @@
 """Loads the native modules, and prepares the CPU's for this process."""
 
+import ctypes
+import importlib
 import os
 import runpy
+import sys
+import warnings
 from pathlib import Path
 from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
-try:
-    import sparse_linear._cpu as cpu_module
-except ImportError as error:
-    raise ImportError(
-        f"sparse_linear's native CPU module could not be loaded ({error}). Build it for this "
-        "Python with `pip install .` in the source folder; that needs a C++20 compiler with OpenMP."
-    ) from error
+import torch
 
-__all__ = ["check_sources", "cpu_module"]
+from sparse_linear import _without_kernels
+from sparse_linear._compat import NATIVE_LIBRARY
+
+__all__ = ["HAS_KERNELS", "check_sources", "cpu_module", "why_no_kernels"]
 
 _PACKAGE = Path(__file__).resolve().parent
+_PAUSE_SOFTLY = 1  # omp_pause_soft
 
 
 def check_sources(module: ModuleType) -> None:
@@ -27,7 +30,8 @@ def check_sources(module: ModuleType) -> None:
         is_ours = built_from == runpy.run_path(str(script))["source_digest"]()
         cure = f"`pip install {'-e ' if is_beside_us else ''}.` in {_PACKAGE.parent}"
     else:  # an install, whose files came together
-        is_ours = is_beside_us and built_from == getattr(cpu_module, "source_digest", "")
+        of_cpu = getattr(sys.modules.get("sparse_linear._cpu"), "source_digest", "")
+        is_ours = is_beside_us and built_from == of_cpu
         cure = "`pip install .` in the source folder"
     if not is_ours:
         raise ImportError(
@@ -36,15 +40,52 @@ def check_sources(module: ModuleType) -> None:
         )
 
 
-check_sources(cpu_module)
+def _load() -> Any:
+    try:
+        module = importlib.import_module("sparse_linear._cpu")
+    except ImportError as error:
+        raise ImportError(
+            f"its native module did not load ({error}). Build that for this Python with "
+            "`pip install .` in the source folder."
+        ) from error
+    check_sources(module)
+    _lend_threads(module)
+    _choose_instruction_set(module)
+    return module
 
-if _forced := os.environ.get("SPARSE_LINEAR_ISA"):
-    if _forced not in cpu_module.instruction_sets():
-        raise ValueError(
-            f"SPARSE_LINEAR_ISA is {_forced!r}, but this processor runs only "
-            f"{', '.join(cpu_module.instruction_sets())}. Choose one of those, or unset it."
-        )
-    cpu_module.use_instruction_set(_forced)
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=cpu_module.release_threads)
+def _lend_threads(module: Any) -> None:
+    try:
+        library = ctypes.CDLL(NATIVE_LIBRARY)
+        module.use_thread_pool(ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value)
+    except (OSError, AttributeError) as error:
+        raise ImportError(
+            f"PyTorch's thread pool was not found ({error}). Install PyTorch 2.11 or later."
+        ) from error
+    # A forked child would wait for ever for OpenMP's workers. The next loop starts new ones.
+    if hasattr(os, "register_at_fork") and hasattr(library, "omp_pause_resource_all"):
+        os.register_at_fork(before=lambda: library.omp_pause_resource_all(_PAUSE_SOFTLY))
+
+
+def _choose_instruction_set(module: Any) -> None:
+    module.allow_instruction_sets(torch.backends.cpu.get_cpu_capability().lower())
+    if forced := os.environ.get("SPARSE_LINEAR_ISA"):
+        if forced not in module.instruction_sets():
+            raise ValueError(
+                f"SPARSE_LINEAR_ISA is {forced!r}, but this processor runs only "
+                f"{', '.join(module.instruction_sets())}. Choose one of those, or unset it."
+            )
+        module.use_instruction_set(forced)
+
+
+why_no_kernels: str | None = None
+if TYPE_CHECKING:
+    import sparse_linear._cpu as cpu_module
+else:
+    try:
+        cpu_module = _load()
+    except ImportError as error:
+        cpu_module, why_no_kernels = _without_kernels, str(error)
+        warnings.warn(f"sparse_linear will use slower plain PyTorch: {error}", stacklevel=2)
+
+HAS_KERNELS = why_no_kernels is None

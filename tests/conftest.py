@@ -6,6 +6,7 @@ from importlib.util import find_spec
 
 import emulation
 import pytest
+import selection
 import torch
 from support import ROOT
 
@@ -37,12 +38,14 @@ DEVICE_FIXTURES = ("device", "kernel_device", "cuda_device", "real_device")
 
 
 def pytest_addoption(parser):
+    selection.add_options(parser)
     add = parser.addoption
     add("--on", choices=["cuda", "cpu"], help="run only the cases for this device's own kernels")
     add("--cases", type=int, help="run at most this many cases of each test")
 
 
 def pytest_configure(config):
+    config.pluginmanager.register(selection.Selection(config))
     # PyTorch warns of its own backward thread, if a dense product is that thread's first work.
     config.addinivalue_line("filterwarnings", "ignore:Attempting to run cuBLAS:UserWarning")
 

@@ -8,7 +8,6 @@ import sys
 import sysconfig
 from pathlib import Path
 
-import pybind11
 import torch
 from filelock import FileLock
 from support import ROOT
@@ -22,6 +21,8 @@ TOOLS_PATH = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]
 
 @functools.cache
 def build_folder():
+    import pybind11  # the light tests run without it
+
     sanitized = "asan" in os.environ.get("LD_PRELOAD", "")
     # A CMake cache is good for one environment only.
     name = f"emulator{'-sanitized' * sanitized}-{'-'.join(Path(sys.prefix).parts[1:])}"

@@ -12,7 +12,8 @@ import sparse_linear as sl
 
 PACKAGE = Path(sl.__file__).parent
 FLOORS = [
-    {"_compat", "_cpu", "_cuda", "_native", "_streams", "_version"},
+    {"_compat", "_cpu", "_cuda", "_streams", "_version", "_without_kernels"},
+    {"_native"},
     {"_batch"},
     {"_backends"},
     {"_training"},

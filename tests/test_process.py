@@ -27,6 +27,7 @@ def problem():
     return arguments, expected(*arguments)
 
 
+@pytest.mark.slow
 def test_diagnostics_show_a_forced_instruction_set():
     report = run_python("-m", "sparse_linear", SPARSE_LINEAR_ISA="baseline", OMP_NUM_THREADS="1")
     facts = {line[:17].strip(): line[17:] for line in report.stdout.splitlines()}
@@ -37,16 +38,51 @@ def test_diagnostics_show_a_forced_instruction_set():
     assert facts["CUDA kernels"].startswith(("in use", "not in use: "))
 
 
+@pytest.mark.slow
 def test_an_unknown_instruction_set_is_refused():
     result = run_python("-c", "import sparse_linear", check=False, SPARSE_LINEAR_ISA="mmx")
     assert "SPARSE_LINEAR_ISA is 'mmx'" in result.stderr
 
 
-def test_a_missing_native_module_says_how_to_build_it():
-    code = "import sys; sys.modules['sparse_linear._cpu'] = None; import sparse_linear"
-    assert "`pip install .`" in run_python("-c", code, check=False).stderr
+WITHOUT_KERNELS = """
+import sys, warnings, numpy, pytest, scipy.sparse, torch
+sys.modules["sparse_linear._cpu"] = None
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    import sparse_linear as sl
+    import sparse_linear.__main__
+
+    x = scipy.sparse.random_array((64, 100_000), density=1e-4, format="csr", rng=0)
+    layer = sl.SparseLinear(100_000, 16, dtype=torch.float64, sparse_grad=True)
+    dense = layer.to_linear()
+    ours = sl.optim.AdamW(layer.parameters(), updates="deferred")
+    theirs = torch.optim.AdamW(dense.parameters())
+    for (batch,) in sl.data.SparseLoader(sl.data.SparseDataset(x), 16):
+        batch = sl.normalize(sl.dropout(batch, 0.2))
+        for model, optimizer, given in ((layer, ours, batch), (dense, theirs, batch.to_dense())):
+            optimizer.zero_grad()
+            model(given).sin().sum().backward()
+            optimizer.step()
+    torch.testing.assert_close(layer.weight.T, dense.weight)
+    small = sl.QuantizedSparseLinear.from_float(layer)
+    torch.testing.assert_close(small(x), layer(x), atol=1e-3, rtol=0)
+    x.indices[0] = 100_000
+    with pytest.raises(IndexError, match="has column 100000"):
+        layer(x)
+    sparse_linear.__main__.main()
+(message,) = (str(w.message) for w in caught if "sparse_linear" in str(w.message))
+print(message)
+"""
 
 
+def test_without_its_native_module_the_package_warns_once_and_works():
+    *facts, warning = run_python("-c", WITHOUT_KERNELS).stdout.splitlines()
+    assert "slower plain PyTorch: its native module did not load" in warning
+    assert "`pip install .`" in warning
+    assert facts[-1].startswith("native module    not in use")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("is_in_place", "command"), [(False, "`pip install .`"), (True, "`pip install -e .`")]
 )

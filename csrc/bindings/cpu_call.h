@@ -29,7 +29,7 @@ class CpuCall {
   const Arguments read;
 
  private:
-  static constexpr int kMostThreads = 256;  // OpenMP ends the process if it cannot make a team
+  static constexpr int kMostThreads = 256;  // each takes scratch space
 
   int threads_;
 };

@@ -7,6 +7,7 @@
 #include "core/optim/history.h"
 #include "cpu/base/memory.h"
 #include "cpu/base/system.h"
+#include "cpu/base/threads.h"
 #include "cpu/dropout_factors.h"
 #include "cpu/gather_rows.h"
 #include "cpu/instruction_set.h"
@@ -164,9 +165,10 @@ PYBIND11_MODULE(_cpu, module) {
         return py::buffer_info(static_cast<uint8_t*>(block.data()), block.size());
       });
 
+  module.def("allow_instruction_sets", cpu::allow_instruction_sets);
   module.def("instruction_sets", cpu::instruction_sets);
   module.def("instruction_set", cpu::instruction_set);
   module.def("use_instruction_set", cpu::use_instruction_set);
   module.def("advise_huge_pages", bindings::advise_huge_pages);
-  module.def("release_threads", cpu::release_threads);
+  module.def("use_thread_pool", cpu::use_thread_pool);
 }

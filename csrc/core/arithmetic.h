@@ -16,6 +16,22 @@ SL_INLINE constexpr T least(T a, T b) {
   return a < b ? a : b;
 }
 
+// On numbers, or on each lane of vectors.
+template <class T>
+SL_INLINE T greatest(T a, T b) {
+  return a > b ? a : b;
+}
+
+template <class T>
+SL_INLINE T if_greater(T a, T b, T then, T otherwise) {
+  return a > b ? then : otherwise;
+}
+
+template <class T>
+SL_INLINE T if_equal(T a, T b, T then, T otherwise) {
+  return a == b ? then : otherwise;
+}
+
 // Whether 0 <= index < size, in one comparison.
 SL_INLINE constexpr bool in_range(int64_t index, int64_t size) {
   return static_cast<uint64_t>(index) < static_cast<uint64_t>(size);

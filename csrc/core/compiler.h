@@ -1,23 +1,33 @@
-// Everything that is not standard C++, in one place. GCC, Clang and nvcc understand these; on
-// Windows, use Clang, since the kernels rely on its vector types.
+// What is not standard C++, for GCC, Clang, MSVC and nvcc. Vectors are in cpu/simd/lanes.h.
 #pragma once
 
 #include <cstdint>
 #include <cstring>
 
+#if defined(_MSC_VER) && !defined(__clang__)
+#include <intrin.h>
+#define SL_MSVC
+#define SL_HOST_INLINE __forceinline
+#define SL_NEVER_INLINE inline __declspec(noinline)
+#define SL_FLATTEN
+#else
+#define SL_HOST_INLINE inline __attribute__((always_inline))
+#define SL_NEVER_INLINE inline __attribute__((noinline, cold))
+// Inlines everything that a function calls, lambdas included.
+#define SL_FLATTEN __attribute__((flatten))
+#endif
+
 #ifdef __CUDACC__
 #include <cuda_fp16.h>
 #define SL_INLINE __host__ __device__ __forceinline__
 #else
-#define SL_INLINE inline __attribute__((always_inline))
+#define SL_INLINE SL_HOST_INLINE
 #endif
 
-#define SL_NEVER_INLINE inline __attribute__((noinline, cold))
-
 // Arrays of vectors stay in registers only if every loop over them is unrolled.
-#if defined(__CUDA_ARCH__) || defined(__clang__)
+#ifdef __CUDA_ARCH__
 #define SL_UNROLL _Pragma("unroll")
-#elif defined(__CUDACC__)
+#elif defined(__CUDACC__) || defined(SL_MSVC)
 #define SL_UNROLL
 #else
 #define SL_UNROLL _Pragma("GCC unroll 16")
@@ -30,14 +40,6 @@
 #define SL_ROLLED
 #endif
 
-// Inlines everything that a function calls, lambdas included.
-#define SL_FLATTEN __attribute__((flatten))
-
-// Makes a type a vector with element-wise arithmetic operators and subscripts.
-#define SL_VECTOR(bytes) __attribute__((vector_size(bytes)))
-
-#define SL_CPU_SUPPORTS(feature) (__builtin_cpu_supports(feature) != 0)
-
 #ifdef __SANITIZE_ADDRESS__
 #define SL_ADDRESS_SANITIZER
 #elif defined(__has_feature)
@@ -48,28 +50,28 @@
 
 namespace sl {
 
-// These take an integer because the address may be invalid: a prefetch never faults. Without the
-// empty statement, GCC finds that a function which only prefetches does nothing, and drops it.
-// NOLINTBEGIN(performance-no-int-to-ptr)
+// It takes an integer because the address may be invalid: a prefetch never faults.
+template <int kCacheLevel, bool kToWrite>
+SL_HOST_INLINE void prefetch_into(uintptr_t address) {
+  const auto* line = reinterpret_cast<const char*>(address);  // NOLINT(performance-no-int-to-ptr)
+#ifndef SL_MSVC
+  __builtin_prefetch(line, kToWrite, 4 - kCacheLevel);
+  __asm__ volatile("");  // or GCC finds that a function which only prefetches does nothing
+#elif defined(_M_X64)
+  _mm_prefetch(line, kCacheLevel == 1 ? _MM_HINT_T0 : _MM_HINT_T1);
+#else
+  __prefetch(line);
+#endif
+}
 
 // Into the L2 cache, which can wait for several times as many lines at once as the L1.
-inline __attribute__((always_inline)) void prefetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-  asm volatile("");
-}
+SL_HOST_INLINE void prefetch(uintptr_t address) { prefetch_into<2, false>(address); }
 
 // Into the L1 cache, for a line that is in the L2 already or soon will be.
-inline __attribute__((always_inline)) void prefetch_near(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 3);
-  asm volatile("");
-}
+SL_HOST_INLINE void prefetch_near(uintptr_t address) { prefetch_into<1, false>(address); }
 
 // Takes a line from the core that has it.
-inline __attribute__((always_inline)) void prefetch_to_write(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 1);
-  asm volatile("");
-}
-// NOLINTEND(performance-no-int-to-ptr)
+SL_HOST_INLINE void prefetch_to_write(uintptr_t address) { prefetch_into<1, true>(address); }
 
 // Another thread may be writing to the caller's arrays, so an index must not be read a second
 // time between its check and its use.

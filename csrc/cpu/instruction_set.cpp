@@ -1,6 +1,7 @@
 #include "cpu/instruction_set.h"
 
 #include <atomic>
+#include <iterator>
 #include <stdexcept>
 
 #include "cpu/kernels/table.h"
@@ -20,44 +21,41 @@ struct InstructionSet {
   const Kernels* kernels;
 };
 
-std::vector<InstructionSet> detect() {
-  std::vector<InstructionSet> sets;
+// Oldest first. A processor that has one has those before it.
+constexpr InstructionSet kCompiled[] = {
+    {"baseline", &baseline::table},
 #ifdef SL_X86
-  // Every processor with these also has BMI, F16C and POPCNT.
-  if (SL_CPU_SUPPORTS("avx2") && SL_CPU_SUPPORTS("fma") && SL_CPU_SUPPORTS("bmi2")) {
-    if (SL_CPU_SUPPORTS("avx512f") && SL_CPU_SUPPORTS("avx512bw") && SL_CPU_SUPPORTS("avx512dq") &&
-        SL_CPU_SUPPORTS("avx512vl")) {
-      sets.push_back({"avx512", &avx512::table});
-    }
-    sets.push_back({"avx2", &avx2::table});
-  }
+    {"avx2", &avx2::table},
+    {"avx512", &avx512::table},
 #endif
-  sets.push_back({"baseline", &baseline::table});
-  return sets;
-}
+};
 
-const std::vector<InstructionSet>& supported() {
-  static const std::vector<InstructionSet> sets = detect();
-  return sets;
-}
-
+std::atomic<size_t> allowed{1};
 std::atomic<size_t> chosen{0};
 
 }  // namespace
 
-const Kernels& kernels() { return *supported()[chosen].kernels; }
+const Kernels& kernels() { return *kCompiled[chosen].kernels; }
 
-std::string instruction_set() { return supported()[chosen].name; }
+std::string instruction_set() { return kCompiled[chosen].name; }
+
+void allow_instruction_sets(const std::string& newest) {
+  for (size_t i = 0; i < std::size(kCompiled); ++i) {
+    if (newest != kCompiled[i].name) continue;
+    allowed = i + 1;
+    chosen = i;
+  }
+}
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
-  for (const InstructionSet& set : supported()) names.emplace_back(set.name);
+  for (size_t i = allowed; i > 0; --i) names.emplace_back(kCompiled[i - 1].name);
   return names;
 }
 
 void use_instruction_set(const std::string& name) {
-  for (size_t i = 0; i < supported().size(); ++i) {
-    if (name == supported()[i].name) {
+  for (size_t i = 0; i < allowed; ++i) {
+    if (name == kCompiled[i].name) {
       chosen = i;
       return;
     }

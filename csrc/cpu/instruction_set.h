@@ -5,6 +5,9 @@
 
 namespace sl::cpu {
 
+// Says which the processor has, and chooses that one. Any other name leaves the baseline alone.
+void allow_instruction_sets(const std::string& newest);
+
 // The names of the sets that this build has and this processor runs, best first.
 std::vector<std::string> instruction_sets();
 

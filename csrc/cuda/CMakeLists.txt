@@ -14,11 +14,14 @@ endif()
 pybind11_add_module(_cuda ${cuda_sources} platform.cu)
 list(JOIN architectures " " names)
 target_compile_definitions(_cuda PRIVATE SL_CUDA_ARCHITECTURES="${names}")
-# PyTorch has loaded another CUDA runtime, whose symbols must not mix with ours.
-target_link_options(_cuda PRIVATE "LINKER:--exclude-libs,ALL")
 
 # As on the CPU, only the multiply-adds written in the source are fused.
-set(device_flags --fmad=false -Xcompiler=-Wall,-Wextra)
+set(device_flags --fmad=false)
+if(NOT MSVC)
+  list(APPEND device_flags -Xcompiler=-Wall,-Wextra)
+  # PyTorch has loaded another CUDA runtime, whose symbols must not mix with ours.
+  target_link_options(_cuda PRIVATE "LINKER:--exclude-libs,ALL")
+endif()
 if(SPARSE_LINEAR_WERROR)
   list(APPEND device_flags -Werror=all-warnings -Xcompiler=-Werror)
   # CUB chooses its own registers, so platform.cu is left out.

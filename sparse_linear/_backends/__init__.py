@@ -11,6 +11,7 @@ from sparse_linear._backends.devices import Cpu, Gpu
 from sparse_linear._backends.native import NativeBackend
 from sparse_linear._backends.reference import REFERENCE, Backend
 from sparse_linear._compat import is_dtensor
+from sparse_linear._native import HAS_KERNELS
 
 _DTENSOR_ADVICE = (
     "sparse_linear's kernels take a DTensor only in a layer that sl.distributed.shard has sharded. "
@@ -23,7 +24,7 @@ NATIVE_CPU = NativeBackend(Cpu())
 ORDINARY_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 by_device: dict[torch.device, Backend] = {
-    torch.device("cpu"): NATIVE_CPU,
+    torch.device("cpu"): NATIVE_CPU if HAS_KERNELS else REFERENCE,
     torch.device("meta"): REFERENCE,
 }
 
@@ -42,6 +43,8 @@ def backend_for(*tensors: Tensor | None) -> Backend:
 
 
 def _first_use(device: torch.device) -> Backend:
+    if not HAS_KERNELS:  # the import has warned of it
+        return REFERENCE
     if device.type != "cuda":
         return _fall_back(device, "it has no kernels for that kind of device")
     try:

@@ -11,7 +11,7 @@ from sparse_linear._batch.coordinates import offsets_of_lengths, row_of_each_ent
 from sparse_linear._batch.memory import from_numpy, plain
 from sparse_linear._batch.validation import check_extent, refuse_tracing
 from sparse_linear._compat import is_tracing_by_mode, is_transforming
-from sparse_linear._native import cpu_module
+from sparse_linear._native import HAS_KERNELS, cpu_module
 
 _BAD_OFFSETS = "offsets must ascend within the stored entries, but those of a chosen row do not"
 
@@ -51,7 +51,8 @@ def gather_rows(
     refuse_tracing("choosing or interleaving rows", is_tracing_by_mode)
     check_extent(rows.shape[0], "rows")
     rows = plain(rows if rows.device == offsets.device else rows.to(offsets.device))
-    if not values.is_cpu or values.requires_grad or type(values) is not Tensor or is_transforming():
+    is_plain = values.is_cpu and type(values) is Tensor and not values.requires_grad
+    if not (is_plain and HAS_KERNELS) or is_transforming():
         return _gather_with_torch(offsets, indices, values, rows)
 
     def allocate(nnz: int) -> tuple[Tensor, Tensor]:

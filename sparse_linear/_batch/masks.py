@@ -11,7 +11,7 @@ from sparse_linear._compat import (
     never_entered_by_compiler,
     outside_transforms,
 )
-from sparse_linear._native import cpu_module
+from sparse_linear._native import HAS_KERNELS, cpu_module
 
 _NATIVE_TYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
@@ -31,7 +31,7 @@ def dropped(batch: SparseBatch, p: float, training: bool) -> SparseBatch:
 
 
 def _takes_one_cpu_mask(values: Tensor) -> bool:
-    if torch.compiler.is_compiling() or is_tracing():
+    if not HAS_KERNELS or torch.compiler.is_compiling() or is_tracing():
         return False
     is_plain = type(values) in (Tensor, torch.nn.Parameter)
     if not (is_plain and values.is_cpu and values.dtype in _NATIVE_TYPES):

@@ -9,6 +9,7 @@ from torch import Tensor
 from sparse_linear import _streams
 from sparse_linear._backends import ORDINARY_TYPES
 from sparse_linear._backends.arguments import Rule, WeightAndMoments
+from sparse_linear._native import HAS_KERNELS
 
 
 class _Costs(NamedTuple):
@@ -37,7 +38,7 @@ def has_a_deferrable_form(weight: Tensor) -> bool:
 
 def can_defer(tensors: WeightAndMoments, rule: Rule) -> bool:
     """Whether there is drift, and the history can follow it."""
-    is_followed = rule.can_be_deferred() and tensors.largest is None
+    is_followed = HAS_KERNELS and rule.can_be_deferred() and tensors.largest is None
     return is_followed and has_a_deferrable_form(tensors.weight)
 
 

@@ -11,7 +11,7 @@ from sparse_linear._batch.batch import trusted_batch
 from sparse_linear._batch.memory import plain
 from sparse_linear._batch.validation import check_extent, check_indices
 from sparse_linear._compat import coo_indices, coo_values
-from sparse_linear._native import cpu_module
+from sparse_linear._native import HAS_KERNELS, cpu_module
 from sparse_linear._training.own_gradients import known_rows, touched_rows
 
 
@@ -87,7 +87,7 @@ def sum_by_row_id(offsets: Tensor, row_ids: Tensor, rows: Tensor, count: int, sc
 
 
 def _is_ascending(row_ids: Tensor, count: int) -> bool:
-    if row_ids.is_cpu and not _streams.is_on_gpu(row_ids):
+    if HAS_KERNELS and row_ids.is_cpu and not _streams.is_on_gpu(row_ids):
         return cpu_module.is_ascending(row_ids, count)
     fenced = torch.cat([row_ids.new_full((1,), -1), row_ids, row_ids.new_full((1,), count)])
     return bool((fenced[1:] > fenced[:-1]).all())

@@ -38,10 +38,13 @@ SHAPES = {
 }
 
 
+@pytest.mark.parametrize(
+    "widths", [range(140), pytest.param(range(140, 1026), marks=pytest.mark.slow)], ids=str
+)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_every_width(kernel_device, dtype):
+def test_every_width(kernel_device, dtype, widths):
     x = batch_of([3, 0, 11, 1], 6, dtype=dtype)
-    for width in range(1026):
+    for width in widths:
         check_every_operation(x, width, kernel_device)
 
 

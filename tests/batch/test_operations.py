@@ -168,6 +168,7 @@ def test_dropout_under_func():
         torch.vmap(function)(stack)
 
 
+@pytest.mark.slow
 def test_operations_under_compile():
     drop = torch.compile(lambda x: sl.dropout(x).values, backend="aot_eager", fullgraph=True)
     assert set(drop(ones(200)).tolist()) == {0, 2}

@@ -3,7 +3,6 @@
 import pickle
 import sys
 
-import anndata
 import numpy as np
 import pandas as pd
 import pytest
@@ -39,6 +38,8 @@ def mapped(folder, **arrays):
 
 
 def backed(folder, matrix):
+    import anndata
+
     anndata.AnnData(matrix).write_h5ad(folder / "cells.h5ad")
     return anndata.read_h5ad(folder / "cells.h5ad", backed="r").X
 
@@ -158,6 +159,7 @@ def test_workers(start, tmp_path):
         assert sorted(rows_seen((batch[number], batch[-1]) for batch in batches)) == list(ROWS)
 
 
+@pytest.mark.slow
 def test_backed_anndata(tmp_path):
     for name, matrix in {"sparse": X, "dense": X.toarray()}.items():
         (tmp_path / name).mkdir()

@@ -49,6 +49,7 @@ def test_on_several_ranks(results_of, script_name, ranks, case):
         assert f"passed {case}\n" in rank.stdout, "\n".join(r.stderr[-3000:] for r in results)
 
 
+@pytest.mark.extended
 def test_a_restarted_run_ends_like_an_uninterrupted_one(tmp_path):
     def train(name, *options):
         launch = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1")
@@ -95,6 +96,7 @@ sharded.save({{"first": torch.ones(9), "last": Fatal()}}, pathlib.Path({str(tmp_
     assert float(re.search(r"step 30: loss (\S+),", printed)[1]) < 0.1
 
 
+@pytest.mark.extended
 def test_federated_rows_give_fedavg_on_whole_weights(tmp_path, monkeypatch):
     printed = run_python("examples/federated/run.py", tmp_path / "model.pt", "--rounds=2").stdout
     uploads = re.findall(r"uploaded (\d+) of 20,000 rows", printed)
@@ -111,11 +113,13 @@ def test_federated_rows_give_fedavg_on_whole_weights(tmp_path, monkeypatch):
     assert_close(dict(torch.load(tmp_path / "model.pt")), state)
 
 
+@pytest.mark.extended
 def test_the_benchmark_checks_and_times_each_contender():
     printed = run_python("bench/ranks.py", "--features=2000", "--rows=8", "--device=cpu").stdout
     assert len(re.findall(r"(SparseLinear|gradient|sparse) +[12] ", printed)) == 6
 
 
+@pytest.mark.extended
 def test_the_benchmark_of_sharding_checks_and_times_each_contender():
     printed = run_python("bench/sharded.py", "--features=2000", "--rows=8", "--steps=4").stdout
     assert len(re.findall(r"(replicated|dim=[01]) +\d", printed)) == 3

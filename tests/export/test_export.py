@@ -129,5 +129,6 @@ def test_a_missing_extra_names_the_command(model, monkeypatch, extra, module):
         getattr(sl.export, f"to_{extra}")(model, ONE_ROW)
 
 
+@pytest.mark.extended
 def test_the_example_checks_every_target():
     assert run_python("examples/export_model.py").stdout.count("same answers") == 3

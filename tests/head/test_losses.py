@@ -129,6 +129,7 @@ def test_two_orders_of_gradient(device, tiling, name, negatives):
 
 @each_loss
 @pytest.mark.parametrize("negatives", [None, 11])
+@pytest.mark.slow
 def test_under_func_and_compile(tiling, name, negatives):
     torch.compiler.reset()
     head, h, targets = problem(sparse_grad=True)
@@ -179,6 +180,7 @@ def test_a_drawn_target_is_found_among_many_classes(name):
 
 
 @pytest.mark.parametrize("frequencies", [None, torch.arange(1, 12) ** 2], ids=["uniform", "skewed"])
+@pytest.mark.slow
 def test_the_binary_loss_and_the_softmaxs_sum_are_unbiased(frequencies):
     head, h, targets = problem()
     head.bias.data += torch.linspace(2, -2, 11)

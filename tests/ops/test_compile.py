@@ -29,6 +29,7 @@ def results(model, x, *leaves):
     return out, *torch.autograd.grad(out.square().sum(), [*model.parameters(), *leaves])
 
 
+@pytest.mark.slow
 def test_one_full_inductor_graph_serves_every_size_on_the_native_kernels(real_device):
     model = model_of(device=real_device)
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
@@ -92,6 +93,7 @@ def test_other_inputs_break_the_graph_and_work(real_device, convert):
         assert_close(results(compiled, x), results(model, x))
 
 
+@pytest.mark.slow
 def test_sparse_gradients_and_deferred_rows_under_inductor(real_device, defer_small_weights):
     def step(model, optimizer, x):
         optimizer.zero_grad()

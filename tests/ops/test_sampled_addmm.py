@@ -134,6 +134,7 @@ def test_autocast_gives_its_type_and_full_precision_gradients(real_device):
     ("backend", "bias", "sparse_grad"),
     [("inductor", True, False), ("aot_eager", False, False), ("aot_eager", True, True)],
 )
+@pytest.mark.slow
 def test_compiled(real_device, backend, bias, sparse_grad):
     torch.compiler.reset()
     head = sl.SampledLinear(4, 30, bias, real_device, sparse_grad=sparse_grad)

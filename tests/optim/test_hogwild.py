@@ -1,5 +1,6 @@
 """Processes that share a model and Adagrad's accumulators."""
 
+import pytest
 from support import run_python
 
 SCRIPT = """
@@ -31,5 +32,6 @@ print("equal")
 """
 
 
+@pytest.mark.slow
 def test_workers_in_turn_equal_one_process():
     assert run_python("-c", SCRIPT).stdout == "equal\n"

@@ -87,6 +87,7 @@ def test_the_rehearsal_lacks_the_other_packages(environment):
     assert printed.strip() == b"[]"
 
 
+@pytest.mark.extended
 def test_every_job_passes_but_the_planted_faults(rehearsal, script):
     (folder, finished), suites = rehearsal, script("gpu_suites")
     expected = {"tests, import": "passed"}

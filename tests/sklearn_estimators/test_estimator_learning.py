@@ -41,7 +41,7 @@ def test_the_defaults_learn_from_large_counts(hidden):
     assert SparseMLPClassifier(hidden, random_state=0).fit(500 * x, y).score(500 * x, y) == 1
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_the_defaults_learn_from_a_million_rows_that_could_not_be_dense():
     x, y = topics(1_000_000, 300_000, dtype=np.float32)
     model = SparseMLPClassifier((), max_iter=1, random_state=0).fit(x, y)

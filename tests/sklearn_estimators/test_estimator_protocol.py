@@ -35,10 +35,12 @@ each_kind = pytest.mark.parametrize("kind", KINDS)
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")  # some X is unscaled
 @parametrize_with_checks([kind(max_iter=30) for kind in KINDS])
+@pytest.mark.slow
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 
 
+@pytest.mark.slow
 def test_importing_needs_scikit_learn_only_by_name():
     code = """if True:
         import sys, sparse_linear
@@ -55,6 +57,7 @@ def test_the_example_in_the_docstring(kind):
     assert doctest.DocTestRunner().run(example) == (0, 4)
 
 
+@pytest.mark.slow
 def test_a_grid_search_over_a_pipeline_in_other_processes():
     texts = ["the cat purred", "the dog barked", "a cat slept", "a dog ran"] * 5
     labels = ["cat", "dog"] * 10

@@ -70,6 +70,7 @@ def jumps(optimizer, steps):
 
 @pytest.mark.parametrize("schedule", [constant, one_cycle, jumps])
 @pytest.mark.parametrize(("name", "options"), DEFERRED, ids=str)
+@pytest.mark.slow
 def test_a_thousand_steps_stay_within_the_bar(name, options, schedule):
     long_run(name, options, schedule, "cpu", torch.float64)
 

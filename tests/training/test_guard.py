@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from twins import behind
 
 import sparse_linear as sl
-from sparse_linear._training.uses import NEEDS_NO_ELEMENTS, UNANNOUNCED_METHODS
+from sparse_linear._training.uses import MAKES_ONE_LIKE_IT, NEEDS_NO_ELEMENTS, UNANNOUNCED_METHODS
 
 pytestmark = [
     pytest.mark.usefixtures("defer_small_weights"),
@@ -186,7 +186,7 @@ def test_every_tensor_method_is_seen_or_known_to_be_harmless():
         "unflatten": [0, (1, 23)],
     }
     for name in {*names, *UNANNOUNCED_METHODS} - only_raise:
-        if getattr(Tensor, name) in NEEDS_NO_ELEMENTS:
+        if getattr(Tensor, name) in NEEDS_NO_ELEMENTS | MAKES_ONE_LIKE_IT:
             continue
         twins = behind()
         with torch.no_grad(), contextlib.suppress(RuntimeError, TypeError):

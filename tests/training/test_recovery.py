@@ -74,6 +74,7 @@ def batches(defer_small_weights):
 
 
 @pytest.mark.parametrize("updates", ["dense", "deferred", "lazy"])
+@pytest.mark.slow
 def test_ctrl_c_anywhere_between_steps_changes_nothing(batches, updates):
     want = Run(updates, sparse_grad=True).train(batches).everything()
     for line in itertools.count():
@@ -130,6 +131,7 @@ def train_through_failed_allocations():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce the limit")
+@pytest.mark.slow
 def test_a_failed_allocation_raises_and_loses_nothing():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
         fresh.submit(train_through_failed_allocations).result()

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/arithmetic.h"
 #include "core/views.h"
 
 namespace sl {

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <omp.h>
-
 #include <atomic>
 #include <cstdint>
 
@@ -18,10 +16,14 @@ void parallel_for(int64_t parts, int threads, const Body& body) {
     return;
   }
   std::atomic<int64_t> next{0};
-#pragma omp parallel num_threads(threads)
-  for (int64_t part = omp_get_thread_num(); part < parts; part = omp_get_num_threads() + next++) {
-    body(part);
-  }
+  auto work = [&](int64_t thread) {
+    for (int64_t part = thread; part < parts; part = threads + next++) body(part);
+  };
+  const Task task = [](int64_t begin, int64_t end, void* context) {
+    for (int64_t thread = begin; thread < end; ++thread)
+      (*static_cast<decltype(&work)>(context))(thread);
+  };
+  run_on_pool(threads, task, &work);
 }
 
 // As parallel_for; returns whether every call returned true.

@@ -1,7 +1,5 @@
 #include "cpu/base/system.h"
 
-#include <omp.h>
-
 #include <new>
 
 #ifdef SL_X86
@@ -23,8 +21,6 @@ FlushDenormals::~FlushDenormals() { _mm_setcsr(saved_); }
 FlushDenormals::FlushDenormals(bool /*wanted*/) {}
 FlushDenormals::~FlushDenormals() = default;
 #endif
-
-void release_threads() { omp_pause_resource_all(omp_pause_soft); }
 
 int64_t core_cache_bytes() {
 #ifdef _SC_LEVEL2_CACHE_SIZE

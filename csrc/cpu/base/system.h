@@ -42,8 +42,4 @@ class FlushDenormals {
   [[maybe_unused]] unsigned saved_ = 0;
 };
 
-// Ends the calling thread's OpenMP workers; the next parallel region starts new ones. A child
-// forked while they live would wait for them for ever.
-void release_threads();
-
 }  // namespace sl::cpu

@@ -57,8 +57,8 @@ struct Single {
 // The elements at which the work will be soon, and after that. The processor drops some prefetches
 // when memory is busy, so each line is asked for twice.
 struct Later {
-  int64_t near;
-  int64_t far;
+  int64_t soon;
+  int64_t after_that;
 };
 
 // A weight and its moments. Rows of one element are compiled apart: loops would dwarf their work.
@@ -138,8 +138,8 @@ class Elements {
 
   SL_INLINE void fetch(const Later& later, int64_t offset) const {
     each_array<Sum<T>>([&](const auto* start, auto /*member*/) {
-      prefetch(row_address(start, later.far + offset, 1));
-      prefetch_near(row_address(start, later.near + offset, 1));
+      prefetch(row_address(start, later.after_that + offset, 1));
+      prefetch_near(row_address(start, later.soon + offset, 1));
     });
   }
 

@@ -5,9 +5,8 @@
 
 namespace sl::cpu::avx2 {
 
-using Floats = float SL_VECTOR(32);
-using Doubles = double SL_VECTOR(32);
-using Words = uint32_t SL_VECTOR(32);
+using Floats = SL_LANES(float, 32);
+using Doubles = SL_LANES(double, 32);
 
 // AVX2 masks whole 32-bit words, so an odd count of 16-bit elements moves its last one apart.
 struct FirstLanes {
@@ -33,14 +32,20 @@ SL_INLINE Doubles square_root(Doubles v) { return _mm256_sqrt_pd(v); }
 
 SL_INLINE Floats unpack(Float16 /*type*/, __m128i bits) { return _mm256_cvtph_ps(bits); }
 SL_INLINE Floats unpack(BFloat16 /*type*/, __m128i bits) {
-  return bit_cast<Floats>(bit_cast<Words>(_mm256_cvtepu16_epi32(bits)) << 16);
+  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
 }
 
 SL_INLINE __m128i pack(Float16 /*type*/, Floats v) {
   return _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
 }
 SL_INLINE __m128i pack(BFloat16 /*type*/, Floats v) {
-  const auto words = bit_cast<__m256i>(round_to_bfloat16<Words>(v));
+  // As narrow<BFloat16>.
+  const __m256i bits = _mm256_castps_si256(v);
+  const __m256i is_odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
+  const __m256i sum = _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7FFF)), is_odd);
+  const __m256i is_nan = _mm256_castps_si256(_mm256_cmp_ps(v, v, _CMP_UNORD_Q));
+  const __m256i words =
+      _mm256_blendv_epi8(_mm256_srli_epi32(sum, 16), _mm256_set1_epi32(0x7FC0), is_nan);
   return _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
 }
 
@@ -62,7 +67,7 @@ SL_INLINE Floats load(const Half* p, const FirstLanes& lanes) {
   const __m128i pairs =
       _mm_maskload_epi32(reinterpret_cast<const int*>(p), _mm256_castsi256_si128(lanes.words));
   const __m128i last = _mm_set1_epi16(static_cast<int16_t>(p[lanes.count - 1].bits));
-  return unpack(Half{}, pairs | (last & lanes.last_half));
+  return unpack(Half{}, _mm_or_si128(pairs, _mm_and_si128(last, lanes.last_half)));
 }
 
 SL_INLINE Floats unpack(int8_t /*type*/, __m128i bytes) {

@@ -5,9 +5,8 @@
 
 namespace sl::cpu::avx512 {
 
-using Floats = float SL_VECTOR(64);
-using Doubles = double SL_VECTOR(64);
-using Words = uint32_t SL_VECTOR(64);
+using Floats = SL_LANES(float, 64);
+using Doubles = SL_LANES(double, 64);
 
 struct FirstLanes {
   __mmask16 mask;
@@ -28,26 +27,34 @@ SL_INLINE Floats square_root(Floats v) { return _mm512_maskz_sqrt_ps(kAll, v); }
 SL_INLINE Doubles square_root(Doubles v) { return _mm512_maskz_sqrt_pd(0xFF, v); }
 
 SL_INLINE float sum_lanes(Floats v) {
-  return sum_lanes(_mm512_maskz_extractf32x8_ps(0xFF, v, 0) +
-                   _mm512_maskz_extractf32x8_ps(0xFF, v, 1));
+  return sum_lanes(_mm256_add_ps(_mm512_maskz_extractf32x8_ps(0xFF, v, 0),
+                                 _mm512_maskz_extractf32x8_ps(0xFF, v, 1)));
 }
 SL_INLINE double sum_lanes(Doubles v) {
-  return sum_lanes(_mm512_maskz_extractf64x4_pd(0xF, v, 0) +
-                   _mm512_maskz_extractf64x4_pd(0xF, v, 1));
+  return sum_lanes(_mm256_add_pd(_mm512_maskz_extractf64x4_pd(0xF, v, 0),
+                                 _mm512_maskz_extractf64x4_pd(0xF, v, 1)));
 }
 
 SL_INLINE Floats unpack(Float16 /*type*/, __m256i bits) {
   return _mm512_maskz_cvtph_ps(kAll, bits);
 }
 SL_INLINE Floats unpack(BFloat16 /*type*/, __m256i bits) {
-  return bit_cast<Floats>(bit_cast<Words>(_mm512_maskz_cvtepu16_epi32(kAll, bits)) << 16);
+  return _mm512_castsi512_ps(
+      _mm512_maskz_slli_epi32(kAll, _mm512_maskz_cvtepu16_epi32(kAll, bits), 16));
 }
 
 SL_INLINE __m256i pack(Float16 /*type*/, Floats v) {
   return _mm512_maskz_cvtps_ph(kAll, v, _MM_FROUND_TO_NEAREST_INT);
 }
 SL_INLINE __m256i pack(BFloat16 /*type*/, Floats v) {
-  return _mm512_maskz_cvtepi32_epi16(kAll, bit_cast<__m512i>(round_to_bfloat16<Words>(v)));
+  // As narrow<BFloat16>.
+  const __m512i bits = _mm512_castps_si512(v);
+  const __m512i is_odd =
+      _mm512_and_si512(_mm512_maskz_srli_epi32(kAll, bits, 16), _mm512_set1_epi32(1));
+  const __m512i sum = _mm512_add_epi32(_mm512_add_epi32(bits, _mm512_set1_epi32(0x7FFF)), is_odd);
+  const __mmask16 is_number = _mm512_cmp_ps_mask(v, v, _CMP_ORD_Q);
+  const __m512i words = _mm512_mask_srli_epi32(_mm512_set1_epi32(0x7FC0), is_number, sum, 16);
+  return _mm512_maskz_cvtepi32_epi16(kAll, words);
 }
 
 SL_INLINE Floats load(const float* p) { return _mm512_loadu_ps(p); }

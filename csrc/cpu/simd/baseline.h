@@ -6,11 +6,12 @@
 #include <cstring>
 
 #include "core/element.h"
+#include "cpu/simd/lanes.h"
 
 namespace sl::cpu::baseline {
 
-using Floats = float SL_VECTOR(16);
-using Doubles = double SL_VECTOR(16);
+using Floats = SL_LANES(float, 16);
+using Doubles = SL_LANES(double, 16);
 
 struct FirstLanes {
   int count;

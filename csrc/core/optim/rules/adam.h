@@ -25,7 +25,7 @@ struct Adam {
     gradient = slope(gradient, sign, x.weight, decay);
     x.first = first_keep * x.first + first_gain * gradient;
     x.second = second_keep * x.second + second_gain * gradient * gradient;
-    x.largest = x.largest > x.second ? x.largest : x.second;  // just `second`, if it is not kept
+    x.largest = greatest(x.largest, x.second);  // just `second`, if it is not kept
     x.weight = shrink * x.weight - rate * (x.first / (root(x.largest) + eps));
   }
 };

@@ -23,13 +23,13 @@ struct Ftrl {
     x.second += square;
     const Value root_after = root(x.second);
     // The difference of the roots, in a form that does not cancel.
-    const Value growth = root_after > 0 ? square / (root_after + root_before) : zero;
+    const Value growth = if_greater(root_after, zero, square / (root_after + root_before), zero);
     x.first += gradient - growth * (1 / rate) * x.weight;
-    const Value capped = x.first > l1 ? zero + l1 : x.first;
-    const Value within = capped < -l1 ? zero - l1 : capped;
+    const Value capped = if_greater(x.first, zero + l1, zero + l1, x.first);
+    const Value within = greatest(zero - l1, capped);
     const Value excess = within - x.first;
     const Value stiffness = (beta + root_after) * (1 / rate) + l2;
-    x.weight = excess == 0 || stiffness == 0 ? zero : excess / stiffness;
+    x.weight = if_equal(excess, zero, zero, if_equal(stiffness, zero, zero, excess / stiffness));
   }
 };
 

@@ -1,0 +1,27 @@
+"""Stands in for the native CPU module when that cannot be loaded.
+
+The native checks are shortcuts: whatever they refuse is checked again in Python. These refuse all.
+"""
+
+from typing import NoReturn
+
+from torch import Tensor
+
+
+class MalformedBatch(ValueError):
+    pass
+
+
+def _refuse(*_: object) -> NoReturn:
+    raise MalformedBatch
+
+
+validate = validate_all = check_update = _refuse
+
+
+def increment(counter: Tensor) -> None:
+    counter.add_(1)
+
+
+def advise_huge_pages(tensor: Tensor) -> None:
+    """It is only advice."""
