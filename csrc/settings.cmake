@@ -33,6 +33,9 @@ if(SPARSE_LINEAR_SANITIZE)
   list(APPEND host_flags -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
 endif()
+if(APPLE AND SPARSE_LINEAR_ZIG)
+  set(CMAKE_SHARED_MODULE_CREATE_CXX_FLAGS -shared) # its linker makes no bundles
+endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${host_flags}>")
 include_directories(${CMAKE_CURRENT_LIST_DIR})
 

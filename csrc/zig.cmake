@@ -3,6 +3,7 @@
 set(CMAKE_CXX_COMPILER "$ENV{ZIG}" c++)
 # By default it builds for this processor alone, and with debugging information.
 set(CMAKE_CXX_FLAGS_INIT "-mcpu=baseline -g0")
+set(SPARSE_LINEAR_ZIG ON)
 set(CMAKE_LINK_DEPENDS_USE_LINKER OFF) # its linker cannot list them
 
 if("$ENV{ZIG_TARGET}" MATCHES "^([^-]+)-(windows|macos)")

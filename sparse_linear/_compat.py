@@ -325,13 +325,13 @@ class DataParallelWithSparse(DistributedDataParallel):
     def sparse_parameters(self) -> set[Tensor]:
         raise NotImplementedError
 
-    def before_reducer(self) -> None:
+    def _before_reducer(self) -> None:
         """The arguments have been read, and nothing has been sent."""
         raise NotImplementedError
 
     @staticmethod
     @contextmanager
-    def leaving_alone(module: torch.nn.Module, parameters: set[Tensor]) -> Iterator[None]:
+    def _leaving_alone(module: torch.nn.Module, parameters: set[Tensor]) -> Iterator[None]:
         """For the constructor, which then neither broadcasts nor averages these."""
         key, attributes = "_ddp_params_and_buffers_to_ignore", vars(module)
         before = {key: attributes[key]} if key in attributes else {}
@@ -344,7 +344,7 @@ class DataParallelWithSparse(DistributedDataParallel):
             del attributes[key]
             attributes.update(before)
 
-    def use_a_group_of_its_own(self) -> None:
+    def _use_a_group_of_its_own(self) -> None:
         group, dist = self.process_group, torch.distributed
         self.process_group = dist.new_group(
             dist.get_process_group_ranks(group),
@@ -354,7 +354,7 @@ class DataParallelWithSparse(DistributedDataParallel):
         )
 
     def _build_params_for_reducer(self) -> tuple[list[Tensor], list[bool]]:
-        self.before_reducer()
+        self._before_reducer()
         parameters, are_sparse = super()._build_params_for_reducer()  # type: ignore[no-untyped-call]
         ours = self.sparse_parameters()
         return parameters, [

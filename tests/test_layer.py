@@ -4,7 +4,6 @@ import copy
 import pickle
 
 import pytest
-import safetensors.torch
 import scipy.stats
 import torch
 from support import ROOT, assert_equal, batch_of, densified
@@ -22,6 +21,8 @@ def assert_same_function(first, second):
 
 
 def through_safetensors(module):
+    import safetensors.torch  # it does not load under wine
+
     return safetensors.torch.load(safetensors.torch.save(module.state_dict()))
 
 

@@ -38,7 +38,7 @@ class DistributedDataParallel(DataParallelWithSparse):
     """
 
     def __init__(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-        with self.leaving_alone(module, _ask(module, "_sharded_weights")):
+        with self._leaving_alone(module, _ask(module, "_sharded_weights")):
             super().__init__(module, *args, **kwargs)
         self._install_hook()
 
@@ -55,7 +55,7 @@ class DistributedDataParallel(DataParallelWithSparse):
     def sparse_parameters(self) -> set[Tensor]:
         return _ask(self.module, "_weights_with_sparse_gradients")
 
-    def before_reducer(self) -> None:
+    def _before_reducer(self) -> None:
         sharded = _ask(self.module, "_sharded_weights")
         ranks = dist.get_process_group_ranks(self.process_group)
         for weight in sharded:
@@ -66,7 +66,7 @@ class DistributedDataParallel(DataParallelWithSparse):
                 )
         # Each rank then sends its buckets at other points among the sharded layers' messages.
         if sharded and self.find_unused_parameters:
-            self.use_a_group_of_its_own()
+            self._use_a_group_of_its_own()
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
         """As in PyTorch, for the dense gradients alone."""
