@@ -32,7 +32,21 @@ class SparseLinear(RowSparseModule, TransposedWeight):
     `load_state_dict` transposes a weight that `nn.Linear` saved.
 
     Args:
+        in_features: the number of columns of the input.
+        out_features: the number of outputs.
+        bias: whether to learn a bias.
+        device: where the parameters are made.
+        dtype: their type, which is float32, float64, float16 or bfloat16.
         sparse_grad: give the weight a COO gradient that has only the rows which the batch touched.
+
+    Example:
+        >>> layer = sl.SparseLinear(1000, 16, sparse_grad=True)
+        >>> out = layer(sl.multi_hot([[3, 7], [42]], 1000))
+        >>> out.shape
+        torch.Size([2, 16])
+        >>> out.sum().backward()
+        >>> layer.weight.grad.coalesce().indices().tolist()
+        [[3, 7, 42]]
     """
 
     _ROW_SPARSE = ("weight",)
@@ -71,6 +85,7 @@ class SparseLinear(RowSparseModule, TransposedWeight):
             nn.init.ones_(self.get_buffer(MARKER))
 
     def forward(self, input: Input) -> Tensor:
+        """Maps `input`, sparse or dense, from `(..., in_features)` to `(..., out_features)`."""
         if self._buffers:
             self._check_marker()
         if (call := self._last_call) is not None:
@@ -105,7 +120,12 @@ class SparseLinear(RowSparseModule, TransposedWeight):
 
     @classmethod
     def from_linear(cls, linear: nn.Linear, *, sparse_grad: bool = False) -> SparseLinear:
-        """A layer that computes what `linear` does, from a copy of its parameters."""
+        """A layer that computes what `linear` does, from a copy of its parameters.
+
+        Args:
+            linear: an `nn.Linear`.
+            sparse_grad: as for the constructor.
+        """
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"expected an nn.Linear, but got {type(linear).__name__}")
         weight = linear.weight
@@ -122,6 +142,10 @@ class SparseLinear(RowSparseModule, TransposedWeight):
 
         It sums each bag, whatever the table's mode. Give the table's `padding_idx` to those
         functions as `ignore_index`.
+
+        Args:
+            table: an `nn.Embedding`, an `nn.EmbeddingBag`, or a tensor with a row for each id.
+            sparse_grad: as for the constructor.
         """
         is_module = isinstance(table, nn.Embedding | nn.EmbeddingBag)
         weight = getattr(table, "weight", None) if is_module else table

@@ -33,6 +33,10 @@ class QuantizedSparseLinear(nn.Module):
     and a float32 scale and offset. A weight is `scale * code + offset`, and sums are in float32.
 
     Args:
+        in_features: the number of columns of the input.
+        out_features: the number of outputs.
+        bias: whether the layer has a bias.
+        device: where the buffers are made. Use "meta" before a load with `assign=True`.
         dtype: that of the output. The buffers keep their types, whatever the model is cast to.
 
     Example:
@@ -73,7 +77,7 @@ class QuantizedSparseLinear(nn.Module):
 
     @classmethod
     def from_float(cls, layer: SparseLinear) -> Self:
-        """A quantized copy of the layer.
+        """A quantized copy of `layer`, which is a SparseLinear.
 
         No weight moves by more than 1/510 of the range of its row, beyond float32's own rounding.
         """
@@ -92,6 +96,7 @@ class QuantizedSparseLinear(nn.Module):
         return quantized.train(layer.training)
 
     def forward(self, input: Input) -> Tensor:
+        """Maps `input`, sparse or dense, from `(..., in_features)` to `(..., out_features)`."""
         buffers: dict[str, Any] = self._buffers  # quicker than attributes
         copies = (buffers["codes"], buffers["scales"]) if "codes" in buffers else None
         weight = (buffers["packed"], self.out_features, copies)

@@ -23,6 +23,7 @@ def convert(
     Device, type, `requires_grad`, mode and gradient are kept. If it raises, nothing has changed.
 
     Args:
+        model: the module that holds the layers. It is changed in place.
         names: as `model.named_modules()` gives them.
         optimizer: one that already trains the model. It is pointed at the new weights, and its
             state is transposed. Any other optimizer must be made afterwards.

@@ -31,6 +31,11 @@ class SampledLinear(RowSparseModule, Initializable):
     checkpoints. `head.weight = layer.weight` ties it to a SparseLinear of the opposite sizes.
 
     Args:
+        in_features: the width of the dense input.
+        out_features: the number of classes.
+        bias: whether to learn a bias.
+        device: where the parameters are made.
+        dtype: their type.
         sparse_grad: give the weight and the bias COO gradients that have only the classes which
             were used. `head(h)` and the exact losses use them all, and give dense gradients.
 
@@ -70,7 +75,12 @@ class SampledLinear(RowSparseModule, Initializable):
     def forward(self, h: Tensor, at: Input) -> SparseBatch: ...
 
     def forward(self, h: Tensor, at: Input | None = None) -> Tensor | SparseBatch:
-        """All the logits, or those at the stored positions of `at`, as `sl.sampled_addmm` gives."""
+        """All the logits, or those at the stored positions of `at`, as `sl.sampled_addmm` gives.
+
+        Args:
+            h: a dense tensor, `(..., in_features)`.
+            at: None, or a sparse matrix, `(..., out_features)`, whose values are not used.
+        """
         if at is not None:
             self._check_wrapper()
             return sampled_addmm(self.bias, h, self.weight, at, sparse_grad=self.sparse_grad)
@@ -126,6 +136,8 @@ class SampledLinear(RowSparseModule, Initializable):
         """The `k` largest logits of each row and their classes, as `torch.topk` gives them.
 
         Args:
+            h: a dense tensor, `(..., in_features)`.
+            k: how many classes to give for each row.
             exclude: a sparse matrix, `(..., out_features)`, whose stored positions are left out.
                 It is an error if that leaves a row fewer than `k` classes.
         """

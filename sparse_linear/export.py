@@ -28,7 +28,20 @@ __all__ = ["to_mlir", "to_onnx", "to_program"]
 
 
 def to_program(model: nn.Module, *example_inputs: Any) -> ExportedProgram:
-    """For `torch.export.save`, or for AOTInductor."""
+    """Returns an `ExportedProgram`, for `torch.export.save` or for AOTInductor.
+
+    A sparse input becomes three tensors: its int64 offsets, its int64 indices and its values.
+
+    Args:
+        model: the module to export.
+        example_inputs: what its `forward` takes. One row is enough.
+
+    Example:
+        >>> program = sl.export.to_program(sl.SparseLinear(1000, 4), sl.one_hot([3], 1000))
+        >>> offsets, indices = torch.tensor([0, 2, 3]), torch.tensor([7, 9, 4])
+        >>> program.module()(offsets, indices, torch.ones(3)).shape
+        torch.Size([2, 4])
+    """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, but is {type(model).__name__}")
     flat = _FlatModel(model, example_inputs)
@@ -42,7 +55,18 @@ def to_program(model: nn.Module, *example_inputs: Any) -> ExportedProgram:
 def to_onnx(
     model: nn.Module, *example_inputs: Any, path: str | os.PathLike[str] | None = None
 ) -> Any:
-    """Returns a `torch.onnx.ONNXProgram`, and saves it if given a path."""
+    """Returns a `torch.onnx.ONNXProgram`, for ONNX Runtime. It needs the `onnx` extra.
+
+    Args:
+        model: the module to export.
+        example_inputs: what its `forward` takes. One row is enough.
+        path: where to save the model, if anywhere.
+
+    Example:
+        >>> program = sl.export.to_onnx(sl.SparseLinear(1000, 4), sl.one_hot([3], 1000))
+        >>> [value.name for value in program.model.graph.inputs]
+        ['input_offsets', 'input_indices', 'input_values']
+    """
     _require("onnxscript", extra="onnx")
     from sparse_linear import _onnx
 
@@ -59,7 +83,18 @@ def to_onnx(
 
 
 def to_mlir(model: nn.Module, *example_inputs: Any, output_type: str = "torch") -> Any:
-    """Returns a torch-mlir module: `"torch"`, `"linalg-on-tensors"` or another of its dialects."""
+    """Returns a torch-mlir module, for IREE. It needs the `mlir` extra.
+
+    Args:
+        model: the module to export.
+        example_inputs: what its `forward` takes. One row is enough.
+        output_type: `"torch"`, `"linalg-on-tensors"` or another of torch-mlir's dialects.
+
+    Example:
+        >>> module = sl.export.to_mlir(sl.SparseLinear(1000, 4), sl.one_hot([3], 1000))
+        >>> "func.func @main" in str(module)
+        True
+    """
     fx = _require("torch_mlir.fx", extra="mlir")
     with exporting_for(Runtime.MLIR):
         program = to_program(model, *example_inputs)

@@ -57,6 +57,12 @@ class SparseBatch(Guest):
         indices: the column of each stored entry.
         values: the value of each stored entry. Gradients flow to it.
         shape: `(..., features)`. All dimensions but the last are flattened into rows.
+
+    Example:
+        >>> x = sl.SparseBatch([0, 2, 3], [2, 0, 1], torch.tensor([1.0, 2.0, 3.0]), shape=(2, 3))
+        >>> x.to_dense()
+        tensor([[2., 0., 1.],
+                [0., 3., 0.]])
     """
 
     __slots__ = ("_buffers", "indices", "offsets", "shape", "values")
@@ -90,10 +96,12 @@ class SparseBatch(Guest):
 
     @property
     def dtype(self) -> torch.dtype:
+        """The type of the values."""
         return self.values.dtype
 
     @property
     def device(self) -> torch.device:
+        """The device that holds the three arrays."""
         return self.values.device
 
     def __len__(self) -> int:
@@ -116,7 +124,12 @@ class SparseBatch(Guest):
         def __matmul__(self, dense: Any) -> Tensor: ...
 
     def sum(self, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
-        """`Tensor.sum`, with a dense result. `x.sum(-1)` has the total of each row."""
+        """`Tensor.sum`, with a dense result. `x.sum(-1)` has the total of each row.
+
+        Args:
+            dim: the dimension or dimensions to add up. None means all of them.
+            keepdim: whether those stay in the result, with size one.
+        """
         summed = checked_dims(dim, self.shape)
         x = self._without_spare_room()
         kept = [at for at in range(len(x.shape)) if at not in summed]
@@ -142,12 +155,12 @@ class SparseBatch(Guest):
         return SparseBatch, (x.offsets, x.indices, x.values, tuple(x.shape))
 
     def with_values(self, values: Array) -> SparseBatch:
-        """The same entries with other values, such as `x.with_values(x.values.log1p())`."""
+        """The same entries with other `values`, such as `x.with_values(x.values.log1p())`."""
         tensor, _ = values_for(self.indices, values)
         return self._with_own_values(owned(tensor))
 
     def with_capacity(self, entries: int) -> SparseBatch:
-        """A copy with room for this many stored entries, into which `copy_` puts other batches.
+        """A copy with room for `entries` stored entries, into which `copy_` puts other batches.
 
         Its memory never moves, so a CUDA graph can read it. On a GPU, `indices`, `values` and
         `nnz` include the spare room after `offsets[-1]`, which counts for nothing.
@@ -157,7 +170,12 @@ class SparseBatch(Guest):
         return fixed.copy_(self._without_spare_room())
 
     def copy_(self, batch: SparseBatch, non_blocking: bool = False) -> SparseBatch:
-        """Overwrites a result of `with_capacity` with a batch of its shape, from any device."""
+        """Overwrites a result of `with_capacity` with a batch of its shape, from any device.
+
+        Args:
+            batch: a SparseBatch whose stored entries fit the capacity.
+            non_blocking: as for `Tensor.copy_`.
+        """
         if not hasattr(self, "_buffers"):
             raise TypeError("only a batch made by with_capacity() can be overwritten")
         if not isinstance(batch, SparseBatch):
@@ -181,7 +199,13 @@ class SparseBatch(Guest):
         dtype: torch.dtype | None = None,
         non_blocking: bool = False,
     ) -> SparseBatch:
-        """Moves the batch, casts its values, or both, as `Tensor.to` does."""
+        """Moves the batch, casts its values, or both, as `Tensor.to` does.
+
+        Args:
+            device: where the three arrays go. A type given here is taken for `dtype`.
+            dtype: the new type of the values.
+            non_blocking: as for `Tensor.to`.
+        """
         if isinstance(device, torch.dtype):
             device, dtype = None, device
         values = self.values.to(device, dtype, non_blocking)
@@ -212,6 +236,7 @@ class SparseBatch(Guest):
         return trusted_batch(offsets, positions % features, values, self.shape)
 
     def to_dense(self) -> Tensor:
+        """A dense copy, in which repeated columns are added up."""
         x = self._without_spare_room()
         positions = x._rows() * x.shape[-1] + x.indices
         return x._add_up(positions, math.prod(x.shape)).view(x.shape)

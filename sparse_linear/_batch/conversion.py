@@ -47,8 +47,15 @@ Input: TypeAlias = "SparseBatch | Tensor | sp.sparray[Any, Any] | sp.spmatrix[An
 def as_batch(x: Input) -> SparseBatch:
     """Checks `x` and returns it as a SparseBatch.
 
-    `x` is a SciPy sparse matrix or array, a PyTorch tensor of any layout, or a SparseBatch. A CSR
-    input shares its memory with the result. Gradients flow from the result's values back to `x`.
+    A CSR input shares its memory with the result. Gradients flow from the result's values to `x`.
+
+    Args:
+        x: a SciPy sparse matrix or array, a PyTorch tensor of any layout, or a SparseBatch.
+
+    Example:
+        >>> import scipy.sparse
+        >>> sl.as_batch(scipy.sparse.eye_array(3, format="csr"))
+        SparseBatch(shape=(3, 3), nnz=3, dtype=torch.float64, device='cpu')
     """
     if isinstance(x, SparseBatch):
         return x

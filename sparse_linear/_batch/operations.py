@@ -25,7 +25,17 @@ from sparse_linear._compat import is_exporting
 
 
 def cat(parts: Iterable[Any], dim: int = 0) -> SparseBatch:
-    """`torch.cat` for sparse and dense parts. `dim=-1` puts their features side by side."""
+    """Joins sparse and dense parts into one SparseBatch, as `torch.cat` joins tensors.
+
+    Args:
+        parts: SparseBatches, SciPy matrices, tensors, arrays or pandas frames. Their shapes may
+            differ only in `dim`.
+        dim: 0 puts their rows one below another, and -1 puts their features side by side.
+
+    Example:
+        >>> sl.cat([sl.one_hot([1], 2), torch.tensor([[0.5]])], dim=-1).to_dense()
+        tensor([[0.0000, 1.0000, 0.5000]])
+    """
     if isinstance(parts, SparseBatch | Tensor) or sp.issparse(parts):
         raise TypeError("cat takes a list of parts, but got a single matrix")
     batches = [_as_part(part, number)._checked_if_exported() for number, part in enumerate(parts)]
@@ -63,12 +73,32 @@ def cat(parts: Iterable[Any], dim: int = 0) -> SparseBatch:
 
 
 def dropout(x: Input, p: float = 0.5, training: bool = True) -> SparseBatch:
-    """Zeroes each stored entry with probability `p`, and scales the rest by `1 / (1 - p)`."""
+    """Zeroes each stored entry with probability `p`, and scales the rest by `1 / (1 - p)`.
+
+    Args:
+        x: a SciPy sparse matrix, a tensor of any layout, or a SparseBatch.
+        p: the probability that an entry is dropped.
+        training: if false, nothing is dropped or scaled.
+
+    Example:
+        >>> x = sl.one_hot(torch.arange(100), 100)
+        >>> sl.dropout(x, p=0.5).to_dense().unique()
+        tensor([0., 2.])
+    """
     return dropped(_as_floats(x), p, training)
 
 
 def normalize(x: Input, p: float = 2.0) -> SparseBatch:
-    """Scales each row to a `p`-norm of one, after adding up repeated columns. Zero rows stay so."""
+    """Scales each row to a `p`-norm of one, after adding up repeated columns. Zero rows stay so.
+
+    Args:
+        x: a SciPy sparse matrix, a tensor of any layout, or a SparseBatch.
+        p: the order of the norm, which is positive and may be infinite.
+
+    Example:
+        >>> sl.normalize(sl.multi_hot([[0, 2]], 3), p=1).to_dense()
+        tensor([[0.5000, 0.0000, 0.5000]])
+    """
     if not p > 0:
         raise ValueError(f"p must be positive, but is {p}")
     return normalized(_as_floats(x), p)

@@ -39,11 +39,18 @@ def addmm(
         x: `(..., in_features)`: a SciPy sparse matrix, a tensor of any layout, or a SparseBatch.
             Its values are cast to the weight's type. A SciPy matrix is moved to its device too.
         weight: `(in_features, out_features)`. It is copied on every call unless contiguous.
+        beta: multiplies the bias.
+        alpha: multiplies the product.
         sparse_grad: give `weight` a COO gradient with one row for each distinct column of a
             sparse `x`. A weight that is computed from other tensors may get a dense one.
 
     Returns:
         A dense tensor, `(..., out_features)`, of the weight's type or else autocast's.
+
+    Example:
+        >>> weight = torch.tensor([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+        >>> sl.addmm(torch.ones(2), sl.multi_hot([[0, 2]], 3), weight)
+        tensor([[7., 9.]])
     """
     if type(alpha) is not int or type(beta) is not int:
         alpha, beta = _as_float("alpha", alpha), _as_float("beta", beta)

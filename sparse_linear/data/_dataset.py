@@ -23,6 +23,15 @@ class SparseDataset(Dataset[Sample]):
     array or a mask gives a tuple of batches. Sparse arrays give SparseBatches, the rest tensors.
     A CSR matrix is not copied, and may be memory-mapped or AnnData's backed `.X`.
     The `__getitem__` of a subclass is called once for each sample.
+
+    Args:
+        arrays: the inputs, labels and anything else, all with equally many rows.
+
+    Example:
+        >>> dataset = sl.data.SparseDataset(sl.one_hot([4, 0, 2], 5), torch.tensor([1, 0, 1]))
+        >>> x, labels = dataset[:2]
+        >>> x.shape, labels
+        (torch.Size([2, 5]), tensor([1, 0]))
     """
 
     def __init__(self, *arrays: Any) -> None:
@@ -68,7 +77,17 @@ class _Samples(Sequence[Sample]):
 
 
 def collate(samples: Sequence[Any]) -> Any:
-    """A `collate_fn` that stacks SparseBatches too, and gathers a SparseDataset's rows at once."""
+    """A `collate_fn` that stacks SparseBatches too, and gathers a SparseDataset's rows at once.
+
+    Args:
+        samples: what a DataLoader has fetched for one batch.
+
+    Example:
+        >>> dataset = sl.data.SparseDataset(sl.one_hot([4, 0, 2], 5))
+        >>> loader = torch.utils.data.DataLoader(dataset, 2, collate_fn=sl.data.collate)
+        >>> [len(x) for (x,) in loader]
+        [2, 1]
+    """
     if isinstance(samples, _Samples):
         return samples.dataset[samples.rows]
     batch = default_collate(list(samples))

@@ -12,7 +12,15 @@ from sparse_linear.data._dataset import collate
 class SparseLoader(DataLoader[Any]):
     """A DataLoader that fetches each batch of a SparseDataset with one gather for each array.
 
-    It takes DataLoader's arguments, and yields a tuple with a batch of each array.
+    It takes the arguments of `torch.utils.data.DataLoader`, and yields a tuple with a batch of each
+    array.
+
+    Example:
+        >>> dataset = sl.data.SparseDataset(sl.one_hot([4, 0, 2], 5), torch.tensor([1, 0, 1]))
+        >>> for x, labels in sl.data.SparseLoader(dataset, batch_size=2):
+        ...     print(x.shape, labels)
+        torch.Size([2, 5]) tensor([1, 0])
+        torch.Size([1, 5]) tensor([1])
     """
 
     def __init__(

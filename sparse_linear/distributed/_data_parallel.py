@@ -30,11 +30,19 @@ class DistributedDataParallel(DataParallelWithSparse):
     It exchanges only the touched rows of a sparse gradient, and leaves a sharded weight alone.
 
     Args:
-        module: the model. The other arguments are those of PyTorch's class.
+        module: the model. The other arguments are those of `nn.parallel.DistributedDataParallel`.
 
     Example:
+        This has one rank. Under torchrun, give `init_process_group` only the back end.
+
+        >>> import torch.distributed as dist
+        >>> dist.init_process_group("gloo", store=dist.FileStore("store", 1), rank=0, world_size=1)
         >>> model = sl.SparseLinear(100_000, 16, sparse_grad=True)
-        >>> parallel = sl.distributed.DistributedDataParallel(model)  # doctest: +SKIP
+        >>> parallel = sl.distributed.DistributedDataParallel(model)
+        >>> parallel(sl.one_hot([3, 7], 100_000)).sum().backward()
+        >>> model.weight.grad.is_sparse
+        True
+        >>> dist.destroy_process_group()
     """
 
     def __init__(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -53,9 +61,11 @@ class DistributedDataParallel(DataParallelWithSparse):
         self._install_hook()
 
     def sparse_parameters(self) -> set[Tensor]:
+        """The module's weights that get sparse gradients."""
         return _ask(self.module, "_weights_with_sparse_gradients")
 
     def before_reducer(self) -> None:
+        """The constructor calls this to check the sharded weights, before anything is sent."""
         sharded = _ask(self.module, "_sharded_weights")
         ranks = dist.get_process_group_ranks(self.process_group)
         for weight in sharded:
@@ -79,6 +89,7 @@ class DistributedDataParallel(DataParallelWithSparse):
         self._mean.dense_hook, self._mean.dense_state = hook, state
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        """Calls the module with `inputs` and `kwargs`, as PyTorch's class does."""
         out = super().forward(*inputs, **kwargs)  # type: ignore[no-untyped-call]
         if (self.find_unused_parameters or self.static_graph) and self.require_backward_grad_sync:
             for tensor in tensors_within(out):  # type: ignore[no-untyped-call]

@@ -34,9 +34,15 @@ def shard(layer: SparseLinear, mesh: "DeviceMesh", dim: int = 0) -> SparseLinear
         dim: 0 gives each rank a range of the features, and 1 gives it a slice of the outputs.
 
     Example:
-        >>> mesh = init_device_mesh("cpu", (torch.distributed.get_world_size(),))  # doctest: +SKIP
-        >>> layer = sl.SparseLinear(100_000_000, 64, device="meta", sparse_grad=True)
-        >>> sl.distributed.shard(layer, mesh)  # doctest: +SKIP
+        This has one rank. Under torchrun, give `init_process_group` only the back end.
+
+        >>> import torch.distributed as dist
+        >>> dist.init_process_group("gloo", store=dist.FileStore("store", 1), rank=0, world_size=1)
+        >>> mesh = dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
+        >>> layer = sl.SparseLinear(100_000, 16, device="meta", sparse_grad=True)
+        >>> sl.distributed.shard(layer, mesh).weight.placements
+        (Shard(dim=0),)
+        >>> dist.destroy_process_group()
     """
     from torch.distributed.tensor import Shard, distribute_tensor
 

@@ -73,10 +73,18 @@ trial.include(RowwiseAdagradRule(0.1, 1, 0.1, 0.01), "second", is_rowwise=True)
 
 
 class Adagrad(OptimizerLikeTorchs):
-    __doc__ = f"""`torch.optim.Adagrad` for sparse gradients.
+    __doc__ = f"""Adagrad for a model that has both dense and row-sparse gradients.
+
+    It takes the arguments of `torch.optim.Adagrad`, except `differentiable=True`, and these.
     {UPDATES_DOC}
-    With `rowwise=True` each row of a parameter has one accumulator, `sum += mean(gradient ** 2)`,
-    in place of one for each element. That nearly halves the memory of a wide table.
+        rowwise: keep one accumulator for each row, `sum += mean(gradient ** 2)`, in place of one
+            for each element. That nearly halves the memory of a wide table.
+
+    Example:
+        >>> layer = sl.SparseLinear(100_000, 16, sparse_grad=True)
+        >>> optimizer = sl.optim.Adagrad(layer.parameters(), lr=0.1, rowwise=True)
+        >>> layer(sl.one_hot([3, 7], 100_000)).sum().backward()
+        >>> optimizer.step()
     """
 
     _FUSED_DEVICES = ("cpu",)

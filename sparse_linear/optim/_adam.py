@@ -88,7 +88,17 @@ class _Adam(OptimizerLikeTorchs):
 
 
 class Adam(_Adam):
-    __doc__ = "`torch.optim.Adam` for sparse gradients.\n" + UPDATES_DOC
+    __doc__ = f"""Adam for a model that has both dense and row-sparse gradients.
+
+    It takes the arguments of `torch.optim.Adam`, except `differentiable=True`, and these.
+    {UPDATES_DOC}
+
+    Example:
+        >>> layer = sl.SparseLinear(100_000, 16, sparse_grad=True)
+        >>> optimizer = sl.optim.Adam(layer.parameters(), updates="lazy")
+        >>> layer(sl.one_hot([3, 7], 100_000)).sum().backward()
+        >>> optimizer.step()
+    """
 
     def __init__(
         self,
@@ -111,7 +121,17 @@ class Adam(_Adam):
 
 
 class AdamW(_Adam):
-    __doc__ = "`torch.optim.AdamW` for sparse gradients.\n" + UPDATES_DOC
+    __doc__ = f"""AdamW for a model that has both dense and row-sparse gradients.
+
+    It takes the arguments of `torch.optim.AdamW`, except `differentiable=True`, and these.
+    {UPDATES_DOC}
+
+    Example:
+        >>> layer = sl.SparseLinear(100_000, 16, sparse_grad=True)
+        >>> optimizer = sl.optim.AdamW(layer.parameters(), lr=3e-3, updates="deferred")
+        >>> layer(sl.one_hot([3, 7], 100_000)).sum().backward()
+        >>> optimizer.step()
+    """
 
     def __init__(
         self,

@@ -23,7 +23,17 @@ def clip_grad_norm_(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """`torch.nn.utils.clip_grad_norm_`, as if every gradient were dense. Returns the total norm."""
+    """Clips the total norm of dense and sparse gradients in place, and returns what it was.
+
+    It takes the arguments of `torch.nn.utils.clip_grad_norm_`, and gives what that would if every
+    gradient were dense. Sparse gradients stay sparse.
+
+    Example:
+        >>> layer = sl.SparseLinear(1000, 4, bias=False, sparse_grad=True)
+        >>> layer(sl.one_hot([3], 1000)).sum().backward()
+        >>> sl.optim.clip_grad_norm_(layer.parameters(), max_norm=1.0)
+        tensor(2.)
+    """
     gradients = _gradients(parameters)
     terms = [term for gradient in gradients for term in gradient.terms_of_norm(norm_type)]
     norm = torch.nn.utils.get_total_norm(terms, norm_type, error_if_nonfinite, foreach)
@@ -37,7 +47,18 @@ def clip_grad_norm_(
 def clip_grad_value_(
     parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None
 ) -> None:
-    """`torch.nn.utils.clip_grad_value_`, as if every gradient were dense. `foreach` is ignored."""
+    """Clamps each element of dense and sparse gradients in place.
+
+    It takes the arguments of `torch.nn.utils.clip_grad_value_`, and gives what that would if every
+    gradient were dense. `foreach` is ignored.
+
+    Example:
+        >>> layer = sl.SparseLinear(1000, 2, sparse_grad=True)
+        >>> layer(sl.one_hot([3], 1000)).sum().backward()
+        >>> sl.optim.clip_grad_value_(layer.parameters(), clip_value=0.25)
+        >>> layer.weight.grad.to_dense()[3]
+        tensor([0.2500, 0.2500])
+    """
     if not clip_value >= 0:
         raise ValueError(f"clip_value must not be negative, but is {clip_value}")
     for gradient in _gradients(parameters):

@@ -55,6 +55,7 @@ class FTRL(Optimizer):
     That step, and one after a change of options, pass over all rows. Others cost only touched rows.
 
     Args:
+        params: the parameters, or groups of them, as for any optimizer.
         lr: the paper's alpha. It must be at least 1e-20.
         beta: keeps the first steps of an element small.
         l1: an element is exactly zero until its `z`, about the sum of its gradients, passes this.

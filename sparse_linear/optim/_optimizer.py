@@ -109,7 +109,7 @@ class Optimizer(torch.optim.Optimizer):
         self._interrupt("flush()")
 
     def pending_steps(self, weight: Tensor) -> int:
-        """The number of steps since all the rows of this parameter were last up to date."""
+        """The number of steps since all the rows of the parameter `weight` were last up to date."""
         if not isinstance(weight, Tensor):
             raise TypeError(f"expected a parameter, but got {type(weight).__name__}")
         if not any(weight is parameter for parameter in self._parameters()):

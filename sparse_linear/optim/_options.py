@@ -7,14 +7,13 @@ Group: TypeAlias = dict[str, Any]
 Updates: TypeAlias = Literal["dense", "deferred", "lazy"]
 
 UPDATES_DOC = """
-    It takes dense and row-sparse gradients together. `updates` says what happens to the rows that
-    a sparse gradient leaves out:
-
-    - `"dense"`: what torch.optim does with the dense gradient, in one pass over all rows.
-    - `"deferred"`: the same, put off until each row is next used. Any other use of the weight or
-      of its state brings all rows up to date first.
-    - `"lazy"`: nothing, not even weight decay.
-    """
+    Args:
+        updates: what happens to the rows that a sparse gradient leaves out.
+            "dense" does what torch.optim does with the dense gradient, in one pass over all rows.
+            "deferred" does the same, but puts it off until each row is next used. Any other use of
+            the weight or of its state brings all rows up to date first.
+            "lazy" does nothing to them, not even weight decay.
+        capturable: whether a CUDA graph can replay the step. It cannot be deferred then."""
 
 
 _UPDATES = ("dense", "deferred", "lazy")

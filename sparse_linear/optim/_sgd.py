@@ -44,7 +44,17 @@ trial.include(SgdRule(0.1, 1, 0.1, 0.9, 1, True), "first")
 
 
 class SGD(OptimizerLikeTorchs):
-    __doc__ = "`torch.optim.SGD` for sparse gradients.\n" + UPDATES_DOC
+    __doc__ = f"""SGD for a model that has both dense and row-sparse gradients.
+
+    It takes the arguments of `torch.optim.SGD`, except `differentiable=True`, and these.
+    {UPDATES_DOC}
+
+    Example:
+        >>> layer = sl.SparseLinear(100_000, 16, sparse_grad=True)
+        >>> optimizer = sl.optim.SGD(layer.parameters(), lr=0.1, momentum=0.9, updates="deferred")
+        >>> layer(sl.one_hot([3, 7], 100_000)).sum().backward()
+        >>> optimizer.step()
+    """
 
     _COUNTS_STEPS = False
     _OWN_OPTIONS = ("capturable",)

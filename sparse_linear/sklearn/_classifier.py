@@ -61,16 +61,28 @@ class SparseMLPClassifier(ClassifierMixin, SparseMLP):  # type: ignore[misc]
         return self
 
     def predict(self, X: Any) -> Any:
-        """Each row's likeliest class, or a 0/1 matrix of labels, which is sparse if `y` was."""
+        """Each row's likeliest class, or a 0/1 matrix of labels, which is sparse if `y` was.
+
+        Args:
+            X: a SciPy sparse matrix, an array or a DataFrame, of shape `(rows, features)`.
+        """
         x = self._checked_x(X)
         return predicted(self._model.network, x, _targets_of(self._model).predictions)
 
     def predict_proba(self, X: Any) -> Array:
-        """The probability of each of `classes_`, of shape `(rows, classes)`."""
+        """The probability of each of `classes_`, of shape `(rows, classes)`.
+
+        Args:
+            X: a SciPy sparse matrix, an array or a DataFrame, of shape `(rows, features)`.
+        """
         return self._probabilities(X, log=False)
 
     def predict_log_proba(self, X: Any) -> Array:
-        """The logarithm of `predict_proba`, which stays finite where that rounds to zero."""
+        """The logarithm of `predict_proba`, which stays finite where that rounds to zero.
+
+        Args:
+            X: a SciPy sparse matrix, an array or a DataFrame, of shape `(rows, features)`.
+        """
         return self._probabilities(X, log=True)
 
     def _probabilities(self, x: Any, *, log: bool) -> Array:

@@ -55,7 +55,11 @@ class SparseMLPRegressor(RegressorMixin, SparseMLP):  # type: ignore[misc]
         return self
 
     def predict(self, X: Any) -> Array:
-        """float64 numbers, of shape `(rows,)` for one output and otherwise `(rows, outputs)`."""
+        """float64 numbers, of shape `(rows,)` for one output and otherwise `(rows, outputs)`.
+
+        Args:
+            X: a SciPy sparse matrix, an array or a DataFrame, of shape `(rows, features)`.
+        """
         x = self._checked_x(X)
         return np.asarray(predicted(self._model.network, x, _targets_of(self._model).predictions))
 
