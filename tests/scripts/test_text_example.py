@@ -1,4 +1,4 @@
-"""The text example, run small, and the readers of its files."""
+"""The text examples, run small, and the readers of their files."""
 
 import codecs
 import gzip
@@ -8,10 +8,28 @@ import re
 import numpy as np
 import pytest
 import scipy.sparse as sp
-from support import run_python
+from support import ROOT, run_python
 
 LIBSVM = b"1 1:0.5 3:2\n-1 2:1\n1 3:4\n"
 MATRIX = [[0.5, 0, 2], [0, 1, 0], [0, 0, 4]]
+
+
+def test_the_first_example_is_short_and_learns():
+    assert len((ROOT / "examples/quickstart.py").read_text().splitlines()) < 60
+    printed = run_python("examples/quickstart.py").stdout
+    assert float(re.search(r"accuracy: (\S+)", printed)[1]) > 0.8
+
+
+def test_text_classifier_keeps_its_flags(script, monkeypatch):
+    comparison, given = script("text_comparison"), {}
+    flags = {"data": "x.npz", "labels": "y.npy", "split": "split.npz", "plot": "loss.png"}
+    flags |= {"hidden": "3", "dropout": "0.5", "lr": "0.1", "batch-size": "4", "epochs": "5"}
+    flags |= {"device": "cpu"}
+    monkeypatch.setattr("sys.argv", ["", *(f"--{flag}={value}" for flag, value in flags.items())])
+    monkeypatch.setattr(comparison.text_data, "from_files", lambda *_: None)
+    monkeypatch.setattr(comparison, "compare", lambda _, options: given.update(vars(options)))
+    script("text_classifier").main()
+    assert {name.replace("_", "-"): str(value) for name, value in given.items()} == flags
 
 
 def test_text_classifier_learns():
