@@ -18,7 +18,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 RUN_ELSEWHERE = {"graphs.md"}  # by gpu/test_manual.py
 # These need a heavy package, or take over five seconds.
 SLOW = {
-    *("distributed.md", "export.md", "serving.md", "tools.md", "tutorial.md"),
+    *("distributed.md", "export.md", "serving.md", "sklearn.md", "tools.md", "tutorial.md"),
     *("sl.export.to_mlir", "sl.export.to_onnx"),
 }
 
