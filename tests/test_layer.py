@@ -78,7 +78,7 @@ def test_safetensors_round_trip(shape, assign):
 
 
 @pytest.mark.parametrize("assign", [False, True])
-def test_a_checkpoint_of_linear_is_transposed(assign):
+def test_a_safetensors_checkpoint_of_linear_is_transposed(assign):
     dense, sparse = nn.Sequential(nn.Linear(5, 3)), nn.Sequential(sl.SparseLinear(5, 3))
     state = through_safetensors(dense)
     sparse.load_state_dict(state, assign=assign)
