@@ -1,5 +1,6 @@
 """SparseDataset and SparseLoader, in memory and on disk."""
 
+import multiprocessing
 import pickle
 import sys
 
@@ -146,10 +147,14 @@ def test_no_python_runs_for_each_row():
     assert calls(10) >= calls(5000) - 100
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
-def test_workers(start, tmp_path):
+@pytest.mark.parametrize("has_file", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "start", sorted({*multiprocessing.get_all_start_methods()} - {"forkserver"})
+)
+def test_workers(start, tmp_path, has_file):
     parts = mapped(tmp_path, data=X.data, indices=X.indices, offsets=X.indptr)
-    matrices = [X, sl.as_batch(X.copy()), sp.csr_array(tuple(parts), X.shape), backed(tmp_path, X)]
+    matrices = [X, sl.as_batch(X.copy()), sp.csr_array(tuple(parts), X.shape)]
+    matrices += [backed(tmp_path, X)] if has_file else []
     dataset = SparseDataset(*matrices, *mapped(tmp_path, rows=ROWS))
     loader = SparseLoader(
         dataset, 5, True, num_workers=1, multiprocessing_context=start, timeout=120
