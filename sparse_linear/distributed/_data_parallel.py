@@ -154,6 +154,14 @@ class _Mean:
                 rows = RowSparse(row_ids, weight.new_empty((0, *weight.shape[1:])))
                 weight.grad = as_gradient(rows, weight.shape)
                 self.stand_ins.add(id(weight))
+        after_backward(lambda: after_backward(self._drop_stand_ins))  # after the reducer's own
+
+    def _drop_stand_ins(self) -> None:
+        """Those that the reducer has not taken, as under `torch.autograd.grad`."""
+        for weight in self.weights:
+            if id(weight) in self.stand_ins:
+                weight.grad = None
+        self.stand_ins.clear()
 
     def check_shadow(self) -> None:
         if self.weights and not self._has_run:

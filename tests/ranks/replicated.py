@@ -284,6 +284,9 @@ def unused_layers():
             optimizer.step()
     assert_close(parallel.module.state_dict(), alone.state_dict())
     assert_replicas_equal(parallel)
+    parallel.zero_grad()
+    torch.autograd.grad(parallel(0, RANK), parallel.module[0][2].bias)
+    assert all(parameter.grad is None for parameter in parallel.parameters())
 
 
 def a_bad_batch():
