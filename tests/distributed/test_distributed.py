@@ -41,7 +41,12 @@ def results_of(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("script_name", "ranks", "case"), [(*run, case) for run in RUNS for case in cases_of(run[0])]
+    ("script_name", "ranks", "case"),
+    [
+        pytest.param(name, ranks, case, marks=[pytest.mark.extended] if ranks > 2 else [])
+        for name, ranks in RUNS
+        for case in cases_of(name)
+    ],
 )
 def test_on_several_ranks(results_of, script_name, ranks, case):
     results = results_of(script_name, ranks)
@@ -75,6 +80,7 @@ for step in (1, Fatal()):
     assert torch.load(tmp_path / "checkpoint.pt") == {"step": 1}
 
 
+@pytest.mark.extended
 def test_the_sharded_example_resumes_on_other_ranks_after_a_kill_during_a_save(tmp_path):
     def train(ranks, steps):
         launch = ("-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *LOCAL)

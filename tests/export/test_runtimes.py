@@ -54,7 +54,13 @@ def spoiled():
 
 
 @pytest.mark.parametrize(
-    "target", ["saved_program", "inductor_package", "onnx_runtime", "iree_runtime"]
+    "target",
+    [
+        "saved_program",
+        pytest.param("inductor_package", marks=pytest.mark.extended),
+        "onnx_runtime",
+        "iree_runtime",
+    ],
 )
 def test_raw_ids_and_bad_input(script, tmp_path, target):
     model = Served()

@@ -102,6 +102,7 @@ def test_every_job_passes_but_the_planted_faults(rehearsal, script):
     assert "    ========= Error: planted" in finished.stdout
 
 
+@pytest.mark.extended
 def test_the_results_hold_every_race_and_target(rehearsal, script):
     folder, finished = rehearsal
     files = script("gpu_results").FILES
