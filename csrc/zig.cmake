@@ -11,4 +11,5 @@ if("$ENV{ZIG_TARGET}" MATCHES "^([^-]+)-(windows|macos)")
   string(REPLACE windows Windows system ${CMAKE_MATCH_2})
   string(REPLACE macos Darwin CMAKE_SYSTEM_NAME ${system})
   string(APPEND CMAKE_CXX_FLAGS_INIT " --target=$ENV{ZIG_TARGET}")
+  set(CMAKE_STRIP "" CACHE FILEPATH "") # the one here cannot read the files of another system
 endif()
