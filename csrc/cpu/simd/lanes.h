@@ -87,10 +87,10 @@ class Lanes {
   SL_INLINE Lanes(T each) : all_(Do::all(each)) {}
   template <class... Rest>
   SL_INLINE Lanes(T first, T second, Rest... rest)
-      : all_(bit_cast<Type>(Array{first, second, rest...})) {}
+      : all_(sl::bit_cast<Type>(Array{first, second, rest...})) {}
 
   SL_INLINE operator Type() const { return all_; }
-  SL_INLINE T operator[](size_t lane) const { return bit_cast<Array>(all_)[lane]; }
+  SL_INLINE T operator[](size_t lane) const { return sl::bit_cast<Array>(all_)[lane]; }
 
   SL_INLINE Lanes& operator+=(Lanes b) { return *this = *this + b; }
   SL_INLINE Lanes& operator-=(Lanes b) { return *this = *this - b; }
@@ -114,7 +114,7 @@ class Lanes {
   SL_INLINE static Lanes each(const Lane& lane) {
     Array lanes;
     for (size_t i = 0; i < lanes.size(); ++i) lanes[i] = lane(i);
-    return bit_cast<Type>(lanes);
+    return sl::bit_cast<Type>(lanes);
   }
 
   Type all_;
