@@ -65,7 +65,6 @@ def test_pickled_functions_and_classes(objects):
     assert_close(objects["transform"](MATRIX).to_dense().sum(1), torch.tensor([1.0, 0, 1]))
 
 
-@pytest.mark.filterwarnings("ignore:The given buffer is not writable:UserWarning")  # PyTorch 2.11's
 def test_an_exported_program_that_takes_a_batch():
     program = torch.export.load(FIXTURES / "program_v1.pt2")
     ((example,), _) = program.example_inputs

@@ -136,7 +136,7 @@ def packed_integers(bags: list[Any]) -> NDArray[np.int64] | None:
 
 
 def _first_items(bags: list[Any]) -> Iterator[Any]:
-    return map(next, map(iter, filter(len, bags)))
+    return (next(iter(bag)) for bag in bags if len(bag))
 
 
 def _is_bag(item: object) -> bool:

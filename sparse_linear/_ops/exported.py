@@ -15,6 +15,8 @@ from sparse_linear._batch.runtime import Runtime, is_for, zeros_to_scatter_into
 from sparse_linear._batch.traced import cast
 
 _LEAST_CHUNK = 2048  # entries
+# PyTorch 2.11 can neither trace nor save a loop in a program with sizes that depend on the data.
+_CAN_SAVE_LOOPS = torch.__version__ >= "2.13"
 
 
 def product(
@@ -53,9 +55,11 @@ def _sums(offsets: Tensor, indices: Tensor, values: Tensor, table: Tensor) -> Te
         return sum_rows(offsets, indices, values, table)  # type: ignore[no-any-return]
     if is_for(Runtime.MLIR):
         return _by_index_add(offsets, indices, values, table)
-    if table.dtype != values.dtype:
+    if table.dtype == values.dtype:
+        return _bags(offsets, indices, values, table)
+    if _CAN_SAVE_LOOPS:
         return _in_chunks(offsets, indices, values, table)
-    return _bags(offsets, indices, values, table)
+    return _by_index_add(offsets, indices, values, table)
 
 
 def _bags(offsets: Tensor, indices: Tensor, values: Tensor, table: Tensor) -> Tensor:

@@ -97,7 +97,6 @@ def test_several_inputs_are_flat_and_named():
     )
 
 
-@pytest.mark.filterwarnings("ignore:The given buffer is not writable:UserWarning:torch")  # in 2.11
 def test_plain_export_takes_a_batch_and_loads_safely(model, batches, tmp_path):
     sizes = [[{0: Dim.DYNAMIC}] * 3]
     program = torch.export.export(model.eval(), (batches[0],), dynamic_shapes=sizes)
