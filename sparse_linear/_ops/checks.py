@@ -40,7 +40,9 @@ def check_input(shape: torch.Size, values: Tensor, weight: Tensor) -> None:
 
 def autocast_type(weight: Tensor) -> torch.dtype | None:
     device = weight.device.type
-    if weight.dtype == torch.float64 or not torch.amp.is_autocast_available(device):
+    # PyTorch 2.11 cannot compile the question, so the usual devices are spared it.
+    is_available = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)
+    if weight.dtype == torch.float64 or not is_available:
         return None
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 

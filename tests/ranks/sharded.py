@@ -179,7 +179,7 @@ def from_the_meta_device():
     for dim, width in ((0, 6), (1, 6), (0, 600)):
         torch.manual_seed(0 if dim else RANK)
         layer = sl.SparseLinear(600, width, device="meta", sparse_grad=True)
-        with torch.profiler.profile(profile_memory=True) as profile:
+        with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
             shard(layer, mesh(), dim)
         assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < 600 * width * 4
         for _ in range(2):
