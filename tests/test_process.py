@@ -19,6 +19,12 @@ def is_right(arguments, want, sparse_grad=False):
     return all(torch.equal(a.to_dense(), b.float()) for a, b in zip(got, want, strict=True))
 
 
+def is_forward_right(arguments, want):
+    """PyTorch refuses a backward pass in a forked child once it has threads for a GPU."""
+    x, weight, bias, _ = arguments
+    return torch.equal(sl.addmm(bias, x, weight), want.out.float())
+
+
 @pytest.fixture
 def problem():
     """Large enough to use threads."""
@@ -142,7 +148,7 @@ def test_a_forked_child_can_use_threads(problem):
     result = context.Value("b", False)
 
     def work():
-        result.value = is_right(*problem)
+        result.value = is_forward_right(*problem)
 
     child = context.Process(target=work, daemon=True)
     child.start()
@@ -157,7 +163,7 @@ def test_data_loader_workers(problem):
     assert is_right(*problem)
     loader = torch.utils.data.DataLoader(
         range(2),
-        collate_fn=lambda _: is_right(*problem),
+        collate_fn=lambda _: is_forward_right(*problem),
         num_workers=1,
         multiprocessing_context="fork",
         timeout=60,

@@ -13,6 +13,9 @@ pytestmark = [
     COMPILER_WARNINGS,
     pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
 ]
+OLD_INDUCTOR = pytest.mark.xfail(
+    torch.__version__ < "2.12", reason="it writes C++ that does not compile", strict=True
+)
 LENGTHS = [[3, 0, 9, 0], [1], [0], [0, 0, 0], [40] * 70, [2500, 1]]
 
 
@@ -57,7 +60,7 @@ def spoiled():
     "target",
     [
         "saved_program",
-        pytest.param("inductor_package", marks=pytest.mark.extended),
+        pytest.param("inductor_package", marks=[pytest.mark.extended, OLD_INDUCTOR]),
         "onnx_runtime",
         "iree_runtime",
     ],
