@@ -19,8 +19,13 @@ def is_right(arguments, want, sparse_grad=False):
     return all(torch.equal(a.to_dense(), b.float()) for a, b in zip(got, want, strict=True))
 
 
-def is_forward_right(arguments, want):
+def is_right_after_fork(arguments, want):
     """PyTorch refuses a backward pass in a forked child once it has threads for a GPU."""
+    try:
+        return is_right(arguments, want)
+    except RuntimeError as error:
+        if "Autograd-and-Fork" not in str(error):
+            raise
     x, weight, bias, _ = arguments
     return torch.equal(sl.addmm(bias, x, weight), want.out.float())
 
@@ -148,7 +153,7 @@ def test_a_forked_child_can_use_threads(problem):
     result = context.Value("b", False)
 
     def work():
-        result.value = is_forward_right(*problem)
+        result.value = is_right_after_fork(*problem)
 
     child = context.Process(target=work, daemon=True)
     child.start()
@@ -163,7 +168,7 @@ def test_data_loader_workers(problem):
     assert is_right(*problem)
     loader = torch.utils.data.DataLoader(
         range(2),
-        collate_fn=lambda _: is_forward_right(*problem),
+        collate_fn=lambda _: is_right_after_fork(*problem),
         num_workers=1,
         multiprocessing_context="fork",
         timeout=60,
