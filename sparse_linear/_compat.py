@@ -49,6 +49,7 @@ assert_in_graph = torch._assert_async
 is_jit_tracing: Callable[[], bool] = torch.jit._trace.is_tracing  # Dynamo can trace this one
 
 subclasses_ignored = torch._C.DisableTorchFunctionSubclass
+overrides_ignored = torch._C.DisableTorchFunction
 dispatch_ignored = torch._C._DisableTorchDispatch
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 
@@ -128,7 +129,7 @@ def as_if_called_by_user(function: Callable[..., Any], *args: Any, **kwargs: Any
 @contextmanager
 def outside_transforms() -> Iterator[None]:
     """Hides work on real tensors from torch.func, and from modes that trace or fake it."""
-    with torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction(), dispatch_ignored():
+    with torch._C._DisableFuncTorch(), overrides_ignored(), dispatch_ignored():
         yield
 
 
@@ -262,13 +263,13 @@ def local_tensor(dtensor: Any) -> Tensor:
     return dtensor._local_tensor  # type: ignore[no-any-return]
 
 
-def dtensor_around(local: Tensor, mesh: Any, placement: Any, shape: tuple[int, ...]) -> Tensor:
+def dtensor_around(local: Tensor, mesh: Any, placements: Any, shape: tuple[int, ...]) -> Tensor:
     """One that holds `local` itself, where `DTensor.from_local` would hold a view."""
     from torch.distributed.tensor import DTensor
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
     meta = TensorMeta(torch.Size(shape), torch.empty(shape, device="meta").stride(), local.dtype)
-    return DTensor(local, DTensorSpec(mesh, (placement,), meta), requires_grad=False)
+    return DTensor(local, DTensorSpec(mesh, placements, meta), requires_grad=False)
 
 
 def as_parameter(dtensor: Any) -> torch.nn.Parameter:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from sparse_linear._module import RowSparseModule
 from sparse_linear._ops import sharded
 from sparse_linear._ops.addmm import addmm
 from sparse_linear._ops.exchange import Call
+from sparse_linear._training.layouts import in_by_out_layers
 from sparse_linear._training.shards import group_of, local_of
 from sparse_linear._transposed import MARKER, TransposedWeight
 
@@ -69,6 +71,11 @@ class SparseLinear(RowSparseModule, TransposedWeight):
         if self.in_features == self.out_features:
             self.register_buffer(MARKER, self.weight.new_empty(1))
         self.reset_parameters()
+        in_by_out_layers.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        in_by_out_layers.add(self)
 
     def reset_parameters(self) -> None:
         """Draws from `nn.Linear`'s distribution: uniform within `1 / sqrt(in_features)`."""

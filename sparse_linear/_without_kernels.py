@@ -19,9 +19,5 @@ def _refuse(*_: object) -> NoReturn:
 validate = validate_all = check_update = _refuse
 
 
-def increment(counter: Tensor) -> None:
-    counter.add_(1)
-
-
 def advise_huge_pages(tensor: Tensor) -> None:
     """It is only advice."""

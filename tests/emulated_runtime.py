@@ -21,7 +21,7 @@ from sparse_linear._native import cpu_module
 
 aten = torch.ops.aten
 SIZED_BY_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
-HOST_READERS = ("is_ascending", "validate", "check_update", "increment")
+HOST_READERS = ("is_ascending", "validate", "check_update")
 
 
 @dataclasses.dataclass

@@ -135,8 +135,17 @@ def update(c):
         sums = torch.zeros(c.features, dtype=torch.promote_types(c.dtype, torch.float32))
         tensors = WeightAndMoments(tensors.weight, None, sums)
     if c.rng.random() < 0.2:
-        return [tensors, None, c.matrix(c.features), rule, every_row, c.threads]
-    return [tensors, columns, c.matrix(len(columns)), rule, every_row, c.threads]
+        return [tensors, None, c.matrix(c.features), rule, every_row, None, None, c.threads]
+    return [
+        tensors,
+        columns,
+        c.matrix(len(columns)),
+        rule,
+        every_row,
+        torch.ones(()),
+        None,
+        c.threads,
+    ]
 
 
 def check_update(c):

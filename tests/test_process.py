@@ -3,15 +3,18 @@
 import multiprocessing
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 from support import ROOT, batch_of, computed, expected, operands, run_python
+from twins import behind
 
 import sparse_linear as sl
 from sparse_linear._native import cpu_module
+from sparse_linear._training.backlog import Backlog
 
 
 def is_right(arguments, want, sparse_grad=False):
@@ -161,6 +164,30 @@ def test_a_forked_child_can_use_threads(problem):
     child.kill()
     assert result.value
     assert is_right(*problem)
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+def test_a_child_forked_while_another_thread_catches_rows_up(defer_small_weights, monkeypatch):
+    twins, x = behind(), sl.one_hot(torch.arange(23), 23)
+    catch_up, is_within = Backlog.catch_up, threading.Event()
+
+    def slowly(backlog, indices):
+        is_within.set()
+        time.sleep(0.3)
+        catch_up(backlog, indices)
+
+    monkeypatch.setattr(Backlog, "catch_up", slowly)
+    predict = torch.no_grad()(lambda: twins.assert_same(twins.layer(x)))
+    child = multiprocessing.get_context("fork").Process(target=predict, daemon=True)
+    with ThreadPoolExecutor(1) as other:
+        predicted = other.submit(predict)
+        is_within.wait()
+        child.start()
+        child.join(30)
+        child.kill()
+    assert child.exitcode == 0
+    predicted.result()
+    twins.train(2).assert_same()
 
 
 @pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")

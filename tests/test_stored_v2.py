@@ -63,7 +63,10 @@ def test_a_distributed_checkpoint_trains_on(stored, name):
 
     training = make.new_training(name)
     state = dict(enumerate(get_state_dict(*training)))
-    checkpoint.load({name: state}, checkpoint_id=make.FOLDER / "distributed_v2")
+    planner = checkpoint.DefaultLoadPlanner(
+        allow_partial_load="SGD" in name
+    )  # as CHANGELOG.md says
+    checkpoint.load({name: state}, checkpoint_id=make.FOLDER / "distributed_v2", planner=planner)
     set_state_dict(*training, model_state_dict=state[0], optim_state_dict=state[1])
     assert_trains_on(training, stored["results"][name])
 

@@ -96,25 +96,14 @@ bool is_ascending(handle row_ids, int64_t rows) {
   return cpu::is_ascending(read.array(row_ids, "row_ids", Type::kInt64, count), rows);
 }
 
-float* counter_in(handle counter) {
-  const dlpack::Tensor tensor = dlpack::borrow(counter);
-  require(tensor.device.kind == dlpack::kCpu && tensor.dimensions == 0 && tensor.data != nullptr &&
-              tensor.type_code == dlpack::kFloat && tensor.type_bits == 32,
-          "a step counter", "be a float32 scalar on the CPU");
-  return reinterpret_cast<float*>(static_cast<char*>(tensor.data) + tensor.byte_offset);
-}
-
-// In a small step, this is much quicker than a PyTorch operation.
-void increment(handle counter) { ++*counter_in(counter); }
-
-// Throws unless `update` and `increment` can take all these as they are.
+// Throws unless `update` can take all these as they are.
 void check_update(const py::tuple& tensors, handle row_ids, handle values, bool is_rowwise,
                   handle counter) {
   const Rule rule = Rule::named(is_rowwise ? RowwiseAdagrad<double>::kName : Sgd<double>::kName);
   const Update op = read_update(Arguments(), tensors, row_ids, values, rule, false);
   require(row_ids.is_none() || cpu::is_ascending(op.gradient.row_ids, op.tensors.weight.rows),
           "row_ids", "ascend");
-  if (!counter.is_none()) counter_in(counter);
+  read_counter(counter);
 }
 
 cpu::Block new_block(int64_t bytes, bool zeroed, int threads) {
@@ -145,7 +134,6 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("gather_rows", bindings::gather_rows);
   module.def("is_ascending", bindings::is_ascending);
   module.def("check_update", bindings::check_update);
-  module.def("increment", bindings::increment);
 
   py::class_<History>(module, "History", py::buffer_protocol())
       .def(py::init())

@@ -54,6 +54,17 @@ inline Update read_update(const Arguments& read, const tuple& tensors, handle ro
   return {views, {ids, rows}, rule, every_row};
 }
 
+// The number of steps taken. It is on the CPU, wherever the weight is.
+inline float* read_counter(handle counter) {
+  if (counter.is_none()) return nullptr;
+  const dlpack::Tensor tensor = dlpack::borrow(counter);
+  require(Arguments().is_on_device(tensor.device) && tensor.dimensions == 0 &&
+              tensor.data != nullptr && tensor.type_code == dlpack::kFloat &&
+              tensor.type_bits == 32,
+          "a step counter", "be a float32 scalar on the CPU");
+  return reinterpret_cast<float*>(static_cast<char*>(tensor.data) + tensor.byte_offset);
+}
+
 inline void require_moments_of_rule(const Update& op) {
   require(op.tensors.weight.bytes() == 0 || op.rule.keeps().allows(op.tensors), "the moments",
           "be those of the rule");
@@ -152,13 +163,21 @@ void call_values_gradient(handle offsets, handle indices, handle upstream, handl
   call.run([&](const auto& context) { values_gradient(op, context); });
 }
 
+// Records, takes and counts a step in one call, which Ctrl-C cannot divide. Returns false, having
+// changed nothing, if the history refuses the step.
 template <class Call>
-void call_update(const tuple& tensors, handle row_ids, handle values, const tuple& rule,
-                 bool every_row, typename Call::Place place) {
+bool call_update(const tuple& tensors, handle row_ids, handle values, const tuple& rule,
+                 bool every_row, handle counter, handle history, typename Call::Place place) {
   Call call(place);
-  const Update op = read_update(call.read, tensors, row_ids, values, read_rule(rule), every_row);
+  Update op = read_update(call.read, tensors, row_ids, values, read_rule(rule), every_row);
   require_moments_of_rule(op);
+  float* const taken = read_counter(counter);
+  if (taken != nullptr && *taken >= 0 && *taken < 0x1p31F)
+    op.step = static_cast<uint32_t>(*taken) + 1;
+  if (!history.is_none() && !history.attr("record")(rule).cast<bool>()) return false;
   call.run([&](const auto& context) { update(op, context); });
+  if (taken != nullptr) ++*taken;
+  return true;
 }
 
 template <class Call>

@@ -59,6 +59,7 @@ struct Update {
   RowSparse gradient;
   Rule rule;
   bool every_row;
+  uint32_t step = 1;  // its number, from which a 16-bit weight's rounding is drawn
 
   // Such a gradient needs no row ids, and their data may be null.
   SL_INLINE bool has_every_row() const { return gradient.row_ids.size == tensors.weight.rows; }

@@ -13,6 +13,7 @@ struct Pace {
   Real rate;
   Real shrink;
   Real eps;
+  uint32_t step;
 };
 
 // The twin of Schedule in sparse_linear/_backends/arguments.py.
@@ -27,7 +28,8 @@ struct Schedule {
   SL_INLINE Pace<double> at(double lr, double step) const {
     const double correction = sqrt(1 - pow(second_keep, step));
     return {lr * correction / (1 - pow(first_keep, step)) / (1 + (step - 1) * lr_decay),
-            1 - lr * weight_decay, corrects_eps ? eps * correction : eps};
+            1 - lr * weight_decay, corrects_eps ? eps * correction : eps,
+            static_cast<uint32_t>(step)};
   }
 };
 

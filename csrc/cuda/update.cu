@@ -3,6 +3,7 @@
 // team for each row, which measures the row before it moves it. With a clock, one thread first
 // works out the step's pace for all of them.
 #include "core/arithmetic.h"
+#include "core/optim/rounding.h"
 #include "cuda/elements.cuh"
 #include "cuda/operations.h"
 
@@ -18,7 +19,7 @@ __global__ void __launch_bounds__(kBlock, kLeastResidentBlocks)
   const double step = clock.steps != nullptr ? *clock.steps + 1.0 : 1.0;
   if (clock.steps != nullptr) *clock.steps = static_cast<float>(step);
   const Pace<double> pace = clock.schedule.at(lr, step);
-  *out = {Real(pace.rate), Real(pace.shrink), Real(pace.eps)};
+  *out = {Real(pace.rate), Real(pace.shrink), Real(pace.eps), pace.step};
 }
 
 template <class Kind>
@@ -34,6 +35,11 @@ __device__ Kind at_pace(Kind rule, const Pace<Real>* pace) {
   if constexpr (Shrinks<Kind>) rule.shrink = pace->shrink;
   if constexpr (HasEps<Kind>) rule.eps = pace->eps;
   return rule;
+}
+
+template <class Real>
+__device__ Rounding rounding_for(const Update& op, const Pace<Real>* pace) {
+  return Rounding(pace != nullptr ? pace->step : op.step);
 }
 
 // The position of a row among ascending ids, or -1.
@@ -78,8 +84,11 @@ __global__ void __launch_bounds__(kBlock, kLeastResidentBlocks)
   const Kind rule = at_pace(given, pace);
   Pack<T, kPack> gradient{};
   if (at.position >= 0) gradient = pack_at<kPack>(op.gradient.values.row<T>(at.position) + output);
-  change_pack<T, kPack>(op.tensors, at.row * width + output, [&](Element<Sum<T>>& x, int i) {
+  const Rounding rounding = rounding_for(op, pace);
+  const int64_t first = at.row * width + output;
+  change_pack<T, kPack>(op.tensors, first, [&](Element<Sum<T>>& x, int i) {
     rule.step(x, widen(gradient.v[i]), SquareRoot{});
+    x.weight = rounding.to<T>(x.weight, first + i);
   });
 }
 
@@ -113,10 +122,11 @@ __global__ void __launch_bounds__(kBlock, kLeastResidentBlocks)
   const Sum<T> mean = squares_and_sum.v[0] / static_cast<Sum<T>>(width);
   const auto for_row = rule.for_row(sum, mean, SquareRoot{});
   if (lane == 0) sums[at.row] = sum;
+  const Rounding rounding = rounding_for(op, pace);
   for (int64_t i = lane; i < width; i += team.width_lanes()) {
     Element<Sum<T>> x{widen(weight[i]), 0, 0, 0};
     for_row.step(x, gradient(i), SquareRoot{});
-    weight[i] = narrow<T>(x.weight);
+    weight[i] = narrow<T>(rounding.to<T>(x.weight, at.row * width + i));
   }
 }
 

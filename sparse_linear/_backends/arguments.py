@@ -50,7 +50,12 @@ class RowSparse(NamedTuple):
 
     def to_coo(self, shape: tuple[int, ...]) -> Tensor:
         return torch.sparse_coo_tensor(
-            self.row_ids, self.values, shape, is_coalesced=True, check_invariants=False
+            self.row_ids,
+            self.values,
+            shape,
+            device=self.values.device,
+            is_coalesced=True,
+            check_invariants=False,
         )
 
 
@@ -65,7 +70,9 @@ class PaddedRows(NamedTuple):
     coo_ids: Tensor  # padded with the last id, or 0 if there is none, as PyTorch checks no bounds
 
     def to_coo(self, shape: tuple[int, ...]) -> Tensor:
-        return torch.sparse_coo_tensor(self.coo_ids, self.values, shape, check_invariants=False)
+        return torch.sparse_coo_tensor(
+            self.coo_ids, self.values, shape, device=self.values.device, check_invariants=False
+        )
 
     def without_padding(self, rows: int) -> RowSparse:
         count = int((self.row_ids < rows).sum())

@@ -99,15 +99,18 @@ class NativeBackend(Backend):
         gradient: Gradient,
         rule: Rule,
         every_row: bool,
-        clock: Clock | None = None,
-    ) -> None:
+        clock: Clock | Tensor | None = None,
+        history: Any = None,
+    ) -> bool:
         arguments = (tensors, gradient.row_ids, gradient.values, rule, every_row)
-        if clock is None:
-            self.device.run(self.kernels.update, *arguments)
-        else:  # the bindings take no tensor without a dimension
-            steps = None if clock.steps is None else clock.steps.view(1)
-            timing = (clock.lr.view(1), steps, clock.schedule)
-            self.device.run(self.kernels.update_by_clock, *arguments, *timing)
+        if not isinstance(clock, Clock):
+            return bool(self.device.run(self.kernels.update, *arguments, clock, history))
+        steps = (
+            None if clock.steps is None else clock.steps.view(1)
+        )  # the bindings need a dimension
+        timing = (clock.lr.view(1), steps, clock.schedule)
+        self.device.run(self.kernels.update_by_clock, *arguments, *timing)
+        return True
 
     def catch_up(
         self, tensors: WeightAndMoments, indices: Tensor | None, missed: MissedSteps, mark: int

@@ -22,6 +22,7 @@ from sparse_linear._backends.arguments import (
     Rule,
     WeightAndMoments,
 )
+from sparse_linear._backends.rounding import rounded
 from sparse_linear._batch import SparseBatch
 from sparse_linear._batch.coordinates import add_up, is_stored, row_of_each_entry
 
@@ -96,25 +97,35 @@ class Backend:
         gradient: Gradient,
         rule: Rule,
         every_row: bool,
-        clock: Clock | None = None,
-    ) -> None:
+        clock: Clock | Tensor | None = None,
+        history: Any = None,
+    ) -> bool:
         """Steps the gradient's rows or, with zeros for the others, every row.
 
-        A clock is advanced, and sets the numbers of the rule that change from step to step.
+        `clock` counts the steps: a tensor on the CPU, or a Clock, which also sets the numbers of
+        the rule that change from step to step. A `history` records the step for the other rows. If
+        it refuses, nothing changes and the result is False.
         """
+        if history is not None and not history.record(rule):
+            return False
         if isinstance(gradient, PaddedRows):
             gradient = gradient.without_padding(len(tensors.weight))
-        if clock is not None:
-            rule = _at_next_step(rule, clock)
+        counter = clock.steps if isinstance(clock, Clock) else clock
+        step = 1 if counter is None else int(counter) + 1
+        if isinstance(clock, Clock):
+            rule = _at_step(rule, clock, step)
         row_ids = None if gradient.row_ids is None else gradient.row_ids[0]
         values = _widen(gradient.values)
         chosen = slice(None) if every_row or row_ids is None else row_ids
         before = _rows_of(tensors, chosen)
         if every_row and row_ids is not None:
             values = torch.zeros_like(before.weight).index_copy_(0, row_ids, values)
-        _put_rows(tensors, chosen, rule.step(before, values))
-        if clock is not None and clock.steps is not None:
-            clock.steps.add_(1)
+        after = rule.step(before, values)
+        weight = rounded(after.weight, tensors.weight, chosen, step)
+        _put_rows(tensors, chosen, after._replace(weight=weight))
+        if counter is not None:
+            counter.add_(1)
+        return True
 
     def catch_up(
         self, tensors: WeightAndMoments, indices: Tensor | None, missed: MissedSteps, mark: int
@@ -136,7 +147,7 @@ class Backend:
         elif second is None:
             weight, first = (
                 keep * weight + from_first * first,
-                from_weight * weight + first_keep * first,
+                torch.where(from_weight == 0, 0, from_weight * weight) + first_keep * first,
             )
         else:
             pull = (drifts[5:7] / (second.sqrt() + drifts[7:9])).sum(0)
@@ -162,8 +173,7 @@ def _product(x: SparseBatch, rows_of_weight: Callable[[Tensor], Tensor]) -> Tens
     return sums.view(*x.shape[:-1], terms.shape[1])
 
 
-def _at_next_step(rule: Any, clock: Clock) -> Any:
-    step = 1 if clock.steps is None else int(clock.steps) + 1
+def _at_step(rule: Any, clock: Clock, step: int) -> Any:
     pace = zip(("rate", "shrink", "eps"), clock.schedule.at(float(clock.lr), step), strict=True)
     return rule._replace(**{name: number for name, number in pace if name in rule._fields})
 

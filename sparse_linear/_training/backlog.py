@@ -42,14 +42,14 @@ class Backlog:
             and storage_users(ours.weight.untyped_storage()) <= self._users
         )
 
-    def step(self, gradient: Rows, rule: Rule) -> bool:
+    def step(self, gradient: Rows, rule: Rule, counter: Tensor | None) -> bool:
         """Updates the gradient's rows and defers the rest, unless the history refuses the step."""
         self._is_within_a_step = True
         self._catch_up(gradient.row_ids, mark=self._history.steps + 1)
-        if not self._history.record(rule):
+        backend = backend_for(self.tensors.weight)
+        if not backend.update(self._matrices(), gradient, rule, False, counter, self._history):
             return False
         self._copy_drifts_to_device()
-        backend_for(self.tensors.weight).update(self._matrices(), gradient, rule, False)
         self._is_within_a_step = False
         return True
 

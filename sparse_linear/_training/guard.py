@@ -24,6 +24,7 @@ from sparse_linear._compat import (
     is_jit_tracing,
     never_entered_by_compiler,
     not_compiled,
+    overrides_ignored,
     subclasses_ignored,
 )
 from sparse_linear._training import views
@@ -171,7 +172,8 @@ class GuardedTensor(Tensor, metaclass=_GuardedType):
         # A collective asks for the type of a tensor in a list, and then hands it to C++.
         is_prelude = not is_compiling() and (is_jit_tracing() or caller() is Caller.COLLECTIVE)
         if reads_nothing and not is_prelude:
-            with subclasses_ignored():
+            # Modes have seen the call. With one active, Dynamo would come here again for ever.
+            with overrides_ignored():
                 return function(*args, **(kwargs or {}))
         return _flush_deferred_rows_and_call(function, args, kwargs or {})
 

@@ -53,9 +53,11 @@ def spread_like(weight: Any, local: Tensor) -> Tensor:
     """For this rank's part of a tensor of the weight's shape, or of one with a number a row."""
     from torch.distributed.tensor import Replicate
 
-    (placement,) = weight.placements
-    placement = placement if placement.dim < local.dim() else Replicate()
-    return dtensor_around(local, weight.device_mesh, placement, weight.shape[: local.dim()])
+    placements = tuple(
+        Replicate() if getattr(placement, "dim", -1) >= local.dim() else placement
+        for placement in weight.placements
+    )
+    return dtensor_around(local, weight.device_mesh, placements, weight.shape[: local.dim()])
 
 
 def gradient_for(weight: Tensor, local: Tensor) -> Tensor:

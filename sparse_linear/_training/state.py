@@ -4,6 +4,7 @@ While rows are behind, the weight and its moments are guarded. Only `with_curren
 the guard. Any other use is an interruption, which brings every row up to date first.
 """
 
+import os
 import threading
 import warnings
 import weakref
@@ -27,6 +28,8 @@ _MOST_READS = 64
 
 # By the weight's id. A state lasts while an optimizer has it, or any of its tensors is guarded.
 _states: "weakref.WeakValueDictionary[int, WeightState]" = weakref.WeakValueDictionary()
+_tracking = threading.RLock()
+_locked_for_fork: list["WeightState"] = []
 
 
 class WeightState:
@@ -75,7 +78,12 @@ class WeightState:
         return all(bool(torch.isin(indices, touched).all()) for indices in reads)
 
     def step(
-        self, held: WeightAndMoments, gradient: Rows, rule: Rule, wrappers: Sequence[Tensor] = ()
+        self,
+        held: WeightAndMoments,
+        gradient: Rows,
+        rule: Rule,
+        counter: Tensor | None,
+        wrappers: Sequence[Tensor] = (),
     ) -> None:
         """`held` has the tensors that the user can reach, and `wrappers` the DTensors on them."""
         with self._lock:
@@ -87,14 +95,14 @@ class WeightState:
                 and deferral.is_cheaper_to_defer(plain.weight, touched, backlog is not None)
             ):
                 self._settle()
-                update_now(held, gradient, rule)
+                update_now(held, gradient, rule, counter)
             elif backlog is None or not backlog.follows(plain):
                 del backlog, plain  # or they would count as views
-                self._first_step(held, gradient, rule, wrappers)
-            elif not backlog.step(gradient, rule):
+                self._first_step(held, gradient, rule, counter, wrappers)
+            elif not backlog.step(gradient, rule, counter):
                 backlog.flush()
                 self._backlog = Backlog(plain)
-                self._backlog.step(gradient, rule)
+                self._backlog.step(gradient, rule, counter)
 
     def before_dense_step(self, weight: Tensor) -> None:
         with self._lock:
@@ -127,7 +135,12 @@ class WeightState:
         self._interrupted_by, self._own_reads = None, []
 
     def _first_step(
-        self, held: WeightAndMoments, gradient: Rows, rule: Rule, wrappers: Sequence[Tensor]
+        self,
+        held: WeightAndMoments,
+        gradient: Rows,
+        rule: Rule,
+        counter: Tensor | None,
+        wrappers: Sequence[Tensor],
     ) -> None:
         """Starts to defer if it is safe. In a habit, only watches now and then for its end."""
         self._settle()
@@ -137,23 +150,23 @@ class WeightState:
         is_habit = self._interrupted_steps >= _HABIT
         if is_habit and self._steps_until_watch > 0:
             self._steps_until_watch -= 1
-            return update_now(held, gradient, rule)
+            return update_now(held, gradient, rule, counter)
         if not all(map(views.is_private, tensors)):
-            return update_now(held, gradient, rule)
+            return update_now(held, gradient, rule, counter)
 
         allowed = views.allowed_views(weight)
         onlooker = views.find_onlooker(weight, len(allowed), moments)
         self._complaint = onlooker or self._complaint
         # A replica must round as the others do, so it defers with them and is then interrupted.
         if onlooker is not None and not self._is_replicated:
-            return update_now(held, gradient, rule)
+            return update_now(held, gradient, rule, counter)
         if is_habit:
-            update_now(held, gradient, rule)
+            update_now(held, gradient, rule, counter)
             self._steps_until_watch = deferral.steps_between_watches(weight)
             self._protect(held, [*allowed, *wrappers])
         else:
             self._backlog = Backlog(self._protect(held, [*allowed, *wrappers]))
-            self._backlog.step(gradient, rule)
+            self._backlog.step(gradient, rule, counter)
         return None if onlooker is None else self.interrupt("a view")
 
     def _protect(self, held: WeightAndMoments, others: list[Tensor]) -> WeightAndMoments:
@@ -185,7 +198,35 @@ def state_of(weight: Tensor) -> WeightState | None:
 
 def track(weight: Tensor) -> WeightState:
     """The weight's state, which is new unless another optimizer has it."""
-    return _states.setdefault(id(weight), WeightState())
+    with _tracking:
+        return _states.setdefault(id(weight), WeightState())
+
+
+def _lock_all() -> None:
+    """A forked child has no other threads to finish their rows, or to release their locks."""
+    _tracking.acquire()
+    while True:
+        for state in list(_states.values()):
+            if not state._lock.acquire(timeout=0.1):
+                break
+            _locked_for_fork.append(state)
+        else:
+            return
+        _unlock_states()  # that lock's thread may be waiting for one of these
+
+
+def _unlock_states() -> None:
+    while _locked_for_fork:
+        _locked_for_fork.pop()._lock.release()
+
+
+def _unlock_all() -> None:
+    _unlock_states()
+    _tracking.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock_all, after_in_parent=_unlock_all, after_in_child=_unlock_all)
 
 
 def with_current_rows(weight: Tensor, indices: Tensor, is_training: bool = False) -> Tensor:

@@ -1,5 +1,7 @@
 """An optimizer's step by the kernels, with nothing put off."""
 
+from torch import Tensor
+
 from sparse_linear._backends import backend_for
 from sparse_linear._backends.arguments import Clock, Gradient, Rule, WeightAndMoments
 from sparse_linear._backends.reference import REFERENCE
@@ -12,9 +14,8 @@ def update_now(
     tensors: WeightAndMoments,
     gradient: Gradient,
     rule: Rule,
-    *,
+    clock: Clock | Tensor | None,
     is_lazy: bool = False,
-    clock: Clock | None = None,
 ) -> None:
     """If the gradient's values are a matrix, the weight may have any dimensions and strides."""
     for tensor in tensors:

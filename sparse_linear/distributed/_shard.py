@@ -57,7 +57,7 @@ def shard(layer: SparseLinear, mesh: "DeviceMesh", dim: int = 0) -> SparseLinear
     if not weight.is_meta:
         part.copy_(local_of(distribute_tensor(weight.detach(), mesh, [Shard(dim)])))
 
-    sharded = dtensor_around(part, mesh, Shard(dim), weight.shape)
+    sharded = dtensor_around(part, mesh, (Shard(dim),), weight.shape)
     parameter = as_parameter(sharded.requires_grad_(weight.requires_grad))
     layer.weight = None  # type: ignore[assignment]  # so that only the rest is moved
     (layer.to_empty if weight.is_meta else layer.to)(device=part.device)

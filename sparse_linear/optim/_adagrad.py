@@ -19,6 +19,7 @@ from sparse_linear.optim._by_torch import (
 )
 from sparse_linear.optim._optimizer import Names
 from sparse_linear.optim._options import UPDATES_DOC, Group, Updates, arguments_of, rate_of, sign_of
+from sparse_linear.optim._state import is_by_parts
 
 _LEAST_EPS = 1e-20  # float32 may round a smaller one to zero, and 0 / 0 is a change
 
@@ -140,12 +141,20 @@ class Adagrad(OptimizerLikeTorchs):
     def _is_rowwise(self, group: Group, parameter: Tensor) -> bool:
         return bool(group["rowwise"]) and parameter.dim() > 1
 
+    def _check_state(self, group: Group, parameter: Tensor, gradient: Tensor) -> None:
+        super()._check_state(group, parameter, gradient)
+        if group["rowwise"] and is_by_parts(parameter) and sharded_dim(parameter) is None:
+            raise ValueError(
+                "rowwise=True takes a 16-bit DTensor only if it is sharded over a mesh of one "
+                "dimension. Give this parameter a group with rowwise=False."
+            )
+
     def _is_known_to_torch(self, group: Group) -> bool:
         return not group["rowwise"]
 
     def _call_torch(self, group: Group, parameters: list[Tensor], fused: bool | None) -> None:
         sums, steps = (states_of(self, parameters, name) for name in ("sum", "step"))
         tensors = (parameters, gradients_of(parameters), sums, steps)
-        options = options_of(group, "lr", "lr_decay", "weight_decay", "eps")
+        options = options_of(group, "lr_decay", "weight_decay", "eps")
         options |= implementation(group, parameters, fused)
         adagrad(*tensors, **options)

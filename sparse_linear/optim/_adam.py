@@ -80,7 +80,7 @@ class _Adam(OptimizerLikeTorchs):
         )
         largest = states_of(self, parameters, "max_exp_avg_sq") if group["amsgrad"] else []
         tensors = (parameters, gradients_of(parameters), first, second, largest, step)
-        options = options_of(group, "lr", "weight_decay", "eps", "amsgrad")
+        options = options_of(group, "weight_decay", "eps", "amsgrad")
         options["beta1"], options["beta2"] = map(float, group["betas"])
         decoupled = group["decoupled_weight_decay"]
         options |= implementation(group, parameters, fused)

@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from sparse_linear._backends import ORDINARY_TYPES
 from sparse_linear.optim._optimizer import Optimizer
-from sparse_linear.optim._options import Group, check_mode
+from sparse_linear.optim._options import Group, check_mode, rate_of
 from sparse_linear.optim._state import step_counter
 
 
@@ -17,7 +17,6 @@ class OptimizerLikeTorchs(Optimizer):
     """One that torch.optim has too, which checks its options and takes what our kernels do not."""
 
     _FUSED_DEVICES: ClassVar[tuple[str, ...]] = ("cpu", "cuda")
-    _OWN_OPTIONS: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
         self,
@@ -82,7 +81,8 @@ class OptimizerLikeTorchs(Optimizer):
 
 
 def options_of(group: Group, *names: str) -> dict[str, Any]:
-    return {name: group[name] for name in (*names, "maximize")}
+    """PyTorch's fused kernels take a rate that is a tensor only of some types and devices."""
+    return {name: group[name] for name in (*names, "maximize")} | {"lr": rate_of(group)}
 
 
 def gradients_of(parameters: list[Tensor]) -> list[Any]:

@@ -1,4 +1,9 @@
-"""FTRL-Proximal."""
+"""FTRL-Proximal, as a step from the weight.
+
+The paper computes each weight from a sum z and from the options, so that new options move every
+weight, and weights that were loaded are lost. But z is `pull - weight / pace`, where `pull` is z
+clamped to within l1 of zero. Keeping only `pull` gives the paper's steps without either fault.
+"""
 
 from typing import NamedTuple
 
@@ -9,9 +14,7 @@ from torch.optim.optimizer import ParamsT
 from sparse_linear._backends import trial
 from sparse_linear._backends.arguments import WeightAndMoments
 from sparse_linear.optim._optimizer import Names, Optimizer
-from sparse_linear.optim._options import Group
-
-_LEAST_RATE = 1e-20  # quotients by it must fit float32
+from sparse_linear.optim._options import Group, rate_of
 
 
 class FtrlRule(NamedTuple):
@@ -19,11 +22,10 @@ class FtrlRule(NamedTuple):
     beta: float
     l1: float
     l2: float
-    has_new_options: bool
+    negligible: float  # a weight of at most this size counts as zero
 
     def has_drift(self) -> bool:
-        """A weight is a function of its z, its n and the options, and of nothing else."""
-        return self.has_new_options
+        return self.negligible > 0
 
     def can_be_deferred(self) -> bool:
         return False
@@ -31,34 +33,41 @@ class FtrlRule(NamedTuple):
     def step(self, x: WeightAndMoments, gradient: Tensor) -> WeightAndMoments:
         assert x.first is not None
         assert x.second is not None
-        n = x.second + gradient * gradient
-        growth = torch.where(n > 0, gradient * gradient / (n.sqrt() + x.second.sqrt()), 0)
-        z = x.first + gradient - growth / self.rate * x.weight
-        stiffness = (self.beta + n.sqrt()) / self.rate + self.l2
-        excess = z.clamp(-self.l1, self.l1) - z
-        return WeightAndMoments(torch.where(stiffness == 0, 0, excess / stiffness), z, n)
+        l1, square = self.l1, gradient * gradient
+        weight = torch.where(x.weight.abs() <= self.negligible, 0, x.weight)
+        pull = torch.where(weight == 0, x.first.clamp(-l1, l1), -l1 * weight.sign())
+        n = x.second + square
+        pace = self.rate / (self.beta + n.sqrt() + self.rate * self.l2)
+        if_positive = weight - pace * (pull + l1 + gradient)
+        if_negative = weight - pace * (pull - l1 + gradient)
+        moved = torch.maximum(if_positive, if_negative.clamp(max=0))
+        z = pull + gradient - torch.where(weight == 0, 0, weight / pace)
+        is_still = square == 0
+        pull = torch.where(is_still, x.first, z.clamp(-l1, l1))
+        return WeightAndMoments(torch.where(is_still, weight, moved), pull, n)
 
 
-trial.include(FtrlRule(0.1, 1, 0.5, 0.1, True), "first", "second")
+trial.include(FtrlRule(0.1, 1, 0.5, 0.1, 1), "first", "second")
 
 
 class FTRL(Optimizer):
     """FTRL-Proximal (McMahan et al. 2013), for dense and row-sparse gradients.
 
-    For each element `w` with gradient `g`:
+    From weights of zero, and with constant options, each element `w` with gradient `g` follows:
 
         z += g - (sqrt(n + g ** 2) - sqrt(n)) / lr * w
         n += g ** 2
         w = 0 if abs(z) <= l1 else (sign(z) * l1 - z) / ((beta + sqrt(n)) / lr + l2)
 
-    So an element that has had no gradient is zero after the first step, whatever it started as.
-    That step, and one after a change of options, pass over all rows. Others cost only touched rows.
+    Every step starts from the weights as they are, and a change of options moves none of them.
+    The first step sets to zero those within `lr * l1 / max(beta, 1)` of it, such as a wide layer's
+    random start. Later steps visit only the touched rows.
 
     Args:
         params: the parameters, or groups of them, as for any optimizer.
-        lr: the paper's alpha. It must be at least 1e-20.
+        lr: the paper's alpha.
         beta: keeps the first steps of an element small.
-        l1: an element is exactly zero until its `z`, about the sum of its gradients, passes this.
+        l1: an element stays exactly zero until the sum of its gradients passes this.
         l2: the strength of an L2 penalty.
 
     Example:
@@ -82,18 +91,11 @@ class FTRL(Optimizer):
         super()._check_options(group)
         if group.get("capturable"):
             raise ValueError("capturable=True is not supported by FTRL. Step it between replays.")
-        if not group["lr"] >= _LEAST_RATE:
-            raise ValueError(
-                f"FTRL divides by lr, so it must be at least {_LEAST_RATE}, but is {group['lr']}"
-            )
 
     def _moment_names(self, group: Group) -> Names:
         return "z", "n", None
 
     def _rule(self, group: Group, parameter: Tensor, step: int, is_lazy: bool) -> FtrlRule:
-        options = (float(group["lr"]), float(group["beta"]), float(group["l1"]), float(group["l2"]))
-        return FtrlRule(*options, self.state[parameter].get("options") != options)
-
-    def _after_update(self, parameter: Tensor, rule: FtrlRule) -> None:
-        if rule.has_new_options:
-            self.state[parameter]["options"] = rule[:4]
+        rate, beta, l1 = rate_of(group), float(group["beta"]), float(group["l1"])
+        negligible = rate * l1 / max(beta, 1) if step == 1 else 0.0
+        return FtrlRule(rate, beta, l1, float(group["l2"]), negligible)

@@ -1,10 +1,11 @@
 """What the optimizers share: routing each parameter, its state, and checkpoints."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy as has_no_shape_yet
 from torch.optim.optimizer import ParamsT
 
 from sparse_linear import _streams
@@ -29,18 +30,19 @@ from sparse_linear._compat import (
 from sparse_linear._native import cpu_module
 from sparse_linear._training import guard, views
 from sparse_linear._training.row_gradient import dense_rows, rows_of
-from sparse_linear._training.shards import local_of, sharded_dim, spread_like
+from sparse_linear._training.shards import local_of, spread_like
 from sparse_linear._training.state import WeightState, state_of, track
 from sparse_linear._training.update import update_now
-from sparse_linear.optim import _capture
+from sparse_linear.optim import _capture, _checkpoint
 from sparse_linear.optim._capture import CapturableGroup
+from sparse_linear.optim._interrupts import run_whole
 from sparse_linear.optim._options import Group, check_mode, check_numbers
 from sparse_linear.optim._state import (
     HALVES,
     State,
     check_moment,
+    is_by_parts,
     is_counter,
-    is_same,
     memory_of,
     moment_type,
     part_for,
@@ -61,14 +63,17 @@ class _Update(NamedTuple):
     is_sparse: bool
     is_ready: bool = False  # or else the state has yet to be made or converted
     lr: Tensor | None = None  # on the GPU, if the step is capturable
+    counter: Tensor | None = None  # of the steps taken, if it is ready
+
+
+_Work: TypeAlias = tuple[Group, list[_Update], list[Tensor]]  # ours, and torch.optim's
 
 
 class Optimizer(torch.optim.Optimizer):
     """Checks every parameter's work, and then hands it to the kernels as a Rule."""
 
     _COUNTS_STEPS: ClassVar[bool] = True
-
-    _has_state_to_load_into = False
+    _OWN_OPTIONS: ClassVar[tuple[str, ...]] = ()  # torch.optim has none of these, which is False
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         self._weight_states: dict[Tensor, WeightState] = {}
@@ -95,8 +100,9 @@ class Optimizer(torch.optim.Optimizer):
         check_mode(group)
         check_numbers(group)
 
-    def _after_update(self, parameter: Tensor, rule: Any) -> None:
-        pass
+    def _counts_steps(self, parameter: Tensor) -> bool:
+        """A 16-bit parameter's rounding is drawn from the step's number."""
+        return self._COUNTS_STEPS or parameter.dtype in HALVES
 
     def _is_known_to_torch(self, group: Group) -> bool:
         return False
@@ -157,23 +163,32 @@ class Optimizer(torch.optim.Optimizer):
         _capture.adopt(self.param_groups)
         if _streams.is_capturing():
             _capture.begin(self.param_groups, self._is_prepared)
-        with torch.set_grad_enabled(False):
-            for group, ours, torchs in [self._checked_work(group) for group in self.param_groups]:
-                for update in ours:
-                    self._update(group, update)
-                if torchs:
-                    self._step_by_torch(group, torchs)
-                changed = [update.tensors.weight for update in ours] + torchs
-                torch.autograd.graph.increment_version(changed)  # no fused kernel does
+        work = [self._checked_work(group) for group in self.param_groups]
+        if all(not torchs and all(u.is_ready for u in ours) for _, ours, torchs in work):
+            self._apply(work)  # one native call a parameter, which autograd does not see
+        else:
+            run_whole(lambda: self._apply_without_grad(work))
         for weight, state in self._weight_states.items():  # last, as a warning may be raised
             state.warn_if_off(weight)
         return loss
 
     step = quiet_unless_observed(step)
 
+    def _apply(self, work: list[_Work]) -> None:
+        for group, ours, torchs in work:
+            changed = [update.tensors.weight for update in ours] + torchs
+            torch.autograd.graph.increment_version(changed)  # no fused kernel does
+            for update in ours:
+                self._update(group, update)
+            if torchs:
+                self._step_by_torch(group, torchs)
+
+    def _apply_without_grad(self, work: list[_Work]) -> None:
+        with torch.no_grad():
+            self._apply(work)
+
     def _make_state_to_load_into(self) -> None:
-        """A step on dense zeros would count, and would give a half weight moments of its type."""
-        self._has_state_to_load_into = True
+        """A step on dense zeros would count."""
         for group in self.param_groups:
             for parameter in (p for p in group["params"] if p.grad is not None):
                 parameter.grad = None  # as large as the weight
@@ -185,7 +200,7 @@ class Optimizer(torch.optim.Optimizer):
     def _prepare_state(self, group: Group, parameter: Tensor, fused: bool | None) -> None:
         raise TypeError(f"a parameter must be real floats, but is {parameter.dtype}")
 
-    def _checked_work(self, group: Group) -> tuple[Group, list[_Update], list[Tensor]]:
+    def _checked_work(self, group: Group) -> _Work:
         clocked = group if isinstance(group, CapturableGroup) and group.is_in_use() else None
         self._check_options(group if clocked is None else clocked.on_host())
         names, ours, torchs = self._moment_names(group), [], []
@@ -195,10 +210,13 @@ class Optimizer(torch.optim.Optimizer):
             if update := self._ready_update(group, names, parameter, gradient):
                 ours.append(update)
                 continue
-            has_wider_state = self._check_state(group, parameter, gradient)
+            gradient = gradient.detach() if gradient.requires_grad else gradient
+            self._check_state(group, parameter, gradient)
             lr = None if clocked is None else clocked.lr_for(guard.plain_of(parameter))
-            is_ours = has_wider_state or lr is not None or not self._is_known_to_torch(group)
-            if sharded_dim(parameter) is not None:
+            # PyTorch would keep a 16-bit parameter's moments in 16 bits, and round to the nearest.
+            is_half = parameter.dtype in HALVES
+            is_ours = is_half or lr is not None or not self._is_known_to_torch(group)
+            if is_by_parts(parameter):
                 gradient = part_for(parameter, gradient)
                 is_ours = is_ours or parameter.dtype in (torch.float32, torch.float64)
             if (is_sparse := gradient.layout != torch.strided) or is_ours:
@@ -217,7 +235,8 @@ class Optimizer(torch.optim.Optimizer):
             gradient
         ):
             return None
-        for name in (*names, "step") if self._COUNTS_STEPS else names:
+        counts_steps = self._counts_steps(like)
+        for name in (*names, "step") if counts_steps else names:
             if name is not None and state.get(name) is None:
                 return None
         rows: RowSparse | DenseGradient
@@ -236,63 +255,62 @@ class Optimizer(torch.optim.Optimizer):
             return None
         if len(shape) > 2 and any(t is not None and t.shape != shape for t in tensors):
             return None
-        counter = state["step"] if self._COUNTS_STEPS else None
+        counter = state["step"] if counts_steps else None
         try:
             cpu_module.check_update(tensors, rows.row_ids, rows.values, is_rowwise, counter)
         except (BufferError, RuntimeError, TypeError, ValueError):
             return None
-        return _Update(tensors, rows, is_sparse, is_ready=True)
+        return _Update(tensors, rows, is_sparse, is_ready=True, counter=counter)
 
-    def _check_state(self, group: Group, parameter: Tensor, gradient: Tensor) -> bool:
-        """Returns whether the moments have a wider type than the parameter."""
-        like, state, is_wider = (
-            memory_of(parameter, parameter),
-            self.state.get(parameter, {}),
-            False,
-        )
+    def _check_state(self, group: Group, parameter: Tensor, gradient: Tensor) -> None:
+        like, state = memory_of(parameter, parameter), self.state.get(parameter, {})
+        # The third moment can start late, since it is a running maximum.
+        self._check_complete(state, self._moment_names(group)[:2])
         for name in self._moment_names(group):
             if (moment := state.get(name)) is not None:
                 moment = memory_of(moment, parameter)
-                check_moment(name, moment, self._moment_shape(group, like), like)
-                is_wider = moment.dtype != like.dtype
+                check_moment(name, moment, self._moment_shape(group, like), like.device)
         if gradient.shape != parameter.shape or gradient.dtype != like.dtype:
             raise ValueError(
                 f"a {like.dtype} parameter of shape {tuple(parameter.shape)} has a "
                 f"{gradient.dtype} gradient of shape {tuple(gradient.shape)}"
             )
-        return is_wider
+
+    def _check_complete(self, state: State, names: Iterable[str | None]) -> None:
+        """Part of a state, with zeros for the rest, would make huge steps."""
+        present = [name for name, value in state.items() if value is not None]
+        missing = [name for name in (*names, "step") if name is not None and name not in present]
+        if present and missing and float(state.get("step", 1)) != 0:
+            raise ValueError(
+                f"a parameter's state has {present}, but {type(self).__name__} also needs "
+                f"{missing}. Give it all of that state, or none of it to start afresh."
+            )
 
     def _update(self, group: Group, update: _Update) -> None:
-        tensors, gradient, is_sparse, is_ready, lr = update
-        parameter, mode = tensors.weight, group["updates"]
-        if is_ready:
-            counter = self.state[parameter]["step"] if self._COUNTS_STEPS else None
-            has_started = True
-        else:
+        tensors, gradient, is_sparse, is_ready, lr, counter = update
+        parameter, mode, has_started = tensors.weight, group["updates"], True
+        if not is_ready:
             tensors, counter, has_started = self._prepared(group, parameter, lr)
         is_lazy, wrappers = is_sparse and mode == "lazy", []
-        if not is_ready and sharded_dim(parameter) is not None:
+        if not is_ready and is_by_parts(parameter):
             wrappers = [tensor for tensor in tensors if tensor is not None]
             tensors = WeightAndMoments(*(t if t is None else local_of(t) for t in tensors))  # type: ignore[arg-type]
         if lr is not None and isinstance(group, CapturableGroup):
             options = group.on_host()
             rule = self._rule(options, parameter, has_started + 1, is_lazy)
             clock = Clock(lr, counter, self._schedule(options, is_lazy))
-            update_now(tensors, gradient, rule, is_lazy=is_lazy, clock=clock)
+            update_now(tensors, gradient, rule, clock, is_lazy)
             return
 
-        # Counted only now, as a parameter may be listed twice.
-        taken = has_started if counter is None else counter.item()
+        # Read only now, as a parameter may be listed twice.
+        taken = counter.item() if counter is not None and self._COUNTS_STEPS else has_started
         rule = self._rule(group, parameter, int(taken) + 1, is_lazy)
         if not is_sparse:
             self._before_dense_step(group, parameter)
         if mode == "deferred" and not isinstance(gradient, DenseGradient):
-            self._weight_state(parameter).step(tensors, gradient, rule, wrappers)
+            self._weight_state(parameter).step(tensors, gradient, rule, counter, wrappers)
         else:
-            update_now(tensors, gradient, rule, is_lazy=is_lazy)
-        self._after_update(parameter, rule)
-        if counter is not None:  # last, so that a step which found no memory can be tried again
-            cpu_module.increment(counter)
+            update_now(tensors, gradient, rule, counter, is_lazy)
 
     def _before_dense_step(self, group: Group, parameter: Tensor) -> None:
         if group["updates"] == "deferred" and parameter.dim() == 2:
@@ -305,9 +323,8 @@ class Optimizer(torch.optim.Optimizer):
     ) -> tuple[WeightAndMoments, Tensor | None, bool]:
         """The state as the kernels take it, its counter, and whether it had a first moment."""
         state, names = self.state[parameter], self._moment_names(group)
-        counter = (
-            step_counter(state, _CPU if lr is None else lr.device) if self._COUNTS_STEPS else None
-        )
+        device = _CPU if lr is None else lr.device
+        counter = step_counter(state, device) if self._counts_steps(parameter) else None
         has_started = state.get(names[0]) is not None
         like = memory_of(parameter, parameter)
         moments = [
@@ -322,7 +339,7 @@ class Optimizer(torch.optim.Optimizer):
         """Whether a capturable step would take the state as it is."""
         state, like = self.state.get(parameter, {}), guard.plain_of(parameter)
         moments = [state.get(name) for name in self._moment_names(group) if name is not None]
-        has_counter = not self._COUNTS_STEPS or is_counter(state.get("step"), like.device)
+        has_counter = not self._counts_steps(like) or is_counter(state.get("step"), like.device)
         return has_counter and all(m is not None and suits_kernels(m, like) for m in moments)
 
     def _moment_shape(self, group: Group, parameter: Tensor) -> torch.Size:
@@ -337,41 +354,62 @@ class Optimizer(torch.optim.Optimizer):
             if moment.is_cpu and type(moment) is Tensor and moment.dim() > 0:
                 on_huge_pages(moment)
             moment.fill_(self._initial_moment(group))
-            is_whole = sharded_dim(parameter) is None
-            moment = state[name] = moment if is_whole else spread_like(parameter, moment)
+            moment = state[name] = (
+                spread_like(parameter, moment) if is_by_parts(parameter) else moment
+            )
         elif not suits_kernels(moment, weight):
             moment = state[name] = moment.to(dtype).contiguous()
         return moment
 
     def state_dict(self) -> dict[str, Any]:
         self._interrupt("state_dict()")
-        return super().state_dict()
+        with self.register_state_dict_post_hook(Optimizer._note_layouts, prepend=True):
+            return super().state_dict()
+
+    def _note_layouts(self: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+        _checkpoint.note_layouts(self.param_groups, saved)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also takes the state of the same optimizer in torch.optim."""
-        pairs = list(zip(self.param_groups, state_dict["param_groups"], strict=False))
-        saved = []
-        for group, saved_group in pairs:
-            check_mode(group | saved_group)
-            for parameter, key in zip(group["params"], saved_group["params"], strict=False):
-                saved.append((parameter, state_dict["state"].get(key, {})))
-        _capture.warn_if_captured(self.param_groups, "load_state_dict()")
-        self._interrupt("load_state_dict()")
-        super().load_state_dict(state_dict)
+        groups, loaded = self.param_groups, {}
 
-        for group, (before, _) in zip(self.param_groups, pairs, strict=True):
+        def before(_: object, saved: dict[str, Any]) -> dict[str, Any]:
+            loaded.update(saved, state=self._checked_state(saved))
+            _capture.warn_if_captured(groups, "load_state_dict()")
+            self._interrupt("load_state_dict()")
+            return loaded
+
+        # These run after the user's pre-hooks, and before the user's post-hooks.
+        with (
+            self.register_load_state_dict_pre_hook(before),
+            self.register_load_state_dict_post_hook(
+                lambda _: self._finish_loading(groups, loaded), prepend=True
+            ),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _checked_state(self, saved: dict[str, Any]) -> dict[Any, State]:
+        states = _checkpoint.in_layout_of_parameters(self.param_groups, saved)
+        for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=False):
+            check_mode(options := group | dict.fromkeys(self._OWN_OPTIONS, False) | saved_group)
+            names = self._moment_names(options)
+            for parameter, key in zip(group["params"], saved_group["params"], strict=False):
+                self._check_complete(state := states.get(key, {}), names)
+                for name in names:
+                    if (moment := state.get(name)) is not None and not has_no_shape_yet(parameter):
+                        check_moment(name, moment, self._moment_shape(options, parameter))
+        return states
+
+    def _finish_loading(self, groups_before: list[Group], saved: dict[str, Any]) -> None:
+        for group, before in zip(self.param_groups, groups_before, strict=True):
             group.update(before | group)
         _capture.adopt(self.param_groups)
-        # Then moments that were saved in a half type have come as float32 too.
-        was_widened, self._has_state_to_load_into = self._has_state_to_load_into, False
-        for parameter, state in saved:
-            for name, moment in state.items():
-                # The base class has rounded these to the parameter's type.
-                is_wide = isinstance(moment, Tensor) and moment.dtype == torch.float32
-                if is_wide and name != "step" and parameter.dtype in HALVES:
-                    wide = moment.to(parameter.device)
-                    if not (was_widened and is_same(self.state[parameter][name], wide)):
-                        self.state[parameter][name] = wide
+        for parameter, key, _ in _checkpoint.with_keys(self.param_groups, saved):
+            # The base class has rounded the moments to the parameter's type.
+            for name, moment in saved["state"].get(key, {}).items():
+                is_moment = name != "step" and isinstance(moment, Tensor)
+                if is_moment and parameter.dtype in HALVES:
+                    self.state[parameter][name] = moment.to(parameter.device, torch.float32)
         for group in self.param_groups:
             if group["updates"] == "deferred":
                 self._take_over_moments(group)

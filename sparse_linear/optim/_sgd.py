@@ -1,5 +1,6 @@
 """SGD, with momentum or without."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from sparse_linear.optim._by_torch import (
 )
 from sparse_linear.optim._optimizer import Names
 from sparse_linear.optim._options import UPDATES_DOC, Group, Updates, arguments_of, rate_of, sign_of
+from sparse_linear.optim._state import State
 
 
 class SgdRule(NamedTuple):
@@ -80,6 +82,15 @@ class SGD(OptimizerLikeTorchs):
     def _moment_names(self, group: Group) -> Names:
         return "momentum_buffer" if group["momentum"] != 0 else None, None, None
 
+    def _check_complete(self, state: State, names: Iterable[str | None]) -> None:
+        """Momentum can start at any step, so only another optimizer's state is refused."""
+        others = [key for key, value in state.items() if key != "step" and torch.is_tensor(value)]
+        if others and "momentum_buffer" not in state:
+            raise ValueError(
+                f"a parameter's state has {others}, but SGD keeps only a momentum_buffer. Load it "
+                "into the kind of optimizer that saved it."
+            )
+
     def _rule(self, group: Group, parameter: Tensor, step: int, is_lazy: bool) -> SgdRule:
         momentum = float(group["momentum"])
         is_damped = momentum != 0 and step > 1
@@ -91,9 +102,7 @@ class SGD(OptimizerLikeTorchs):
         buffers = states_of(self, parameters, "momentum_buffer")
         if fused and len({buffer is None for buffer in buffers}) > 1:
             fused = False  # the fused kernel starts every buffer or none
-        if any(parameter.is_cpu and parameter.element_size() == 2 for parameter in parameters):
-            fused = False  # in PyTorch 2.13 it leaves most 16-bit elements unchanged
-        options = options_of(group, "lr", "momentum", "dampening", "weight_decay", "nesterov")
+        options = options_of(group, "momentum", "dampening", "weight_decay", "nesterov")
         sgd(
             parameters,
             gradients_of(parameters),

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from sparse_linear._compat import is_dtensor
 from sparse_linear._training import guard
 from sparse_linear._training.shards import local_of, sharded_dim
 
@@ -13,9 +14,16 @@ State: TypeAlias = dict[str, Any]
 HALVES = (torch.float16, torch.bfloat16)
 
 
+def is_by_parts(parameter: Tensor) -> bool:
+    """Whether it is a DTensor whose part on each rank takes a step of its own in our kernels."""
+    return is_dtensor(parameter) and (
+        sharded_dim(parameter) is not None or parameter.dtype in HALVES
+    )
+
+
 def memory_of(tensor: Tensor, parameter: Tensor) -> Tensor:
     """What the kernels work on, for a parameter or its moment: this rank's part, unguarded."""
-    return guard.plain_of(tensor if sharded_dim(parameter) is None else local_of(tensor))
+    return guard.plain_of(local_of(tensor) if is_by_parts(parameter) else tensor)
 
 
 def part_for(parameter: Any, gradient: Any) -> Tensor:
@@ -25,11 +33,6 @@ def part_for(parameter: Any, gradient: Any) -> Tensor:
     if gradient.placements != parameter.placements:
         gradient = gradient.redistribute(placements=parameter.placements)
     return local_of(gradient)
-
-
-def is_same(narrow: Tensor, wide: Tensor) -> bool:
-    """Every rank that has a part gives the same answer."""
-    return torch.equal(narrow.to(wide.dtype), wide)
 
 
 def moment_type(weight: Tensor) -> torch.dtype:
@@ -57,10 +60,12 @@ def step_counter(state: State, device: torch.device) -> Tensor:
     return counter
 
 
-def check_moment(name: str | None, moment: Tensor, shape: torch.Size, parameter: Tensor) -> None:
-    if moment.shape != shape or moment.device != parameter.device:
+def check_moment(
+    name: str | None, moment: Tensor, shape: torch.Size, device: torch.device | None = None
+) -> None:
+    if moment.shape != shape or device not in (None, moment.device):
         raise ValueError(
-            f"a parameter is {tuple(parameter.shape)} on {parameter.device}, but its {name} is "
-            f"{tuple(moment.shape)} on {moment.device}. Make the optimizer after moving the model, "
-            "transpose any state that was saved with nn.Linear, and keep `rowwise` as it was."
+            f"a parameter needs state of shape {tuple(shape)} on {device or 'any device'}, but its "
+            f"{name} is {tuple(moment.shape)} on {moment.device}. Make the optimizer after moving "
+            "the model, list the parameters in the same order, and keep `rowwise` as it was."
         )

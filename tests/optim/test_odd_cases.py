@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from twins import Twins, random_gradient
+from twins import Twins, random_gradient, row_sparse
 
 import sparse_linear as sl
 
@@ -51,7 +51,7 @@ def test_moments_with_swapped_leading_dimensions_are_refused():
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("name", ["Adam", "Adagrad", "FTRL"])
+@pytest.mark.parametrize("name", ["SGD", "Adam", "Adagrad", "FTRL"])
 def test_a_distributed_checkpoint_resumes_half_weights_exactly(tmp_path, name, dtype):
     from torch.distributed import checkpoint
     from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -77,3 +77,51 @@ def test_a_distributed_checkpoint_resumes_half_weights_exactly(tmp_path, name, d
     got, want = (state_of(*run)["optim_state_dict"]["state"] for run in (second, first))
     torch.testing.assert_close(got, want, rtol=0, atol=0)
     torch.testing.assert_close(*(m.state_dict() for m in models), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "steps"),
+    [("SGD", {"momentum": 0.9}, 4), ("AdamW", {"weight_decay": 9.0}, 60)],
+    ids=str,
+)
+def test_an_infinite_weight_stays_so_while_it_is_deferred(
+    kernel_device, name, options, steps, defer_small_weights
+):
+    twins = Twins(name, device=kernel_device, updates="deferred", lr=0.1, **options)
+    twins.weight.data[3] = twins.oracle.data[3] = -torch.inf
+    for _ in range(steps):
+        twins.step(row_sparse([1], torch.ones(1, 5, device=kernel_device), 23))
+    assert twins.pending > 0
+    twins.assert_same()
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "AdamW"])
+@pytest.mark.parametrize("flags", [{}, {"fused": False}, {"foreach": True}], ids=str)
+def test_a_float64_tensor_as_the_rate(real_device, name, flags):
+    weights = [torch.ones(4, device=real_device) for _ in range(2)]
+    for weight, lr in zip(weights, (0.25, torch.tensor(0.25, dtype=torch.float64)), strict=True):
+        optimizer = getattr(sl.optim, name)([weight], **flags)
+        weight.grad, optimizer.param_groups[0]["lr"] = torch.ones_like(weight), lr
+        optimizer.step(), optimizer.step()
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "AdamW", "FTRL"])
+def test_another_default_device_changes_nothing(device, name, dtype, defer_small_weights):
+    x, weights = sl.multi_hot([[1, 3], [3]], 9).to(device), []
+    for default in ("cpu", "meta"):
+        torch.manual_seed(0)
+        layer = sl.SparseLinear(9, 4, device=device, dtype=dtype, sparse_grad=True)
+        with torch.device(default):
+            options = {} if name == "FTRL" else {"updates": "deferred"}
+            optimizer = getattr(sl.optim, name)(layer.parameters(), **options)
+            for _ in range(2):
+                layer(x).sum().backward()
+                sl.optim.clip_grad_norm_(layer.parameters(), 0.5)
+                sl.optim.clip_grad_value_(layer.parameters(), 0.1)
+                optimizer.step()
+                optimizer.load_state_dict(optimizer.state_dict())
+                optimizer.zero_grad()
+        weights.append(layer.weight)
+    torch.testing.assert_close(*weights, rtol=0, atol=0)

@@ -13,10 +13,11 @@ import sparse_linear as sl
 
 
 class Ftrl:
-    """Algorithm 1 of McMahan et al. 2013, on every coordinate."""
+    """Algorithm 1 of McMahan et al. 2013, on every coordinate, from the z that gives `w`."""
 
     def __init__(self, w, lr=0.1, beta=1.0, l1=0.0, l2=0.0):
-        self.w, self.z, self.n = w, np.zeros_like(w), np.zeros_like(w)
+        self.w, self.n = np.where(np.abs(w) <= lr * l1 / max(beta, 1), 0, w), np.zeros_like(w)
+        self.z = -self.w * (beta / lr + l2) - np.sign(self.w) * l1
         self.lr, self.beta, self.l1, self.l2 = lr, beta, l1, l2
 
     def step(self, g):
@@ -109,23 +110,66 @@ def test_a_scalar_parameter(kind, oracle, options):
 
 
 def test_l1_leaves_exact_zeros_and_a_nan_shows(kernel_device):
-    weight = torch.ones(4, 8, device=kernel_device)
-    weight.grad = row_sparse(
-        [0, 1, 2], weight[:3] * weight.new_tensor([[0.01], [-9], [torch.nan]]), 4
-    )
-    sl.optim.FTRL([weight], l1=1.0).step()
-    assert (weight != 0).all(1).tolist() == [False, True, True, False]
-    assert weight.isnan().all(1).tolist() == [False, False, True, False]
+    starts = [0.01, 0.01, 0.01, 0.11, 0.01, 0.11]
+    weight = torch.tensor(starts, device=kernel_device)[:, None].repeat(1, 8)
+    slopes = weight.new_tensor([[0.9], [-9], [torch.nan], [0.9]]).repeat(1, 8)
+    optimizer = sl.optim.FTRL([weight], l1=1.0)
+    weight.grad = row_sparse(range(4), slopes, 6)
+    optimizer.step()
+    assert (weight != 0).all(1).tolist() == [False, True, True, True, False, True]
+    assert weight.isnan().all(1).tolist() == [False, False, True, False, False, False]
+    for _ in range(2):
+        weight.grad = row_sparse([3], slopes[3:], 6)
+        optimizer.step()
+    assert not weight[3].any()
 
 
-def test_new_options_reach_untouched_rows():
-    weight = torch.randn(30, 2, dtype=torch.float64)
-    ours, theirs = trained(sl.optim.FTRL, Ftrl, {}, weight, "dss")
-    ours.param_groups[0].update(lr=0.3, l1=1.0)
-    theirs.lr, theirs.l1, weight.grad = 0.3, 1.0, random_gradient(weight, 0.1)
+@pytest.mark.parametrize("form", [torch.Tensor.to_dense, lambda x: x], ids=["dense", "sparse"])
+@pytest.mark.parametrize(
+    "change",
+    [{"lr": 0.01}, {"lr": 0}, {"lr": 9}, {"beta": 0}, {"l1": 0}, {"l1": 9}, {"l2": 9}],
+    ids=str,
+)
+def test_ftrl_leaves_the_weights_where_they_are_when_an_option_changes(device, change, form):
+    weight = torch.zeros(30, 9, device=device)
+    ours, _ = trained(sl.optim.FTRL, Ftrl, {"l1": 0.5}, weight, "dss")
+    ours.param_groups[0].update(change)
+    before, weight.grad = weight.clone(), form(row_sparse([4], weight.new_full((1, 9), 1e-7), 30))
     ours.step()
-    theirs.step(as_numpy(weight.grad))
-    np.testing.assert_allclose(as_numpy(weight), theirs.w, rtol=1e-9)
+    assert before.any()
+    assert_equal(weight[5:], before[5:])
+    torch.testing.assert_close(weight, before)
+
+
+@pytest.mark.parametrize("options", [{}, {"l1": 1.0, "l2": 1.0}, {"beta": 0.0, "l1": 1.0}], ids=str)
+@pytest.mark.parametrize("is_loaded_late", [False, True])
+def test_ftrl_starts_from_the_weights_as_they_are(device, options, is_loaded_late):
+    weight, loaded = torch.zeros(30, 9, device=device), torch.randn(30, 9, device=device)
+    optimizer = sl.optim.FTRL([weight], lr=1e-5, **options)
+    weight.grad = random_gradient(weight)
+    if is_loaded_late:
+        optimizer.step()
+    weight.copy_(loaded)
+    optimizer.step()
+    torch.testing.assert_close(weight, loaded, rtol=0, atol=1.1e-5)
+    assert not torch.equal(weight, loaded)
+
+
+def test_ftrl_learns_under_a_schedule_that_ends_at_zero():
+    x = sl.multi_hot(torch.randint(50, (400, 3)), 2000)
+    labels = (x @ torch.randn(2000, 1) > 0).float()
+    layer = sl.SparseLinear(2000, 1, sparse_grad=True)
+    optimizer = sl.optim.FTRL(layer.parameters(), lr=1.0, l1=0.1)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 30)
+    for _ in range(31):
+        optimizer.zero_grad()
+        loss = torch.nn.functional.binary_cross_entropy_with_logits(
+            layer(x), labels, reduction="sum"
+        )
+        loss.backward()
+        optimizer.step(), scheduler.step()
+    assert ((layer(x) > 0) == labels).float().mean() > 0.95
+    assert not layer.weight[50:].any()
 
 
 @pytest.mark.parametrize("width", [1, 3, 7, 40])
@@ -167,7 +211,7 @@ def test_a_checkpoint_decides_whether_adagrad_is_rowwise():
 
 @pytest.mark.parametrize(
     "options",
-    [{"lr": 0}, {"lr": 1e-39}, {"lr": -1}, {"beta": -1}, {"l1": -1}, {"l2": float("nan")}],
+    [{"lr": -1}, {"beta": -1}, {"l1": -1}, {"l2": float("nan")}],
     ids=str,
 )
 def test_ftrl_refuses_bad_options(options):

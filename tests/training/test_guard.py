@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ROOT, batch_of
+from support import COMPILER_WARNINGS, ROOT, batch_of
 from torch import Tensor, func, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.optim import swa_utils
@@ -357,3 +357,23 @@ def test_the_manual_lists_exactly_what_the_guard_cannot_see():
     section = manual.partition("### What still needs a flush")[2].partition("\n#")[0]
     listed = re.findall(r"`(.+?)`", section[section.index("\n- ") :])
     assert sorted(listed) == sorted(UNSEEN)
+
+
+@COMPILER_WARNINGS
+@pytest.mark.slow
+def test_compiled_training_under_a_default_device():
+    torch.compiler.reset()
+    layers = [behind().layer]
+    layers.append(copy.deepcopy(layers[0]))
+    batches = [batch_of([3, 2], 23) for _ in range(3)]
+    for layer, call in zip(
+        layers, (torch.compile(layers[0], backend="aot_eager"), layers[1]), strict=True
+    ):
+        optimizer = sl.optim.AdamW(layer.parameters(), 0.1, updates="deferred")
+        with torch.device("cpu"):
+            for x in batches:
+                optimizer.zero_grad()
+                call(x).sin().sum().backward()
+                optimizer.step()
+        assert optimizer.pending_steps(layer.weight) > 0
+    torch.testing.assert_close(*(layer.weight for layer in layers))

@@ -1,10 +1,12 @@
 """Training goes on after Ctrl-C, and after a failed allocation."""
 
 import contextlib
+import copy
 import itertools
 import linecache
 import multiprocessing
 import resource
+import signal
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -13,6 +15,7 @@ import psutil
 import pytest
 import torch
 from support import batch_of
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import sparse_linear as sl
 from sparse_linear._native import cpu_module
@@ -99,6 +102,69 @@ def test_ctrl_c_within_a_step_leaves_later_drift_right(batches):
         got, want = (run.train(batches[5:]).everything() for run in (deferring, flushed))
         torch.testing.assert_close(got, want)
     assert line > 100
+
+
+def step_of(run, parameter):
+    return copy.deepcopy([parameter.detach(), dict(run.optimizer.state[parameter])])
+
+
+def is_close(got, want):
+    return torch.allclose(got[0], want[0]) and all(
+        torch.allclose(got[1][name], value) for name, value in want[1].items()
+    )
+
+
+@pytest.mark.parametrize("updates", ["dense", "deferred", "lazy"])
+def test_a_parameter_takes_an_interrupted_step_whole_or_not_at_all(batches, updates):
+    def ready():
+        run = Run(updates, sparse_grad=True).train(batches[:3])
+        run.backward(batches[3])
+        return run
+
+    before, after = ready(), ready()
+    after.optimizer.step()
+    outcomes = set()
+    for line in itertools.count():
+        run = ready()
+        if not is_interrupted(run.optimizer.step, line):
+            break
+        assert torch.is_grad_enabled()
+        for name in ("weight", "bias"):
+            got, *ends = (step_of(r, getattr(r.layer, name)) for r in (run, before, after))
+            outcomes.add(tuple(is_close(got, end) for end in ends))
+    assert outcomes == {(True, False), (False, True)}
+
+
+@pytest.mark.parametrize(
+    "options", [{"foreach": False}, {"foreach": True}, {"fused": True}], ids=str
+)
+@pytest.mark.parametrize("taken", [0, 1])
+def test_ctrl_c_waits_for_the_end_of_a_step_that_pytorch_takes(options, taken):
+    class CtrlC(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator._schema.is_mutable:
+                signal.raise_signal(signal.SIGINT)
+            return operator(*args, **(kwargs or {}))
+
+    weights = [torch.ones(3), torch.ones(3)]
+    ours, theirs = (
+        p.Adam([w], **options) for p, w in zip((sl.optim, torch.optim), weights, strict=True)
+    )
+    for weight, optimizer in zip(weights, (ours, theirs), strict=True):
+        weight.grad = torch.arange(3.0)
+        for _ in range(taken):
+            optimizer.step()
+    theirs.step()
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job may ignore it
+    try:
+        with pytest.raises(KeyboardInterrupt), CtrlC():
+            ours.step()
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert torch.is_grad_enabled()
+    torch.testing.assert_close(*weights)
+    torch.testing.assert_close(ours.state_dict()["state"], theirs.state_dict()["state"])
 
 
 @contextlib.contextmanager

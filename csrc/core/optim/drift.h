@@ -39,7 +39,9 @@ SL_INLINE void drift(Element<Value>& x, const Drift<Real>& by, bool is_adam,
     x.second = by.second_from_second * x.second;
   } else {
     x.weight = by.weight_from_weight * weight + by.weight_from_first * x.first;
-    x.first = by.first_from_weight * weight + by.first_from_first * x.first;
+    x.first = by.first_from_first * x.first;
+    // Without decay, an infinite weight must not reach the momentum as 0 * inf.
+    if (by.first_from_weight != 0) x.first += by.first_from_weight * weight;
   }
 }
 

@@ -11,6 +11,7 @@ namespace {
 constexpr double kMostRelativeError = 1e-4;
 constexpr double kDeadMomentum = 1e-9;
 constexpr double kLeastSecondScale = 1e-20;  // keeps e_j and its pull within float32
+constexpr double kLeastWeightScale = 1e-30;  // at zero, an infinite weight would become NaN
 
 // Denormal numbers are slow.
 double unless_tiny(double x) { return std::abs(x) < 1e-150 ? 0 : x; }
@@ -56,6 +57,7 @@ void History::record_sgd(const Sgd<double>& rule) {
 }
 
 bool History::record_adam(const Adam<double>& rule) {
+  if (steps_ > 0 && drifts_[0].weight_from_weight * rule.shrink < kLeastWeightScale) return false;
   // Work on copies, in case the step is refused.
   const auto oldest_moving = drifts_.begin() + (steps_ - std::ssize(moving_));
   std::vector<Drift<double>> drifts(oldest_moving, drifts_.begin() + steps_ + 1);

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "core/operations.h"
+#include "core/optim/rounding.h"
 #include "cpu/kernels/vector.h"
 
 namespace sl::cpu::SL_ISA {
@@ -65,8 +66,9 @@ struct Later {
 template <class T, KeptMoments kKeeps, bool kOneWide = false>
 class Elements {
  public:
-  SL_INLINE explicit Elements(const WeightAndMoments& tensors)
+  SL_INLINE explicit Elements(const WeightAndMoments& tensors, uint32_t step = 0)
       : trained_(tensors),
+        rounding_(step),
         rows_ahead_(std::clamp<int64_t>(kBytesAhead / tensors.weight.row_bytes(), 1, 64)) {}
 
   SL_INLINE int64_t width() const { return kOneWide ? 1 : trained_.weight.width; }
@@ -95,6 +97,7 @@ class Elements {
     const auto changed = [&](int64_t i, auto way) {
       auto x = read(first + i, way);
       change(x, [&](const T* start) { return way.read(start + i); });
+      if constexpr (!std::is_floating_point_v<T>) x.weight = rounded(x.weight, first + i);
       return x;
     };
     fetch(later, 0);
@@ -122,6 +125,16 @@ class Elements {
   static constexpr int64_t kInALine = kCacheLine / sizeof(Sum<T>);
 
   SL_INLINE T* weight() const { return static_cast<T*>(trained_.weight.data); }
+
+  SL_INLINE float rounded(float x, int64_t position) const { return rounding_.to<T>(x, position); }
+
+  // A plain loop, which compilers vectorize.
+  SL_INLINE Floats rounded(Floats x, int64_t position) const {
+    float lanes[kLanes<float>];
+    store(lanes, x);
+    for (int i = 0; i < kLanes<float>; ++i) lanes[i] = rounded(lanes[i], position + i);
+    return load(lanes);
+  }
 
   // Calls body(start, member) with the weight and with each moment that is kept.
   template <class Value, class Body>
@@ -157,6 +170,7 @@ class Elements {
   }
 
   WeightAndMoments trained_;
+  Rounding rounding_;
   int64_t rows_ahead_;
 };
 

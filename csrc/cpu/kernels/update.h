@@ -12,9 +12,9 @@ namespace sl::cpu::SL_ISA {
 
 // Updates adjacent elements, so that vectors run across the ends of rows.
 template <class T, class Kind>
-SL_FLATTEN void update_stretch(const WeightAndMoments tensors, const Kind rule, int64_t first,
-                               int64_t count, const T* gradient) {
-  const Elements<T, Kind::kKeeps> elements(tensors);
+SL_FLATTEN void update_stretch(const WeightAndMoments tensors, const Kind rule, uint32_t step,
+                               int64_t first, int64_t count, const T* gradient) {
+  const Elements<T, Kind::kKeeps> elements(tensors, step);
   elements.change(first, count, elements.later(first),
                   [&](auto& x, auto read) { rule.step(x, read(gradient), SquareRoot{}); });
 }
@@ -22,7 +22,7 @@ SL_FLATTEN void update_stretch(const WeightAndMoments tensors, const Kind rule, 
 // Updates the rows at some positions of the gradient.
 template <class T, bool kOneWide, class Kind>
 SL_FLATTEN void update_touched(const Update op, const Kind rule, Range positions) {
-  const Elements<T, Kind::kKeeps, kOneWide> elements(op.tensors);
+  const Elements<T, Kind::kKeeps, kOneWide> elements(op.tensors, op.step);
   const auto* row_ids = op.gradient.row_ids.as<int64_t>();
   const int64_t width = elements.width();
   for (int64_t k = positions.begin; k < positions.end; ++k) {
@@ -71,7 +71,7 @@ void update_typed(const Update& op, const Kind<Sum<T>>& rule, Range part) {
   } else {
     const auto stretch = [&](const WeightAndMoments& tensors, int64_t first, int64_t count,
                              const T* gradient) {
-      if (count > 0) update_stretch(tensors, rule, first, count, gradient);
+      if (count > 0) update_stretch(tensors, rule, op.step, first, count, gradient);
     };
     const Matrix& values = op.gradient.values;
     const int64_t width = values.width;
@@ -81,9 +81,9 @@ void update_typed(const Update& op, const Kind<Sum<T>>& rule, Range part) {
       update_every<T>(op, part, stretch);
     } else if (width == 1) {  // memory is the limit, and a plain loop keeps it busier
       update_touched<T, true>(op, rule, part);
-    } else if (width > kNarrowRow) {
+    } else if (width > kNarrowRow || !std::is_floating_point_v<T>) {  // rounding needs positions
       update_touched<T, false>(op, rule, part);
-    } else {
+    } else if constexpr (std::is_floating_point_v<T>) {
       const auto* row_ids = op.gradient.row_ids.as<int64_t>();
       const auto change = [&](const WeightAndMoments& copies, Range chunk) {
         stretch(copies, 0, chunk.size() * width, values.row<T>(chunk.begin));

@@ -29,7 +29,7 @@ template <class T, class Kind>
 SL_FLATTEN void update_rowwise(const Update op, const Kind given, Range part) {
   constexpr int64_t kSumsAhead = 32;
   const Matrix& weight = op.tensors.weight;
-  const Elements<T, KeptMoments{}> elements(op.tensors);
+  const Elements<T, KeptMoments{}> elements(op.tensors, op.step);
   auto* const sums = static_cast<Sum<T>*>(op.tensors.second);
   const auto* row_ids = op.gradient.row_ids.as<int64_t>();
   const int64_t touched = op.gradient.row_ids.size;

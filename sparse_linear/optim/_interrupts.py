@@ -1,0 +1,21 @@
+"""Keeps Ctrl-C out of a step that takes more than one native call for each parameter."""
+
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any
+
+
+def run_whole(work: Callable[[], None]) -> None:
+    """A Ctrl-C that comes during the work takes effect after it."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        return work()
+    held: list[tuple[Any, ...]] = []
+    try:
+        signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+        return work()
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])
