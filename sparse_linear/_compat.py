@@ -14,6 +14,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.multiprocessing.reductions import shared_cache
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import parametrizations, prune
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._pytree import GetAttrKey, register_pytree_node, tree_map_only
 from torch.utils.data._utils.collate import default_collate_fn_map
@@ -234,7 +237,7 @@ def quiet_unless_observed(step: Callable[..., Any]) -> Callable[..., Any]:
             optimizer._optimizer_step_pre_hooks
             or optimizer._optimizer_step_post_hooks
             or _global_optimizer_post_hooks
-            or _global_optimizer_pre_hooks
+            or len(_global_optimizer_pre_hooks) > 1  # one is ours, and is only for Muon
             or torch._C._autograd._profiler_enabled()
         )
         return (observed if is_observed else step)(optimizer, *arguments, **options)
@@ -297,6 +300,21 @@ def has_hooks(module: Any) -> bool:
     """Whether any hook is registered on this module itself, or on its weight."""
     tables = [table for name, table in vars(module).items() if name.endswith("_hooks")]
     return any([*tables, module.weight._backward_hooks, module.weight._post_accumulate_grad_hooks])
+
+
+def has_training_hooks(module: torch.nn.Module) -> bool:
+    """Whether a hook could change this module's weight or its gradients."""
+    tables: list[Any] = [module._forward_pre_hooks, module._backward_pre_hooks]
+    for parameter in module.parameters():
+        tables += [parameter._backward_hooks, parameter._post_accumulate_grad_hooks]
+    return any([*tables, module._backward_hooks])
+
+
+def has_output_hooks(module: torch.nn.Module) -> bool:
+    """Whether a hook could change this module's output, other than by computing a parameter."""
+    known = (prune.BasePruningMethod, SpectralNorm, WeightNorm)
+    before = module._forward_pre_hooks.values()
+    return bool(module._forward_hooks) or not all(isinstance(hook, known) for hook in before)
 
 
 def run_forward_pre_hooks(module: torch.nn.Module, *args: Any) -> None:
@@ -363,10 +381,25 @@ class DataParallelWithSparse(DistributedDataParallel):
         ]
 
 
-def weight_norm_dim(module: torch.nn.Module, load_hook: object) -> int | None:
-    """Its `dim`, if this is the hook that `parametrizations.weight_norm` adds as its last act."""
-    if getattr(load_hook, "__name__", None) != "_weight_norm_compat_hook":
-        return None
-    parametrizations = getattr(module, "parametrizations", {})
-    newest = parametrizations["weight"][-1] if "weight" in parametrizations else None
-    return newest.dim if isinstance(newest, torch.nn.utils.parametrizations._WeightNorm) else None
+def back_out_of_dim_0(module: torch.nn.Module) -> bool:
+    """Whether weight_norm or pruning is being applied to a matrix of the module with `dim=0`.
+
+    If so, it undoes what they have begun. Neither shows its `dim` to the module in time.
+    """
+    for frame in calls_from("torch.nn.utils"):
+        found = frame.f_locals
+        if found.get("module") is not module:
+            continue
+        if isinstance(tool := found.get("parametrization"), parametrizations._WeightNorm):
+            return tool.dim == 0 and found["original"].dim() == 2
+        if isinstance(tool := found.get("fn"), WeightNorm):
+            if is_refused := tool.dim == 0 and found["weight"].dim() == 2:
+                module._parameters = {tool.name: found["weight"], **module._parameters}
+            return is_refused
+        if isinstance(tool := found.get("method"), prune.BasePruningMethod):
+            *earlier, newest = tool if isinstance(tool, prune.PruningContainer) else [tool]
+            if (is_refused := getattr(newest, "dim", None) == 0) and earlier:
+                tool._pruning_methods = tuple(earlier)  # type: ignore[attr-defined]
+                module.register_forward_pre_hook(tool)
+            return is_refused
+    return False

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import math
-import warnings
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from sparse_linear._batch.conversion import Input
 from sparse_linear._batch.validation import check_extent
-from sparse_linear._compat import DataParallelWithSparse, not_compiled, running_data_parallel
+from sparse_linear._compat import (
+    DataParallelWithSparse,
+    has_output_hooks,
+    has_training_hooks,
+    not_compiled,
+    running_data_parallel,
+)
 from sparse_linear._module import RowSparseModule
 from sparse_linear._ops import sharded
 from sparse_linear._ops.addmm import addmm
 from sparse_linear._ops.exchange import Call
-from sparse_linear._training.layouts import in_by_out_layers
 from sparse_linear._training.shards import group_of, local_of
 from sparse_linear._transposed import MARKER, TransposedWeight
 
@@ -71,11 +75,6 @@ class SparseLinear(RowSparseModule, TransposedWeight):
         if self.in_features == self.out_features:
             self.register_buffer(MARKER, self.weight.new_empty(1))
         self.reset_parameters()
-        in_by_out_layers.add(self)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        in_by_out_layers.add(self)
 
     def reset_parameters(self) -> None:
         """Draws from `nn.Linear`'s distribution: uniform within `1 / sqrt(in_features)`."""
@@ -124,21 +123,36 @@ class SparseLinear(RowSparseModule, TransposedWeight):
             raise TypeError(
                 "this layer is sharded. Load its checkpoint into one that is not, and use that."
             )
+        if _has_another_forward(self, SparseLinear) or has_output_hooks(self):
+            raise ValueError(
+                f"this {type(self).__name__} has hooks or a forward of its own, which a copy "
+                "would lose. For its numbers alone, load its state dict into a new SparseLinear, "
+                "and use that."
+            )
 
     @classmethod
     def from_linear(cls, linear: nn.Linear, *, sparse_grad: bool = False) -> SparseLinear:
         """A layer that computes what `linear` does, from a copy of its parameters.
 
         Args:
-            linear: an `nn.Linear`.
+            linear: an `nn.Linear` with no hooks, parametrization or forward of its own.
             sparse_grad: as for the constructor.
         """
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"expected an nn.Linear, but got {type(linear).__name__}")
+        if lost := _what_a_copy_loses(linear, nn.Linear):
+            raise ValueError(
+                f"a SparseLinear cannot keep this {type(linear).__name__}'s {lost}. Remove that "
+                "first, or copy the weight and the bias into a plain nn.Linear and pass that."
+            )
+        return cls._from_plain_linear(linear, sparse_grad)
+
+    @classmethod
+    def _from_plain_linear(cls, linear: nn.Linear, sparse_grad: bool) -> SparseLinear:
         weight = linear.weight
         layer = cls._without_weights(*weight.T.shape, has_bias=linear.bias is not None, like=weight)
         layer.sparse_grad = sparse_grad
-        _copy_transposed(linear, layer)
+        _copy_transposed(weight, linear.bias, layer.train(linear.training))
         return layer
 
     @classmethod
@@ -147,8 +161,8 @@ class SparseLinear(RowSparseModule, TransposedWeight):
     ) -> SparseLinear:
         """A layer with no bias and a copy of the table, for `sl.one_hot` or `sl.multi_hot` input.
 
-        It sums each bag, whatever the table's mode. Give the table's `padding_idx` to those
-        functions as `ignore_index`.
+        It sums each bag and trains every row, so it refuses a module that does anything else, such
+        as one with `mode="mean"` or a `padding_idx`. Pass `table.weight` for the numbers alone.
 
         Args:
             table: an `nn.Embedding`, an `nn.EmbeddingBag`, or a tensor with a row for each id.
@@ -160,14 +174,8 @@ class SparseLinear(RowSparseModule, TransposedWeight):
             raise TypeError(f"expected a tensor or an embedding, but got {type(table).__name__}")
         if weight.dim() != 2:
             raise ValueError(f"a table must be (ids, width), but has shape {tuple(weight.shape)}")
-        if getattr(table, "max_norm", None) is not None:
-            raise ValueError("max_norm is not supported. Rescale the rows, and set it to None.")
-        padding = getattr(table, "padding_idx", None)
-        if padding is not None and not weight.is_meta and weight[padding].any():
-            warnings.warn(
-                f"the table's padding row, {padding}, is not zero, but an ignored id gives zeros",
-                stacklevel=2,
-            )
+        if isinstance(table, nn.Module):
+            _check_table(table)
         layer = cls._without_weights(*weight.shape, has_bias=False, like=weight)
         layer.sparse_grad = sparse_grad
         layer.weight = _copy_of(weight, weight.requires_grad or not is_module)
@@ -182,16 +190,48 @@ class SparseLinear(RowSparseModule, TransposedWeight):
         """An `nn.Linear` that computes what this layer does, from a copy of its parameters."""
         self._check_whole()
         linear = nn.Linear(self.in_features, self.out_features, self.bias is not None, "meta")
-        _copy_transposed(self, linear)
-        return linear
+        with torch.inference_mode(False):  # with gradients on, a computed weight shows if it trains
+            weight, bias = self._current_parameters()
+        _copy_transposed(weight, bias, linear)
+        return linear.train(self.training)
+
+
+def _has_another_forward(module: nn.Module, kind: type[nn.Module]) -> bool:
+    return getattr(module.forward, "__func__", None) is not kind.forward
+
+
+def _what_a_copy_loses(module: nn.Module, kind: type[nn.Module]) -> str | None:
+    if _has_another_forward(module, kind):
+        return "own forward"
+    if is_parametrized(module):
+        return "parametrization"
+    return "hooks or pruning" if has_output_hooks(module) or has_training_hooks(module) else None
+
+
+def _check_table(table: nn.Module) -> None:
+    kind = nn.EmbeddingBag if isinstance(table, nn.EmbeddingBag) else nn.Embedding
+    kept = {"mode": "sum", "padding_idx": None, "max_norm": None, "scale_grad_by_freq": False}
+    options = {name: getattr(table, name, value) for name, value in kept.items()}
+    lost = [f"{name}={value!r}" for name, value in options.items() if value != kept[name]]
+    if other := _what_a_copy_loses(table, kind):
+        lost.append(other)
+    if not lost:
+        return
+    advice = "Pass table.weight for a trainable copy of the numbers alone, which sums each bag."
+    if options["mode"] == "mean":
+        advice += " For the mean, call that layer on sl.normalize(x, p=1)."
+    if (padding := options["padding_idx"]) is not None:
+        advice += f" To skip the padding, give sl.one_hot or sl.multi_hot ignore_index={padding}."
+    raise ValueError(
+        f"a SparseLinear cannot keep this {type(table).__name__}'s {' or '.join(lost)}. {advice}"
+    )
 
 
 def _copy_of(tensor: Tensor, requires_grad: bool) -> nn.Parameter:
     return nn.Parameter(tensor.detach().clone(memory_format=torch.contiguous_format), requires_grad)
 
 
-def _copy_transposed(source: nn.Linear | SparseLinear, target: nn.Linear | SparseLinear) -> None:
-    target.weight = _copy_of(source.weight.T, source.weight.requires_grad)
-    if source.bias is not None:
-        target.bias = _copy_of(source.bias, source.bias.requires_grad)
-    target.train(source.training)
+def _copy_transposed(weight: Tensor, bias: Tensor | None, target: nn.Linear | SparseLinear) -> None:
+    target.weight = _copy_of(weight.T, weight.requires_grad)
+    if bias is not None:
+        target.bias = _copy_of(bias, bias.requires_grad)

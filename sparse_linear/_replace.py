@@ -1,7 +1,7 @@
 """Puts SparseLinear layers in the place of a model's nn.Linear ones, in the middle of training."""
 
 import itertools
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from sparse_linear._compat import has_hooks
 from sparse_linear._layer import SparseLinear
+from sparse_linear._transposed import check_muon
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -26,7 +27,7 @@ def convert(
         model: the module that holds the layers. It is changed in place.
         names: as `model.named_modules()` gives them.
         optimizer: one that already trains the model. It is pointed at the new weights, and its
-            state is transposed. Any other optimizer must be made afterwards.
+            state is transposed. Any other that holds an old weight raises when it is next used.
         sparse_grad: as for SparseLinear. The optimizer must then take sparse gradients.
 
     Example:
@@ -41,6 +42,8 @@ def convert(
     if optimizer is not None:
         _check_optimizer(optimizer)
     linears = {name: _find(model, name) for name in names}
+    for linear in linears.values():
+        check_muon(optimizer, linear.weight, linear.in_features)
     layers = {name: _equal_layer(linear, sparse_grad) for name, linear in linears.items()}
     states = {name: _transposed_state(optimizer, name, old.weight) for name, old in linears.items()}
 
@@ -48,6 +51,7 @@ def convert(
         model.set_submodule(name, layer)
         if optimizer is not None:
             _repoint(optimizer, linears[name].weight, layer.weight, states[name])
+        _retire_weight(linears[name], name)
     return model
 
 
@@ -105,7 +109,7 @@ def _addresses(tensor: Tensor) -> tuple[int, int]:
 
 
 def _equal_layer(linear: nn.Linear, sparse_grad: bool) -> SparseLinear:
-    layer = SparseLinear.from_linear(linear, sparse_grad=sparse_grad)
+    layer = SparseLinear._from_plain_linear(linear, sparse_grad)
     layer.bias = linear.bias  # the same one, so that its ties and its state stay
     if linear.weight.grad is not None:
         layer.weight.grad = _transposed(linear.weight.grad)
@@ -120,7 +124,7 @@ def _check_optimizer(optimizer: Optimizer) -> None:
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be an Optimizer, but is {type(optimizer).__name__}")
     inner = [held for held in vars(optimizer).values() if isinstance(held, Optimizer)]
-    if isinstance(optimizer, torch.optim.LBFGS | torch.optim.Muon) or any(
+    if isinstance(optimizer, torch.optim.LBFGS) or any(
         held.param_groups is not optimizer.param_groups for held in inner
     ):
         raise TypeError(
@@ -151,3 +155,24 @@ def _repoint(optimizer: Optimizer, old: Tensor, new: Tensor, state: dict[str, An
     if optimizer.state.pop(old, None) is not None:
         optimizer.state[new] = state
     getattr(optimizer, "_weight_states", {}).pop(old, None)
+
+
+def _retire_weight(linear: nn.Linear, name: str) -> None:
+    """Makes the old parameter raise in whatever still trains it, since we cannot find those."""
+
+    def refuse(*arguments: object) -> NoReturn:
+        raise ValueError(
+            f"sl.convert has replaced the weight of {name!r}, so training the old one would do "
+            "nothing. Pass the optimizer to sl.convert as optimizer=, or make it afterwards. Any "
+            "list of parameters or forward pass must also be made afterwards."
+        )
+
+    old = linear.weight
+    with torch.inference_mode(old.is_inference()):
+        linear.weight = nn.Parameter(old.detach(), old.requires_grad)  # the old module still works
+    linear.weight.grad, old.grad = old.grad, None
+    if old.requires_grad and not old.is_inference():
+        old.register_hook(refuse)
+    # Every optimizer asks for `grad`. A pickle would hold an ordinary parameter again.
+    refusals = {"grad": property(refuse, refuse), "__reduce_ex__": refuse}
+    old.__class__ = type("ReplacedParameter", (type(old),), refusals)

@@ -1,6 +1,7 @@
 """sl.convert changes nothing about a model's training but its speed."""
 
 import copy
+import pickle
 from collections import OrderedDict
 
 import pytest
@@ -70,6 +71,9 @@ def test_what_is_kept(real_device):
     assert (model.head.training, model.head.sparse_grad) == (False, True)
     assert torch.equal(torch.get_rng_state(), seed)
     assert sl.convert(new_model().to("meta"), "head").head.weight.is_meta
+    with torch.inference_mode():
+        served = new_model()
+    assert type(sl.convert(served, "head").head) is sl.SparseLinear
 
 
 def tie(model):
@@ -116,3 +120,82 @@ def test_optimizers_whose_steps_would_change_are_refused():
         with pytest.raises((TypeError, ValueError), match="then make the optimizer"):
             sl.convert(model, "body.0", optimizer=optimizer)
     assert type(model.body[0]) is nn.Linear
+
+
+@pytest.mark.usefixtures("defer_small_weights")
+@pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.parametrize("width", [5, 3])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (torch.optim.AdamW, {"fused": True}),
+        (torch.optim.SGD, {"foreach": True}),
+        (sl.optim.AdamW, {"updates": "deferred"}),
+    ],
+)
+def test_an_optimizer_that_was_left_out_raises(steps, width, kind, options):
+    model, x = new_model(width), batch_of([1, 2], 5)
+    given, left_out = (kind(model.parameters(), lr=0.1, **options) for _ in range(2))
+    train(model, left_out, [x] * steps)
+    sl.convert(model, "body.0", optimizer=given if steps else None)
+    backward(model, x)
+    before = copy.deepcopy(model.state_dict())
+    uses = (left_out.step, left_out.zero_grad, copy.deepcopy(left_out).step)
+    for use in (*uses, lambda: pickle.dumps(left_out)):
+        with pytest.raises(ValueError, match=r"weight of 'body.0'.*optimizer="):
+            use()
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_nothing_else_trains_the_old_weight():
+    model, x = new_model(), torch.ones(1, 5).double()
+    old, parameters, loss = model.body[0], list(model.parameters()), model(x).sum()
+    sl.convert(model, "body.0")
+    for use in (loss.backward, lambda: nn.utils.clip_grad_norm_(parameters, 1)):
+        with pytest.raises(ValueError, match="must also be made afterwards"):
+            use()
+    for layer in (old, model.body[0]):  # but the old module is still there to compare with
+        layer(x).square().sum().backward()
+    torch.testing.assert_close(old.weight.grad.T, model.body[0].weight.grad)
+
+
+def muon_steps(model, optimizer):
+    """How far two steps move the weight, in nn.Linear's layout."""
+    layer = model[0]
+    start, x = layer.weight.detach().clone(), torch.eye(layer.in_features)[:4]
+    for _ in range(2):
+        optimizer.zero_grad()
+        (model(x) - torch.eye(4, layer.out_features)).square().sum().backward()
+        optimizer.step()
+    return layer.weight - start if type(layer) is nn.Linear else (layer.weight - start).T
+
+
+@pytest.mark.parametrize("shape", [(400, 4), (4, 9)], ids=str)
+def test_the_advice_on_muon_gives_the_steps_of_linear(shape):
+    dense = nn.Sequential(nn.Linear(*shape, bias=False))
+    model, scale = copy.deepcopy(dense), 5 / shape[0] ** 0.5
+    advice = rf"match_rms_adamw.*multiply that group's lr by {scale:g}"
+    with pytest.raises(ValueError, match=advice):
+        sl.convert(model, "0", optimizer=torch.optim.Muon(model.parameters()))
+    sl.convert(model, "0")
+    for made in (model, pickle.loads(pickle.dumps(model)), nn.Sequential(sl.SparseLinear(*shape))):
+        with pytest.raises(ValueError, match=advice):
+            muon_steps(made, torch.optim.Muon([made[0].weight]))
+    advised = torch.optim.Muon(
+        model.parameters(), 0.01 * scale, 0.5 / scale, adjust_lr_fn="match_rms_adamw"
+    )
+    want = muon_steps(dense, torch.optim.Muon(dense.parameters(), 0.01, 0.5))
+    torch.testing.assert_close(muon_steps(model, advised), want)
+
+
+@pytest.mark.parametrize(("shape", "adjustment"), [((9, 4), "match_rms_adamw"), ((4, 4), None)])
+def test_a_muon_that_suits_both_layouts_goes_on(shape, adjustment):
+    torch.manual_seed(0)
+    models, steps = [model := nn.Sequential(nn.Linear(*shape, False)), copy.deepcopy(model)], []
+    for model in models:
+        optimizer = torch.optim.Muon(model.parameters(), 0.01, adjust_lr_fn=adjustment)
+        muon_steps(model, optimizer)
+        if model is models[0]:
+            sl.convert(model, "0", optimizer=optimizer)
+        steps.append(muon_steps(model, optimizer))
+    assert (steps[0] - steps[1]).norm() < 0.05 * steps[1].norm()  # Muon works in bfloat16

@@ -148,3 +148,96 @@ def test_a_device_without_kernels_warns_once(monkeypatch):
         out.sum().backward()
     assert len(caught) == 1
     torch.testing.assert_close(out, layer(x.to_dense()))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        (nn.EmbeddingBag, {}, r"mode='mean'.*sl.normalize"),
+        (nn.EmbeddingBag, {"mode": "max"}, "mode='max'"),
+        (nn.EmbeddingBag, {"mode": "sum", "padding_idx": -1}, "padding_idx=4.*ignore_index=4"),
+        (nn.Embedding, {"padding_idx": 0}, "padding_idx=0.*ignore_index=0"),
+        (nn.Embedding, {"max_norm": 1.0}, "max_norm"),
+        (nn.Embedding, {"scale_grad_by_freq": True}, "scale_grad_by_freq"),
+    ],
+)
+def test_from_embedding_refuses_options_that_it_cannot_keep(kind, options, message):
+    table = kind(5, 3, **options)
+    with pytest.raises(ValueError, match=message) as caught:
+        sl.SparseLinear.from_embedding(table)
+    assert "table.weight" in str(caught.value)
+    assert_equal(sl.SparseLinear.from_embedding(table.weight).weight, table.weight)
+
+
+def test_the_advice_for_a_padded_mean_bag_is_right():
+    bag, ids = nn.EmbeddingBag(5, 3, padding_idx=0), torch.tensor([[1, 4, 4, 0], [0, 0, 0, 0]])
+    layer = sl.SparseLinear.from_embedding(bag.weight)
+    got, want = layer(sl.normalize(sl.multi_hot(ids, 5, ignore_index=0), p=1)), bag(ids)
+    (got.exp() + want.exp()).sum().backward()
+    torch.testing.assert_close((got, layer.weight.grad), (want, bag.weight.grad))
+
+
+def subclass(module, **methods):
+    module.__class__ = type("Subclass", (type(module),), methods)
+
+
+CHANGES_TO_OUTPUT = [
+    lambda m: subclass(m, forward=lambda self, x: 0),
+    lambda m: setattr(m, "forward", abs),
+    lambda m: m.register_forward_hook(print),
+    lambda m: m.register_forward_pre_hook(print),
+]
+CHANGES_TO_TRAINING = [
+    lambda m: m.register_full_backward_hook(print),
+    lambda m: [*m.parameters()][-1].register_hook(print),
+    lambda m: prune.l1_unstructured(m, "weight", 0.5),
+    nn.utils.parametrizations.weight_norm,
+]
+
+
+@pytest.mark.parametrize("change", CHANGES_TO_OUTPUT + CHANGES_TO_TRAINING)
+@pytest.mark.parametrize("kind", [nn.Linear, nn.Embedding])
+def test_a_module_that_does_more_is_not_copied(kind, change):
+    module = kind(5, 3)
+    copy_of = sl.SparseLinear.from_linear if kind is nn.Linear else sl.SparseLinear.from_embedding
+    subclass(module)  # which in itself changes nothing
+    assert copy_of(module).weight.shape == (5, 3)
+    change(module)
+    with pytest.raises(ValueError, match="cannot keep"):
+        copy_of(module)
+
+
+@pytest.mark.parametrize("change", CHANGES_TO_OUTPUT)
+@pytest.mark.parametrize(
+    "copy_of", [sl.SparseLinear.to_linear, sl.QuantizedSparseLinear.from_float]
+)
+def test_a_layer_that_does_more_is_not_copied(copy_of, change):
+    change(layer := sl.SparseLinear(5, 3))
+    with pytest.raises(ValueError, match="load its state dict into a new SparseLinear"):
+        copy_of(layer)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_to_linear_takes_a_pruned_weight_as_it_is_after_a_step(mode):
+    layer = prune.l1_unstructured(sl.SparseLinear(5, 3), "weight", 0.5)
+    layer.weight_orig.data += 1
+    with mode():
+        linear = layer.to_linear()
+    assert linear.weight.requires_grad
+    assert_equal(linear.weight.T, layer.weight_orig * layer.weight_mask)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda m: prune.l1_unstructured(m, "weight", 0.5),
+        lambda m: parametrize.register_parametrization(m, "weight", nn.Tanh()),
+        lambda m: nn.utils.parametrizations.weight_norm(m, dim=None),
+    ],
+)
+def test_a_square_checkpoint_of_a_wrapped_linear_is_refused(wrap):
+    layer, saved = wrap(sl.SparseLinear(4, 4)), wrap(sl.SparseLinear(4, 4))
+    with pytest.raises(RuntimeError, match="is square"):
+        layer.load_state_dict(wrap(nn.Linear(4, 4)).state_dict(), strict=False)
+    layer.load_state_dict(saved.state_dict())
+    assert_same_function(layer, saved)

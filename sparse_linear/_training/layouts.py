@@ -1,13 +1,17 @@
 """Which parameters are `(in_features, out_features)`, where nn.Linear's are the transpose."""
 
 import weakref
+from typing import Any
 
-from torch import nn
-
-in_by_out_layers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+# A parameter does not know its module, and a module's parameter may be replaced at any time.
+in_by_out_layers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def in_by_out_ids() -> set[int]:
-    """A layer's weight may be replaced or reparametrized, so this asks the layers each time."""
-    layers = list(in_by_out_layers)
-    return {id(p) for layer in layers for p in layer.parameters() if p.dim() == 2}
+    built = [layer for layer in list(in_by_out_layers) if "out_features" in vars(layer)]
+    return {
+        id(parameter)
+        for layer in built
+        for parameter in layer.parameters()
+        if parameter.shape == (layer.in_features, layer.out_features)
+    }
