@@ -41,8 +41,7 @@ class Training:
     def __init__(self, corpus: text_data.Corpus, device: torch.device) -> None:
         torch.manual_seed(0)
         self.x, self.held_out = workloads.canonical(text_comparison.tf_idf(corpus)), corpus.test
-        self.labels = torch.as_tensor(corpus.labels, dtype=torch.int64, device=device)
-        classes = int(self.labels.max()) + 1
+        self.targets, classes = partial(corpus.targets, device=device), corpus.classes
         self.start = text_comparison.new_model(self.x.shape[1], HIDDEN, classes, DROPOUT).to(device)
         self.batches = text_comparison.shuffled_batches(corpus.train, BATCH, EPOCHS)
         self.losses: dict[str, list[float]] = {}
@@ -58,7 +57,7 @@ class Training:
 
         def fetch(rows: np.ndarray) -> tuple[Any, Tensor]:
             x, layer = self.x[rows], model[0]
-            return layer.convert(x) if isinstance(layer, Contender) else x, self.labels[rows]
+            return layer.convert(x) if isinstance(layer, Contender) else x, self.targets(rows)
 
         run = text_comparison.train(model, optimizer, self.batches, fetch)
         self.losses[name] = run.losses

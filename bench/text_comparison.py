@@ -1,6 +1,9 @@
 """Trains a vocabulary -> hidden -> labels MLP on sparse text, and times it beside nn.Linear.
 
 With no arguments it learns which package of Python's standard library a passage of code is from.
+In your own file, counts are weighted by tf-idf, and any other values are used as they are. A LIBSVM
+row may have several labels, and is then right if the best class is one of them. A row with no label
+is left out.
 """
 
 import argparse
@@ -62,8 +65,13 @@ def train(
 
 @torch.no_grad()
 def accuracy(model: nn.Module, fetch: Callable, rows: np.ndarray) -> float:
-    batches = map(fetch, np.array_split(rows, len(rows) // 256 + 1))
-    return sum(int((model(x).argmax(1) == labels).sum()) for x, labels in batches) / len(rows)
+    """The share of the rows whose best class is their label, or one of their labels."""
+    right = 0
+    for x, labels in map(fetch, np.array_split(rows, len(rows) // 256 + 1)):
+        best = model(x).argmax(1)
+        hits = best == labels if labels.dim() == 1 else labels.gather(1, best[:, None])
+        right += int(hits.count_nonzero())
+    return right / len(rows)
 
 
 def plot(runs: list[Run], path: Path) -> None:
@@ -79,6 +87,9 @@ def plot(runs: list[Run], path: Path) -> None:
 
 
 def tf_idf(corpus: text_data.Corpus) -> sp.csr_array:
+    """Weights counts, and leaves any other values as they are."""
+    if not corpus.has_counts:
+        return sp.csr_array(corpus.counts, dtype=np.float32)
     weighting = TfidfTransformer(sublinear_tf=True).fit(corpus.counts[corpus.train])
     return sp.csr_array(weighting.transform(corpus.counts), dtype=np.float32)
 
@@ -100,15 +111,16 @@ def shuffled_batches(rows: np.ndarray, batch_size: int, epochs: int) -> list[np.
 def compare(corpus: text_data.Corpus, options: argparse.Namespace) -> None:
     torch.manual_seed(0)
     x = tf_idf(corpus)
-    labels = torch.as_tensor(corpus.labels, dtype=torch.int64, device=options.device)
-    features, classes = x.shape[1], int(labels.max()) + 1
+    features, classes = x.shape[1], corpus.classes
     print(f"{x.shape[0]:,} rows, {features:,} features, {classes} labels, on {options.device}")
+    print("values:", "counts, weighted by tf-idf" if corpus.has_counts else "used as they are")
 
     def fetch(rows: np.ndarray) -> tuple[sp.csr_array, Tensor]:
-        return x[rows], labels[rows]
+        return x[rows], corpus.targets(rows, options.device)
 
     def fetch_dense(rows: np.ndarray) -> tuple[Tensor, Tensor]:
-        return torch.as_tensor(x[rows].toarray(), device=options.device), labels[rows]
+        batch, targets = fetch(rows)
+        return torch.as_tensor(batch.toarray(), device=options.device), targets
 
     model = new_model(features, options.hidden, classes, options.dropout).to(options.device)
     dense_model = nn.Sequential(model[0].to_linear(), *copy.deepcopy(model[1:]))

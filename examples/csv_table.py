@@ -4,6 +4,8 @@ import csv
 import io
 import re
 import sys
+import unicodedata
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -12,18 +14,23 @@ from data_files import DataError, reading
 
 SEPARATOR = "[,;\t|]"
 MISSING = ["", "?", "-", "na", "n/a", "#n/a", "nan", "null"]
-NUMBER_LIKE = "[-+($€£ \u2212]*[0-9][0-9.,' \u00a0\u202f]*[-%)$€£ ]*"
+NUMBER_LIKE = "[-+($€£ \u2212]*[0-9][0-9.,' \u202f]*[-%)$€£ ]*"
 GROUPED = r"[-+]?[1-9]\d{0,2}(?:[.,]\d{3})+"  # thousands, or three decimals
 TOTAL = r"(?:grand |sub-? ?)?(?:totals?|sum):?"
 LAYOUT_ADVICE = "Delete any title above the header, or name the --separator."
 
 
 def read_table(
-    path: Path, has_header: bool = True, separator: str | None = None, decimal: str | None = None
+    path: Path,
+    has_header: bool = True,
+    separator: str | None = None,
+    decimal: str | None = None,
+    ids: Collection[str] = (),
 ) -> pd.DataFrame:
-    """The result's index holds line numbers."""
+    """The result's index holds line numbers. The columns that `ids` names stay text."""
     with reading(path, "a table"):
         text = path.read_text(encoding="utf-8-sig")
+    text = unicodedata.normalize("NFC", text).replace("\u00a0", " ")  # what looks alike is alike
     separator = "\t" if separator == r"\t" else separator  # as a shell passes it
     cells = _without_titles_or_totals(_cells(text, separator, path), path)
     if has_header:
@@ -39,7 +46,13 @@ def read_table(
             cells = cells.drop(columns="")
     # Where semicolons separate, a point may well mark thousands.
     is_point_plain = not re.search(";.*\n.*;", text) or decimal == "."
-    table = pd.DataFrame({name: _typed(cells[name], decimal, is_point_plain) for name in cells})
+    table = cells.apply(lambda column: column.mask(column.str.lower().isin(MISSING)))
+    for name in table:  # as numbers, 007 would be 7, and long ids would be rounded together
+        if name.casefold() in map(str.casefold, ids):
+            table[name] = table[name].replace(r"^(\d+)\.0$", r"\1", regex=True)
+            _report_letter_case(table[name])
+        else:
+            table[name] = _typed(table[name], decimal, is_point_plain)
     if _ends_in_sums(table.select_dtypes("number")):
         print(f"skipping line {table.index[-1]}, the total of those above", file=sys.stderr)
         return table.iloc[:-1]
@@ -117,7 +130,6 @@ def _ends_in_sums(numbers: pd.DataFrame) -> bool:
 
 
 def _typed(cells: pd.Series, decimal: str | None, is_point_plain: bool) -> pd.Series:
-    cells = cells.mask(cells.str.lower().isin(MISSING))
     present = cells.dropna()
     marked = present[present.str.contains("[.,]")]
     has_commas = marked.str.contains(",").any()
@@ -142,13 +154,18 @@ def _typed(cells: pd.Series, decimal: str | None, is_point_plain: bool) -> pd.Se
         line = numbers.isna().idxmax()
         raise DataError(
             f"column {cells.name!r} looks numeric, but line {line} has {present[line]!r}. "
-            "Write plain numbers, such as 1234.5, or name the --decimal mark."
+            "Write plain numbers, such as 1234.5, name the --decimal mark, or list the column "
+            "under --categories."
         )
-    distinct = present.drop_duplicates()
+    _report_letter_case(cells)
+    return cells
+
+
+def _report_letter_case(cells: pd.Series) -> None:
+    distinct = cells.dropna().drop_duplicates()
     for line, cell in distinct[distinct.str.casefold().duplicated()].head(1).items():
         print(
             f"column {cells.name!r} has categories that differ only in letter case, such as "
             f"{cell!r} on line {line}. They are kept apart.",
             file=sys.stderr,
         )
-    return cells

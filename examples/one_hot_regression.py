@@ -77,7 +77,9 @@ def fit(table: pd.DataFrame, target: str, importance: str | None, epochs: int, d
 
 
 def from_csv(options: argparse.Namespace) -> pd.DataFrame:
-    table = read_table(options.csv, not options.no_header, options.separator, options.decimal)
+    table = read_table(
+        options.csv, not options.no_header, options.separator, options.decimal, options.categories
+    )
     needed = [options.target, *filter(None, [options.importance])]
     for name in {*needed, *options.categories} - set(table):
         alike = [column for column in table if column.casefold() == name.casefold()]

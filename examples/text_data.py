@@ -1,5 +1,6 @@
 """The documents that the text classifier and the recommender learn from."""
 
+import sys
 import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import scipy.sparse as sp
 import torch
-from data_files import DataError, read_matrix, reading
+from data_files import DataError, Labels, read_matrix, reading
 from sklearn.feature_extraction.text import CountVectorizer
 
 import sparse_linear as sl
@@ -22,9 +23,26 @@ LINES_IN_A_PASSAGE = 20
 @dataclass
 class Corpus:
     counts: sp.csr_array
-    labels: np.ndarray  # 0, 1, 2, ...
+    labels: np.ndarray | sp.csr_array  # 0, 1, 2, ...; or rows x classes, if a row has several
     train: np.ndarray  # row numbers
     test: np.ndarray
+
+    @property
+    def classes(self) -> int:
+        return self.labels.shape[1] if sp.issparse(self.labels) else int(self.labels.max()) + 1
+
+    @property
+    def has_counts(self) -> bool:
+        """If not, its values are weights or measurements."""
+        values = self.counts.data
+        return bool((values > 0).all() and (values % 1 == 0).all())
+
+    def targets(self, rows: np.ndarray, device: torch.device | str) -> torch.Tensor:
+        """For `cross_entropy`: each row's class, or an equal share for each of its classes."""
+        if not sp.issparse(self.labels):
+            return torch.as_tensor(self.labels[rows], dtype=torch.int64, device=device)
+        marks = torch.as_tensor(self.labels[rows].toarray(), dtype=torch.float32, device=device)
+        return marks / marks.sum(1, keepdim=True)
 
 
 def load(data: Path | None) -> Corpus:
@@ -44,7 +62,7 @@ def standard_library() -> Corpus:
                 passages.append("\n".join(lines[start : start + LINES_IN_A_PASSAGE]))
                 labels.append(label)
     counts = CountVectorizer(ngram_range=(1, 2)).fit_transform(passages)
-    return Corpus(sp.csr_array(counts), np.array(labels), *_random_split(len(labels)))
+    return Corpus(sp.csr_array(counts), np.array(labels), *_random_split(np.arange(len(labels))))
 
 
 def from_files(data: Path, labels_path: Path | None, split_path: Path | None) -> Corpus:
@@ -59,17 +77,37 @@ def from_files(data: Path, labels_path: Path | None, split_path: Path | None) ->
     if labels_path is not None:
         with reading(labels_path, "a NumPy array"):
             labels = np.asarray(np.load(labels_path))
-    if labels is None:
+    if labels is None or (isinstance(labels, list) and not any(labels)):
         raise DataError(f"{data} has no labels. Give an .npy file of them with --labels.")
-    if labels.shape not in ((rows,), (rows, 1)):
+    if isinstance(labels, np.ndarray) and labels.shape not in ((rows,), (rows, 1)):
         raise DataError(f"{data} has {rows} rows, but the labels have shape {labels.shape}")
-    if labels.dtype.kind == "f" and not np.array_equal(labels, labels.round()):
-        raise DataError("labels must name classes, but some are fractions or NaN")
-    classes, labels = np.unique(labels.ravel(), return_inverse=True)
-    if len(classes) < 2:
+    marks = _marks(labels)
+    if marks.shape[1] < 2:
         raise DataError(f"every row of {data} has the same label; there is nothing to learn")
-    split = _random_split(rows) if split_path is None else _read_split(split_path, rows)
-    return Corpus(counts, labels, *split)
+    sizes = np.diff(marks.indptr)
+    if not sizes.all():
+        print(f"leaving out the rows that have no label: {(sizes == 0).sum():,}", file=sys.stderr)
+    if split_path is None:
+        train, test = _random_split(np.flatnonzero(sizes))
+    else:
+        train, test = (part[sizes[part] > 0] for part in _read_split(split_path, rows))
+    if len(train) == 0 or len(test) == 0:
+        raise DataError("`train` and `test` must each have rows with labels")
+    if sizes.max() > 1:
+        return Corpus(counts, marks, train, test)
+    return Corpus(counts, np.where(sizes, marks.argmax(1), -1), train, test)
+
+
+def _marks(labels: Labels) -> sp.csr_array:
+    """Rows x classes, with the classes numbered in sorted order."""
+    if isinstance(labels, list):
+        rows = [sorted(set(row)) for row in labels]
+        names, offsets = np.concatenate(rows), np.cumsum([0, *map(len, rows)])
+    else:
+        names, offsets = labels.ravel(), np.arange(len(labels) + 1)
+    if names.dtype.kind == "f" and not (np.isfinite(names) & (names == names.round())).all():
+        raise DataError("labels must name classes, but some are fractions, infinite or NaN")
+    return sp.csr_array((np.ones(len(names)), np.unique(names, return_inverse=True)[1], offsets))
 
 
 def halves(x: sl.SparseBatch) -> tuple[sl.SparseBatch, sl.SparseBatch]:
@@ -85,9 +123,9 @@ def halves(x: sl.SparseBatch) -> tuple[sl.SparseBatch, sl.SparseBatch]:
     return part(is_first), part(~is_first)
 
 
-def _random_split(rows: int) -> tuple[np.ndarray, np.ndarray]:
+def _random_split(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     order = np.random.default_rng(0).permutation(rows)
-    held_out = max(rows // 5, 1)
+    held_out = max(len(rows) // 5, 1)
     return order[held_out:], order[:held_out]
 
 

@@ -110,6 +110,17 @@ def test_flags_settle_what_is_unclear(read, content, options, numbers):
     assert read(content, **options).iloc[:, 1].tolist() == numbers
 
 
+def test_ids_keep_their_spelling(read):
+    ids = ["9007199254740993", "9007199254740992", "007", "7", "1.1", "1.10"]
+    table = read("Shop,sales\n" + "".join(f"{id},1\n" for id in [*ids, "?"]), ids=["shop"])
+    assert table["Shop"].fillna("gap").tolist() == [*ids, "gap"]
+
+
+def test_categories_that_look_alike_are_one(read):
+    table = read("town,shop\nSão Paulo,7\nSa\u0303o\u00a0Paulo,7.0\n", ids=["shop"])
+    assert table.to_dict("list") == {"town": ["São Paulo"] * 2, "shop": ["7"] * 2}
+
+
 def test_letter_case(script, tmp_path, capsys):
     path = tmp_path / "table.csv"
     path.write_text("SHOP,Target\n" + "a,1\nA,2\n" * 5)

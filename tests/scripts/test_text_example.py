@@ -54,6 +54,8 @@ def test_text_classifier_follows_the_dense_loss_curve(tmp_path):
     [
         ("plain.txt", LIBSVM),
         ("windows.txt", codecs.BOM_UTF8 + LIBSVM.replace(b"\n", b"\r\n\r\n")),
+        ("unsorted.txt", b"# made by hand\n+1 qid:1 3:2\t1:.5 # 2:9\n-1 2:1\n1 3:4"),
+        ("header.txt", b"3 3 2\n1 0:0.5 2:2\n0 1:1\n1 2:4\n"),
         ("packed.gz", gzip.compress(LIBSVM, mtime=0)),
     ],
 )
@@ -63,6 +65,47 @@ def test_libsvm_files(script, tmp_path, name, content):
     assert corpus.counts.toarray().tolist() == MATRIX
     assert corpus.labels.tolist() == [1, 0, 1]
     assert sorted([*corpus.train, *corpus.test]) == [0, 1, 2]
+
+
+def corpus_of(script, tmp_path, text):
+    (tmp_path / "x.txt").write_text(text)
+    return script("text_data").from_files(tmp_path / "x.txt", None, None)
+
+
+def test_a_header_fixes_the_columns_and_rows_may_have_several_labels(script, tmp_path):
+    corpus = corpus_of(script, tmp_path, "3 4 8\n5,3,5 2:4 1:1\n 1:2\n7 2:3\n")
+    assert corpus.counts.toarray().tolist() == [[0, 1, 4, 0], [0, 2, 0, 0], [0, 0, 3, 0]]
+    assert sorted([*corpus.train, *corpus.test]) == [0, 2]
+    assert corpus.targets(np.array([0, 2]), "cpu").tolist() == [[0.5, 0.5, 0], [0, 0, 1]]
+
+
+def test_a_row_with_no_label_is_left_out(script, tmp_path):
+    corpus = corpus_of(script, tmp_path, "1:1\n4 1:2\n2 2:3\n")
+    assert corpus.counts.toarray().tolist() == [[1, 0], [2, 0], [0, 3]]
+    assert (corpus.labels.tolist(), corpus.classes) == ([-1, 1, 0], 2)
+    assert sorted([*corpus.train, *corpus.test]) == [1, 2]
+
+
+@pytest.mark.parametrize("values", [(0.7, -0.5), (0.25, 0.125), (3, -2), (1.5, 2)])
+def test_only_counts_are_weighted(script, tmp_path, values):
+    corpus = corpus_of(script, tmp_path, "+1 1:{} 2:{}\n-1 1:1\n".format(*values))
+    np.testing.assert_allclose(script("text_comparison").tf_idf(corpus).toarray(), [values, [1, 0]])
+
+
+def test_a_stored_zero_is_no_count(script, tmp_path):
+    corpus = corpus_of(script, tmp_path, "1 1:3 2:1 3:0\n0 1:3 2:1 3:0\n")
+    row = np.array([1 + np.log(3), 1, 0])
+    x = script("text_comparison").tf_idf(corpus).toarray()
+    np.testing.assert_allclose(x, [row / np.linalg.norm(row)] * 2, rtol=1e-6)
+
+
+def test_text_classifier_learns_several_labels(script, tmp_path, monkeypatch, capsys):
+    rows = [f"{n % 4},{4 + n % 3} {n % 4}:0.7 {4 + n % 3}:-0.5\n" for n in range(60)]
+    (tmp_path / "x.txt").write_text("".join(rows))
+    flags = [f"--data={tmp_path}/x.txt", "--epochs=20", "--lr=0.05", "--device=cpu"]
+    monkeypatch.setattr("sys.argv", ["", *flags])
+    script("text_classifier").main()
+    assert "held-out accuracy: 1.000" in capsys.readouterr().out
 
 
 def test_a_folder_of_npz_files(script, tmp_path):
@@ -82,6 +125,12 @@ def test_a_folder_of_npz_files(script, tmp_path):
         ("a.txt", b"1 1:nan\n", "NaN"),
         ("a.txt", b"0.5 1:1\n1 1:1\n", "labels must name classes"),
         ("a.txt", b"1 1:1\n1 2:1\n", "same label"),
+        ("a.txt", b"1 1:1\ninf 2:1\n", "labels must name classes"),
+        ("a.txt", b"1:1\n2:1\n", "has no labels"),
+        ("a.txt", b"1 1:1\n\n0 2:1 02:3\n", "line 3 has column 02 twice"),
+        ("a.txt", b"1 1:1\n0 2 1\n", "line 2 has '2' where"),
+        ("a.txt", b"3 3 2\n1 0:1\n0 1:1\n", "promises 3 rows, but 2 follow"),
+        ("a.txt", b"2 3 2\n1 0:1\n0 3:1\n", "contains 4 features"),
         ("a.npz", LIBSVM, "as a SciPy sparse matrix"),
     ],
 )
