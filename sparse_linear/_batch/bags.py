@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sparse_linear._batch.columnar import Lists, is_columnar, lists_in
-from sparse_linear._batch.dense import is_column, is_missing
+from sparse_linear._batch.dense import codes_of, is_column, is_missing
 from sparse_linear._batch.validation import check_offsets
 from sparse_linear._compat import never_entered_by_compiler
 
@@ -85,10 +85,19 @@ def _of_collections(data: Any) -> Bags:
         bags = list(itertools.chain.from_iterable(bags))
         if {*map(type, bags)} != {list}:
             bags = [() if is_missing(bag) else bag for bag in bags]
+            if not {*map(type, bags)} <= {list, tuple, np.ndarray, Tensor}:
+                bags = [*map(_iterable, bags)]
             is_even = is_even and all(map(_is_bag, bags))
         if not is_even:
             raise ValueError(_UNEVEN)
     return Bags(_joined(bags), tuple(shape), _starts_of([*map(len, bags)]))
+
+
+def _iterable(bag: Any) -> Any:
+    """Arrow's own scalars match no id, and a categorical's NaN would make floats of the rest."""
+    if codes_of(bag) is not None:
+        return [None if is_missing(item) else item for item in bag]
+    return bag.to_pylist() if hasattr(bag, "to_pylist") else bag
 
 
 def _holds_bags(collections: list[Any], is_outermost: bool) -> bool:
@@ -141,4 +150,4 @@ def _first_items(bags: list[Any]) -> Iterator[Any]:
 
 def _is_bag(item: object) -> bool:
     is_collection = isinstance(item, Collection) and not isinstance(item, str | bytes | Mapping)
-    return is_collection and getattr(item, "ndim", 1) > 0
+    return (is_collection or is_columnar(item)) and getattr(item, "ndim", 1) > 0

@@ -23,6 +23,7 @@ from sparse_linear._batch.coordinates import (
 from sparse_linear._batch.gather import gather_rows
 from sparse_linear._batch.guests import Guest
 from sparse_linear._batch.host import do_columns_ascend, is_readable
+from sparse_linear._batch.memory import may_borrow
 from sparse_linear._batch.parts import Array, compressed, owned, signed, values_for
 from sparse_linear._batch.selection import chosen_entries, chosen_rows, key_for_each_dim, takes_all
 from sparse_linear._batch.validation import (
@@ -65,12 +66,13 @@ class SparseBatch(Guest):
                 [0., 3., 0.]])
     """
 
-    __slots__ = ("_buffers", "indices", "offsets", "shape", "values")
+    __slots__ = ("_borrows", "_buffers", "indices", "offsets", "shape", "values")
 
     offsets: Tensor
     indices: Tensor
     values: Tensor
     shape: torch.Size
+    _borrows: bool  # whether its arrays may change where autograd does not see it
     _buffers: Buffers  # set only by `with_capacity`
 
     def __init__(
@@ -82,6 +84,7 @@ class SparseBatch(Guest):
     ) -> None:
         self.shape = checked_shape(shape)
         self.offsets, self.indices, self.values = compressed(offsets, indices, values)
+        self._borrows = may_borrow(self.offsets, self.indices, self.values)
         check_offset_count(self.offsets, math.prod(self.shape[:-1]))
         if torch.compiler.is_compiling():
             parts = traced.checked(self.offsets, self.indices, self.values, self.shape[-1])
@@ -260,16 +263,17 @@ class SparseBatch(Guest):
         x = self.coalesce()
         if len(x.shape) == 2:
             return torch.sparse_csr_tensor(
-                x.offsets, x.indices, x.values, x.shape, check_invariants=False
+                x.offsets, x.indices, x.values, x.shape, device=x.device, check_invariants=False
             )
         indices = torch.stack(x._coordinates())
         return torch.sparse_coo_tensor(
-            indices, x.values, x.shape, is_coalesced=True, check_invariants=False
+            indices, x.values, x.shape, device=x.device, is_coalesced=True, check_invariants=False
         )
 
     def _with_own_values(self, values: Tensor) -> SparseBatch:
         offsets, indices = owned(self.offsets), owned(self.indices)
-        return trusted_batch(offsets, indices, values, self.shape)
+        borrows = self._borrows and torch.compiler.is_compiling()  # which may drop those copies
+        return trusted_batch(offsets, indices, values, self.shape, borrows)
 
     def _without_spare_room(self) -> SparseBatch:
         """Only a batch on a GPU can have any, and finding out waits. An export refuses it."""
@@ -287,7 +291,7 @@ class SparseBatch(Guest):
         return trusted_batch(*parts, self.shape)
 
     def _take_rows(self, keys: list[Any]) -> SparseBatch:
-        rows = chosen_rows(keys, self.shape[:-1]) if keys else torch.tensor(0)
+        rows = chosen_rows(keys, self.shape[:-1]) if keys else torch.tensor(0, device="cpu")
         parts = gather_rows(self.offsets, self.indices, self.values, rows.flatten())
         return trusted_batch(*parts, rows.shape + self.shape[-1:])
 
@@ -326,11 +330,12 @@ class SparseBatch(Guest):
 
 
 def trusted_batch(
-    offsets: Tensor, indices: Tensor, values: Tensor, shape: torch.Size
+    offsets: Tensor, indices: Tensor, values: Tensor, shape: torch.Size, borrows: bool = False
 ) -> SparseBatch:
     """A batch from parts that are already checked."""
     batch = object.__new__(SparseBatch)
     batch.offsets, batch.indices, batch.values, batch.shape = offsets, indices, values, shape
+    batch._borrows = borrows
     return batch
 
 
@@ -344,7 +349,8 @@ def with_fixed_sizes(parts: Iterable[Tensor], sizes: tuple[int, ...]) -> SparseB
     offsets, indices, values = parts
     if sizes[0] == -1 and isinstance(offsets, Tensor):  # a pytree's leaves may be anything
         sizes = ((offsets.shape[-1] - 1) // math.prod(sizes[1:-1]), *sizes[1:])
-    return trusted_batch(offsets, indices, values, torch.Size(sizes))
+    borrows = may_borrow(offsets, indices, values)
+    return trusted_batch(offsets, indices, values, torch.Size(sizes), borrows)
 
 
 register_pytree_node(

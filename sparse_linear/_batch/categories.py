@@ -1,7 +1,6 @@
 """From labels to their places in a fixed list of categories."""
 
 import itertools
-import numbers
 from collections import Counter
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
@@ -10,13 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sparse_linear._batch.columnar import is_columnar, items_and_gaps
-from sparse_linear._batch.dense import codes_of, is_column, is_missing, is_pandas
+from sparse_linear._batch.dense import codes_of, is_missing, is_pandas
+from sparse_linear._batch.labels import FLOATS, as_labels, kinds_of, refuse_rounded
 from sparse_linear._batch.memory import from_numpy
 
 MISSING, UNKNOWN = -1, -2
-
-_NOT_KEYS = {Tensor, type(np.ma.masked)}
 
 
 class Categories:
@@ -32,12 +29,12 @@ class Categories:
                 "categories must be a sequence of labels in the order of their columns, but is "
                 f"{type(categories).__name__}. For a dict of columns, pass sorted(d, key=d.get)."
             )
-        labels = _as_objects(categories if hasattr(categories, "__len__") else [*categories])
+        labels = as_labels(categories if hasattr(categories, "__len__") else [*categories])
         if labels.ndim != 1:
             raise ValueError(f"categories must be one list of labels, but has shape {labels.shape}")
         self.count = len(labels)
         self._places = dict(zip(labels, itertools.count()))
-        self._kinds = {*map(_kind_of, {*map(type, labels)})}
+        self._labels, self._types, self._kinds = labels, {*map(type, labels)}, kinds_of(labels)
         if "numbers" in self._kinds or "other objects" in self._kinds:
             _refuse_gaps(labels)
         if len(self._places) < self.count:
@@ -55,10 +52,10 @@ class Categories:
 
     def places_of(self, data: Any) -> Tensor:
         """For each label its column, MISSING or UNKNOWN, in the shape of the data."""
-        if is_column(data) and (codes := codes_of(data)) is not None:
-            of_codes = self._look_up(_as_objects(data.dtype.categories))
+        if (codes := codes_of(data)) is not None:
+            of_codes = self._look_up(as_labels(data.dtype.categories))
             return from_numpy(np.append(of_codes, MISSING)[codes])
-        places = from_numpy(self._look_up(_as_objects(data)))
+        places = from_numpy(self._look_up(as_labels(data)))
         return places.to(data.device) if isinstance(data, Tensor) else places
 
     def _look_up(self, labels: NDArray[Any]) -> NDArray[np.int64]:
@@ -70,11 +67,15 @@ class Categories:
             raise TypeError(
                 f"a label must be hashable ({error}). For bags, see sl.multi_hot."
             ) from None
+        if _has_integers(self._types):
+            refuse_rounded(flat, "id")
+        if self._types & FLOATS and _has_integers({*map(type, flat)}):
+            refuse_rounded(self._labels, "category")
         (unknown,) = (places == UNKNOWN).nonzero()
         are_gaps = np.fromiter(map(is_missing, flat[unknown]), np.bool_, len(unknown))
         places[unknown[are_gaps]] = MISSING
         # Or else unknown="ignore" would make every row empty, for ids read as text.
-        strange = {*map(_kind_of, {*map(type, flat[unknown[~are_gaps]])})} - self._kinds
+        strange = kinds_of(flat[unknown[~are_gaps]]) - self._kinds
         if strange and self._kinds:
             raise TypeError(
                 f"the categories are {min(self._kinds)}, but some ids are {min(strange)}. "
@@ -84,7 +85,7 @@ class Categories:
 
 
 def label_at(data: Any, position: int) -> object:
-    return _as_objects(data).ravel()[position]
+    return as_labels(data).ravel()[position]
 
 
 def _refuse_gaps(labels: NDArray[Any]) -> None:
@@ -92,34 +93,5 @@ def _refuse_gaps(labels: NDArray[Any]) -> None:
         raise ValueError(f"categories has {label!r}. Leave it out: a missing id gives no entry.")
 
 
-def _kind_of(kind: type) -> str:
-    if issubclass(kind, numbers.Number | np.bool_):
-        return "numbers"
-    if issubclass(kind, str | bytes):
-        return "strings" if issubclass(kind, str) else "bytes"
-    return "other objects"
-
-
-def _as_objects(data: Any) -> NDArray[Any]:
-    """With None for a gap that only a mask shows."""
-    gaps = None
-    if isinstance(data, Tensor):
-        data = data.detach().cpu().tolist()
-    elif is_columnar(data):
-        data, gaps = items_and_gaps(data)
-    elif isinstance(data, np.ma.MaskedArray):
-        data, gaps = data.data, np.ma.getmaskarray(data)
-    if isinstance(data, np.ndarray) and data.dtype.kind in "mM":  # finer ones would become ints
-        data = data.astype(f"{data.dtype.kind}8[us]")
-    objects: NDArray[Any] = np.array(data, dtype=object)
-    if gaps is not None:
-        objects[gaps] = None
-    elif isinstance(data, list | tuple) and {*map(type, objects.flat)} & _NOT_KEYS:
-        objects.flat[:] = [*map(_as_key, objects.flat)]
-    return objects
-
-
-def _as_key(label: object) -> object:
-    if isinstance(label, Tensor):
-        return label.item()
-    return None if label is np.ma.masked else label
+def _has_integers(types: set[type]) -> bool:
+    return any(issubclass(kind, int | np.integer) for kind in types)

@@ -14,6 +14,8 @@ from torch import Tensor
 from sparse_linear._batch import traced
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._batch.coordinates import flatten, offsets_of_rows, row_of_each_entry, unflatten
+from sparse_linear._batch.gradient_order import keep_gradients_in_order
+from sparse_linear._batch.memory import note_reuse
 from sparse_linear._batch.parts import Array, index_vector, signed, values_for
 from sparse_linear._batch.validation import (
     check_extent,
@@ -103,7 +105,7 @@ def _shared_if_sound(x: Any) -> SparseBatch | None:
         cpu_module.validate_all(offsets, indices, values, rows, features, torch.get_num_threads())
     except (AttributeError, TypeError, ValueError):
         return None
-    return trusted_batch(offsets, indices, values, torch.Size(shape))
+    return trusted_batch(offsets, indices, values, torch.Size(shape), borrows=True)
 
 
 @never_entered_by_compiler
@@ -149,9 +151,14 @@ def _from_torch(x: Tensor) -> SparseBatch:
         offsets = _join_offsets(offsets, indices.shape[-1])
         indices, values = indices.flatten(), values.flatten(0, len(shape) - 2)
     if x.layout == torch.sparse_csr:
-        return SparseBatch(offsets, indices, values, shape)
-    block = (1, 1) if x.layout == torch.sparse_csc else (values.shape[-2], values.shape[-1])
-    return _from_blocks(offsets, indices, values, shape, block, by_column=by_column)
+        note_reuse(offsets, indices, values)  # autograd misses a change to what `x` was made from
+        batch = SparseBatch(offsets, indices, values, shape)
+    else:
+        block = (1, 1) if x.layout == torch.sparse_csc else (values.shape[-2], values.shape[-1])
+        batch = _from_blocks(offsets, indices, values, shape, block, by_column=by_column)
+    if values.requires_grad:
+        keep_gradients_in_order(x, row_of_each_entry(offsets, len(indices)), indices)
+    return batch
 
 
 def _join_offsets(offsets: Tensor, nnz_each: int) -> Tensor:
@@ -229,5 +236,10 @@ class _StoredValues(Function):
         positions, order = flatten(list(indices), ctx.shape, like=upstream).sort()
         kept = order[positions.diff(prepend=positions.new_full((1,), -1)) != 0]
         return torch.sparse_coo_tensor(
-            indices[:, kept], upstream[kept], ctx.shape, is_coalesced=True, check_invariants=False
+            indices[:, kept],
+            upstream[kept],
+            ctx.shape,
+            device=upstream.device,
+            is_coalesced=True,
+            check_invariants=False,
         )

@@ -7,15 +7,20 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sparse_linear._batch.columnar import is_columnar, items_and_gaps
+from sparse_linear._batch.columnar import (
+    columns_of,
+    is_columnar,
+    is_from,
+    items_and_gaps,
+    out_of_pandas,
+)
 from sparse_linear._batch.memory import from_numpy
 
-_ENCODE_LABELS = "Make labels into numbers first, as with pandas' astype('category')."
+_ENCODE_LABELS = "Make labels into numbers first, or into columns with sl.one_hot(categories=)."
 
 
 def is_pandas(data: object, *class_names: str) -> bool:
-    pandas = sys.modules.get("pandas")
-    return pandas is not None and isinstance(data, tuple(getattr(pandas, n) for n in class_names))
+    return is_from("pandas", data, *class_names)
 
 
 def is_column(data: object) -> bool:
@@ -31,9 +36,12 @@ def is_missing(item: object) -> bool:
     return item is None or item is np.ma.masked or type(item).__name__ in ("NAType", "NaTType")
 
 
-def without_gaps(data: Any) -> tuple[Any, NDArray[np.bool_] | None]:
+def without_gaps(data: Any, name: str) -> tuple[Any, NDArray[np.bool_] | None]:
     """The data with a zero for each missing integer, and where the gaps are if it may have any."""
-    if is_column(data):
+    data = out_of_pandas(data)
+    if (codes := codes_of(data)) is not None:
+        return _integers_of(data.dtype.categories, name)[codes], codes < 0
+    if is_column(data) and data.dtype != object:
         return data.fillna(0) if data.dtype.kind in "iu" else data, np.asarray(data.isna())
     if is_columnar(data):
         return items_and_gaps(data)
@@ -47,21 +55,33 @@ def without_gaps(data: Any) -> tuple[Any, NDArray[np.bool_] | None]:
     return np.where(gaps, 0, array).tolist(), gaps
 
 
-def codes_of(column: Any) -> NDArray[np.int64] | None:
-    """Those of a categorical column, with -1 for missing."""
-    if column.dtype.name != "category":
+def codes_of(data: Any) -> NDArray[np.int64] | None:
+    """Those of a pandas categorical, with -1 for missing."""
+    if not is_column(data) or data.dtype.name != "category":
         return None
-    return np.asarray(getattr(column, "cat", column).codes, dtype=np.int64)
+    return np.asarray(getattr(data, "cat", data).codes, dtype=np.int64)
+
+
+def _integers_of(categories: Any, name: str) -> NDArray[Any]:
+    """The value of each code, and last a zero for the code of a gap."""
+    integers = np.asarray(categories.infer_objects()) if len(categories) else np.empty(0, np.int64)
+    if integers.dtype.kind not in "iu":
+        raise TypeError(
+            f"the categories of {name}, such as {categories[0]!r}, are not integers, and their "
+            "codes depend on which of them this data has. Encode it with sl.one_hot(column, "
+            "categories=[...]), or pass column.cat.codes if its categories are fixed."
+        )
+    return np.pad(integers, (0, 1))
 
 
 def as_numbers(data: Any, name: str, advice: str = _ENCODE_LABELS) -> NDArray[Any]:
-    """By position, whatever pandas' index is. Categories become codes, and other gaps NaN."""
-    if is_pandas(data, "DataFrame"):
-        columns = [as_numbers(column, f"column {key!r} of {name}") for key, column in data.items()]
-        return np.stack(columns, axis=1) if columns else np.empty(data.shape)
+    """By position, whatever pandas' index is. Integer categories go by value, and gaps are NaN."""
+    if columns := columns_of(data):
+        return np.column_stack([as_numbers(c, f"column {key!r} of {name}") for key, c in columns])
+    if is_columnar(out_of_pandas(data)) or codes_of(data) is not None:
+        data, gaps = without_gaps(data, name)
+        data = data if gaps is None else np.ma.array(data, mask=gaps)
     if is_column(data):
-        if (codes := codes_of(data)) is not None:
-            return codes
         if hasattr(data.dtype, "numpy_dtype") and data.dtype.kind in "biuf":  # a nullable type
             has_gaps = data.isna().any()
             data = (

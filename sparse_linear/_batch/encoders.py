@@ -2,7 +2,6 @@
 
 import math
 import operator
-import warnings
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,8 +14,9 @@ from sparse_linear._batch import traced
 from sparse_linear._batch.bags import as_bags, packed_integers
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._batch.categories import MISSING, UNKNOWN, Categories, label_at
+from sparse_linear._batch.columnar import columns_of
 from sparse_linear._batch.coordinates import offsets_of_lengths, unflatten
-from sparse_linear._batch.dense import as_tensor, is_column, is_pandas, without_gaps
+from sparse_linear._batch.dense import as_tensor, without_gaps
 from sparse_linear._batch.host import array_of, is_readable, new_vector
 from sparse_linear._batch.memory import from_numpy
 from sparse_linear._batch.validation import (
@@ -44,7 +44,7 @@ def one_hot(
 
     Args:
         ids: a tensor, an array, a list, or a column of pandas, Polars or Arrow. A missing id gives
-            an empty row.
+            an empty row. A categorical column is read by its labels, never by its codes.
         num_classes: the number of columns, if each id is the number of its own.
         categories: the label of each column, if the ids are labels such as strings. Give the list
             from training, and any later data lights the same columns.
@@ -168,8 +168,6 @@ def _encode(
         values = torch.ones(indices.shape[0], device=ids.device)
     else:
         values = values.clone() if chosen is None else values[chosen]
-    if not columns.are_labels and not isinstance(columns.source, Tensor):
-        _warn_if_codes_may_differ(columns.source, columns.classes)
     return trusted_batch(offsets, indices, values, shape)
 
 
@@ -218,18 +216,6 @@ def _no_column_error(columns: _Columns, at: int, place: list[int]) -> Exception:
     )
 
 
-def _warn_if_codes_may_differ(ids: Any, num_classes: int) -> None:
-    if not (is_column(ids) and ids.dtype.name == "category"):
-        return
-    if (count := len(ids.dtype.categories)) != num_classes:
-        warnings.warn(
-            f"this column has {count} categories, but num_classes is {num_classes}, so its codes "
-            "may light other columns than in training. Pass the training data's categories, as "
-            "categories=train_column.cat.categories.",
-            stacklevel=4,
-        )
-
-
 @never_entered_by_compiler
 def _entries_in_numpy(
     ids: NDArray[Any],
@@ -276,12 +262,11 @@ def _as_ids(ids: Any, unknown: str) -> tuple[Tensor, Tensor | None]:
     if not isinstance(ids, Tensor):
         if type(ids) is list and (packed := packed_integers([ids])) is not None:
             ids = packed
-        if is_pandas(ids, "DataFrame"):
-            if any(dtype.name == "category" for dtype in ids.dtypes):
-                raise TypeError("each categorical column has its own codes; sl.cat their one_hots")
-            columns = [_as_ids(column, unknown)[0] for _, column in ids.items()]
-            return torch.stack(columns, 1), from_numpy(ids.notna().to_numpy())
-        ids, gaps = without_gaps(ids)
+        if columns := columns_of(ids):
+            read = [_as_ids(column, unknown) for _, column in columns]
+            masks = [torch.ones_like(n, dtype=torch.bool) if m is None else m for n, m in read]
+            return torch.column_stack([n for n, _ in read]), torch.column_stack(masks)
+        ids, gaps = without_gaps(ids, "ids")
         present = None if gaps is None else from_numpy(np.asarray(~gaps))
         ids = as_tensor(ids, "ids", "If they are labels, pass categories=[...].")
     if (ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool) and ids.numel() > 0:

@@ -40,16 +40,25 @@ def from_numpy(array: NDArray[Any]) -> Tensor:
 
 
 def note_reuse(*buffers: Tensor) -> None:
-    """Says that other batches will be copied over these."""
+    """Says that these may be overwritten, by another batch or through another tensor."""
     _reused.update(buffer.untyped_storage() for buffer in buffers)
 
 
 def is_borrowed(tensor: Tensor) -> bool:
     """Whether the memory is another library's or a reused buffer, and so may change unseen."""
     try:
-        if _reused and tensor.untyped_storage() in _reused:
+        storage = tensor.untyped_storage()
+        if _reused and storage in _reused:
             return True
-        is_fixed = tensor.is_cpu and not tensor.untyped_storage().resizable()
+        # What a loader's worker sends cannot be resized either, but is PyTorch's own.
+        is_fixed = tensor.is_cpu and not (storage.resizable() or storage.is_shared())
     except NotImplementedError:  # the wrappers of torch.func have no storage
         return False
     return is_fixed and not (torch.cuda.is_initialized() and tensor.is_pinned())
+
+
+def may_borrow(*parts: object) -> bool:
+    """A compiler cannot see whose memory it is."""
+    if torch.compiler.is_compiling():
+        return True
+    return any(type(part) is Tensor and is_borrowed(part) for part in parts)

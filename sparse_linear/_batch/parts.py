@@ -78,6 +78,8 @@ def _vector(name: str, array: Any) -> tuple[Tensor, bool]:
         if array.layout != torch.strided:
             raise TypeError(f"{name} must be a dense vector, but has layout {array.layout}")
     else:
+        if isinstance(array, np.ma.MaskedArray) and array.mask.any():
+            raise ValueError(f"some {name} are masked. Drop those entries, or use filled().")
         array = np.asarray(array)
         if array.dtype.kind not in "biuf":
             raise TypeError(f"{name} must be real, integer or boolean, but are {array.dtype}")

@@ -19,6 +19,7 @@ from sparse_linear._ops import autograd, compiled, exported
 from sparse_linear._ops.checks import autocast_type, check_input, check_weight, device_error
 from sparse_linear._ops.native import try_forward
 from sparse_linear._ops.route import Route, choose_route
+from sparse_linear._ops.saved import snapshot
 from sparse_linear._training import views
 from sparse_linear._training.guard import plain_of
 
@@ -88,6 +89,8 @@ def addmm(
         batch = batch.to(dtype=like.dtype)
     if bias is not None:
         bias = _fitted_bias(bias, batch.shape, like, beta)
+    if batch._borrows and autograd.needs_graph(batch.values, weight):
+        batch = snapshot(batch, route)
     if route is Route.NATIVE:
         out = autograd.product(batch, weight, bias, beta, autograd.Options(alpha, sparse_grad))
     elif route is Route.COMPILED:
@@ -105,6 +108,7 @@ def _matmul(x: SparseBatch, dense: Any) -> Tensor:
     """`x @ dense`, for a matrix or a vector. The result has the type of `dense`."""
     if isinstance(dense, np.ndarray):
         dense = as_tensor(dense, "the right side of @")
+        dense = dense.clone() if autograd.needs_graph(x.values) else dense  # the array may change
     if not isinstance(dense, Tensor) or dense.layout != torch.strided:
         got = dense.layout if isinstance(dense, Tensor) else type(dense).__name__
         raise TypeError(f"the right side of @ must be a dense tensor or array, but is {got}")

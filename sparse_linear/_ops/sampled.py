@@ -12,9 +12,11 @@ from sparse_linear._batch.conversion import Input, as_batch
 from sparse_linear._batch.validation import check_extent
 from sparse_linear._compat import is_jit_tracing
 from sparse_linear._ops import compiled, sampled_autograd
+from sparse_linear._ops.autograd import needs_graph
 from sparse_linear._ops.checks import autocast_type, check_dense, check_weight, device_error
 from sparse_linear._ops.route import Route, choose_route
 from sparse_linear._ops.sampled_autograd import Chosen
+from sparse_linear._ops.saved import snapshot
 from sparse_linear._training import views
 from sparse_linear._training.guard import plain_of
 
@@ -127,9 +129,11 @@ def checked_positions(name: str, positions: Input, operands: Operands) -> Sparse
             f"{tuple(operands.shape)}, but has shape {tuple(batch.shape)}.{advice}"
         )
     if not isinstance(positions, SparseBatch | Tensor):
-        return batch.to(operands.h.device)
+        batch = batch.to(operands.h.device)
     if batch.device != operands.h.device:
         raise device_error(f"`{name}` argument", batch.values, operands.h)
+    if batch._borrows and needs_graph(*operands[:3]):
+        return snapshot(batch, choose_route(operands.h))
     return batch
 
 

@@ -21,6 +21,7 @@ class SparseDataset(Dataset[Sample]):
 
     Rows are matched by position. An int gives a tuple with one row of each array; a slice, an index
     array or a mask gives a tuple of batches. Sparse arrays give SparseBatches, the rest tensors.
+    A categorical column must have integer categories, and gives their values.
     A CSR matrix is not copied, and may be memory-mapped or AnnData's backed `.X`.
     The `__getitem__` of a subclass is called once for each sample.
 

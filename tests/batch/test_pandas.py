@@ -16,8 +16,8 @@ import sparse_linear as sl
         pd.Series([2, -1, 0], index=[9, 3, 5]),
         pd.Series([2, None, 0], dtype="UInt8"),
         pd.array([2, None, 0]),
-        pd.Series(pd.Categorical(["c", None, "a"], categories=["a", "b", "c"])),
-        pd.Categorical([30, None, 10], categories=[10, 20, 30]),
+        pd.Series(pd.Categorical(["c", None, "a"], categories=["a", "b", "c"])).cat.codes,
+        pd.Categorical([2, None, 0], categories=[2, 0]),
     ],
     ids=lambda ids: type(ids).__name__,
 )
@@ -28,7 +28,7 @@ def test_one_hot(ids):
 
 
 def test_missing_values_give_no_entry_whatever_is_ignored():
-    ids = pd.Series(["a", None, "b"], dtype="category")
+    ids = pd.Series([0, None, 1], dtype="category")
     assert_equal(densified(sl.one_hot(ids, 2, ignore_index=0)), [[0, 0], [0, 0], [0, 1]])
 
 
@@ -55,13 +55,34 @@ def test_cat_takes_scipy_numpy_and_pandas():
     assert_equal(densified(sl.cat(parts, 1)), [[1, 0, 2, 4, 1], [0, 1, 3, 0, 0]])
 
 
-@pytest.mark.parametrize("count", [2, 4])
-@pytest.mark.parametrize("encode", [sl.one_hot, sl.multi_hot])
-def test_a_categorical_with_another_number_of_categories_warns(encode, count):
-    column = pd.Series(pd.Categorical(["b"], categories=list("bcde")[:count]))
-    with pytest.warns(UserWarning, match=f"has {count} categories.*categories=") as caught:
-        encode(column, 3)
-    assert caught[0].filename == __file__
+READERS_OF_A_COLUMN = {
+    "one_hot": lambda column: sl.one_hot(column, 100),
+    "multi_hot": lambda column: sl.multi_hot(column, 100),
+    "frame of ids": lambda column: sl.multi_hot(column.to_frame(), 100),
+    "cat": lambda column: sl.cat([column.to_frame()]),
+    "dataset": sl.data.SparseDataset,
+    "targets": lambda column: sl.SampledLinear(2, 100).cross_entropy(torch.ones(2, 2), column),
+}
+
+
+@pytest.mark.parametrize("reader", READERS_OF_A_COLUMN)
+@pytest.mark.parametrize("labels", [["red", "blue"], ["7", "3"], [0.5, 1.5], [1, "a"]], ids=str)
+def test_codes_never_stand_for_labels(reader, labels):
+    column = pd.Series(labels, dtype="category")
+    with pytest.raises(TypeError, match=r"categories=.*\.cat\.codes"):
+        READERS_OF_A_COLUMN[reader](column)
+    READERS_OF_A_COLUMN[reader](column.cat.codes)
+
+
+@pytest.mark.parametrize("kind", [int, "uint8", "Int64", object])
+def test_class_ids_in_a_categorical_go_by_value(kind):
+    ids = [70, 30, 90]
+    column = pd.Series(pd.Categorical(ids, categories=pd.Index([90, 70, 30], dtype=kind)))
+    head, h = sl.SampledLinear(2, 100), torch.randn(3, 2)
+    for form in (column, column.array, pd.Index(column)):
+        assert_equal(head.cross_entropy(h, form), head.cross_entropy(h, torch.tensor(ids)))
+        assert sl.data.SparseDataset(form)[:][0].tolist() == ids
+        assert sl.one_hot(form, 100).indices.tolist() == ids
 
 
 def sparse_frame(values, fill):

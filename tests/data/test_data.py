@@ -69,9 +69,9 @@ def test_kinds_of_matrix(x):
 def test_dense_arrays_go_by_position():
     index = [7, 1, 4]
     frame = pd.DataFrame({"a": [1, 2, 3], "b": pd.array([0.5, None, 1.5]), "c": True}, index=index)
-    series = pd.Series(["y", "x", "y"], index=index, dtype="category")
+    series = pd.Series([70, 30, 70], index=index, dtype="category")
     dataset = SparseDataset(frame, frame["a"], series, [4, 5, 6], torch.eye(3))
-    want = ([2, np.nan, 1], 2, 0, 5, [0, 1, 0])
+    want = ([2, np.nan, 1], 2, 30, 5, [0, 1, 0])
     for got, answer in zip(dataset[1], want, strict=True):
         assert_equal(got, answer)
 

@@ -1,5 +1,7 @@
 """Labels and bags as pandas, Polars, Arrow, NumPy and PyTorch store them."""
 
+import datetime as dt
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -30,6 +32,14 @@ COLUMNS = {
     "arrow": pa.array,
     "dictionary": lambda items: pa.array(items).dictionary_encode(),
     "chunks": lambda items: pa.chunked_array([items[:1], items[1:]]),
+    "dictionaries": lambda items: pa.chunked_array(
+        [pa.array(items)[part].dictionary_encode() for part in (slice(1), slice(1, 3))]
+    ),
+    "null in the dictionary": lambda items: pa.array(items).dictionary_encode("encode"),
+    "pandas over a dictionary": lambda items: pd.Series(
+        pd.arrays.ArrowExtensionArray(pa.array(items).dictionary_encode())
+    ),
+    "runs": lambda items: pa.RunEndEncodedArray.from_arrays([2, 3, 4], items)[1:],
 }
 
 
@@ -45,7 +55,7 @@ def test_labels_light_the_columns_of_the_given_categories(form, ids, categories)
             sl.one_hot(column, categories=categories[:2])
 
 
-@pytest.mark.parametrize("form", sorted(COLUMNS.keys() - {"pandas", "categorical"}))
+@pytest.mark.parametrize("form", sorted(COLUMNS.keys() - {"pandas"}))
 def test_missing_numbers_give_no_entry(form):
     assert_equal(densified(sl.one_hot(COLUMNS[form]([2, None, 1]), 3)), ONE_HOT)
 
@@ -78,6 +88,124 @@ def test_other_kinds_of_label():
     padded = sl.one_hot([9, 0, 4], categories=[0, 4, 9], ignore_index=0)
     assert_equal(densified(padded), ONE_HOT)
     assert sl.one_hot("red", categories=COLOURS).shape == (3,)
+
+
+@pytest.mark.parametrize("form", sorted(COLUMNS.keys() - {"list", "objects"}))
+def test_numbers_are_read_by_value(form):
+    column = COLUMNS[form]([70, None, 30])
+    assert_equal(sl.data.SparseDataset(column)[:][0], [70, np.nan, 30])
+
+
+def test_views_of_strings():
+    views = pa.array(["blue", *LABELS], pa.string_view())[1:]
+    coded = pa.DictionaryArray.from_arrays([0, None, 2], views)
+    for column in (views, coded, pa.chunked_array([coded[:1], coded[1:]])):
+        assert_equal(densified(sl.one_hot(column, categories=COLOURS)), ONE_HOT)
+        for lists in (
+            pa.LargeListArray.from_arrays([0, 1, 2, 3], views),
+            pa.ListViewArray.from_arrays([0, 1, 2], [1, 1, 1], coded),
+        ):
+            assert_equal(densified(sl.multi_hot(lists, categories=COLOURS)), ONE_HOT)
+    assert sl.one_hot(pa.chunked_array([], coded.type), categories=COLOURS).shape == (0, 3)
+    binary = pa.array([b"b", None], pa.binary_view())
+    assert_equal(densified(sl.one_hot(binary, categories=[b"a", b"b"])), [[0, 1], [0, 0]])
+
+
+DAYS = [dt.date(2020, 1, day) for day in (1, 2, 3)]
+FORMS_OF_DAYS = {
+    "dates": list,
+    "arrow": pa.array,
+    "date64": lambda days: pa.array(days, pa.date64()),
+    "dictionary": lambda days: pa.array(days).dictionary_encode(),
+    "polars": pl.Series,
+    "polars times": lambda days: pl.Series(days).cast(pl.Datetime("ns")),
+    "numpy": lambda days: np.array(days, "M8[D]"),
+    "numpy scalars": lambda days: [*np.array(days, "M8[ns]")],
+    "pandas": pd.Series,
+    "timestamps": pd.to_datetime,
+    "categorical": pd.Categorical,
+}
+
+
+@pytest.mark.parametrize("form", FORMS_OF_DAYS)
+def test_a_day_is_one_label_however_it_is_stored(form):
+    ids = FORMS_OF_DAYS[form]([DAYS[2], None, DAYS[1]])
+    for make in FORMS_OF_DAYS.values():
+        assert_equal(densified(sl.one_hot(ids, categories=make(DAYS), unknown="ignore")), ONE_HOT)
+    for others in (pd.to_datetime(DAYS, utc=True), pd.PeriodIndex(DAYS, freq="D"), ["2020-01-03"]):
+        with pytest.raises(TypeError, match="some ids are dates or times with no time zone"):
+            sl.one_hot(ids, categories=others, unknown="ignore")
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        pd.date_range("2020-01-01", periods=3, freq="ns"),
+        pd.date_range("2020-01-01", periods=3, freq="ns", tz="Asia/Tokyo"),
+        pd.date_range("2020-10-25 00:30", periods=3, freq="h", tz="Europe/London"),  # 1:30 twice
+        pd.to_timedelta([-1, 0, 1], unit="ns"),
+        pd.to_timedelta([1, 2, 3], unit="D"),
+    ],
+    ids=["nanoseconds", "zone", "clocks go back", "short durations", "durations"],
+)
+def test_times_keep_their_zone_and_their_nanoseconds(times):
+    ids = pd.Series([times[2], pd.NaT, times[1]])
+    forms = (pd.Series, list, pd.Categorical, pa.array, lambda times: pl.Series(pd.Series(times)))
+    for of_ids in forms:
+        for of_categories in forms:
+            x = sl.one_hot(of_ids(ids), categories=of_categories(times))
+            assert_equal(densified(x), ONE_HOT)
+
+
+@pytest.mark.parametrize("make", [pl.Series, pa.array, list])
+def test_bags_of_days(make):
+    x = sl.multi_hot(make([[DAYS[2]], [None], [DAYS[1]]]), categories=DAYS, unknown="ignore")
+    assert_equal(densified(x), ONE_HOT)
+
+
+FRAMES = {
+    "nullable": lambda columns: pd.DataFrame(columns, dtype="Int64"),
+    "categorical": lambda columns: pd.DataFrame({k: pd.Categorical(v) for k, v in columns.items()}),
+    "pandas over arrow": lambda columns: pa.table(columns).to_pandas(types_mapper=pd.ArrowDtype),
+    "polars": pl.DataFrame,
+    "arrow": pa.table,
+    "record batch": pa.RecordBatch.from_pydict,
+}
+
+
+@pytest.mark.parametrize("form", FRAMES)
+def test_frames_keep_their_ids_beside_a_gap(form):
+    first = 2**53
+    for columns in ({"a": [first + 1, None]}, {"a": [first + 1, None], "b": [None, 5]}):
+        x = sl.multi_hot(FRAMES[form](columns), categories=[first, first + 1, 5])
+        assert_equal(densified(x), [[0, 1, 0], [0, 0, "b" in columns]])
+    frame = FRAMES[form]({"a": [2, None], "b": [2, 1]})
+    assert_equal(densified(sl.multi_hot(frame, 3)), [[0, 0, 2], [0, 1, 0]])
+    assert_equal(densified(sl.cat([frame])), [[2, 2], [np.nan, 1]])
+
+
+def test_a_column_of_floats_does_not_round_the_one_beside_it():
+    frame = pd.DataFrame({"a": [2**53 + 1, 5], "b": [np.nan, 5]})
+    x = sl.multi_hot(frame, categories=[2**53, 2**53 + 1, 5])
+    assert_equal(densified(x), [[0, 1, 0], [0, 0, 2]])
+
+
+@pytest.mark.parametrize(
+    ("first", "floats"),
+    [
+        (2**53, pd.Series),
+        (2**53, lambda ids: pd.Series(ids).tolist()),
+        (2**24, lambda ids: pd.Series(ids, dtype="float32")),
+        (2**24, lambda ids: torch.tensor(pd.Series(ids).tolist())),
+    ],
+)
+def test_ids_that_may_have_been_rounded_are_refused(first, floats):
+    with pytest.raises(ValueError, match=f"id {first} is a float.*'Int64'"):
+        sl.one_hot(floats([first + 1, None]), categories=[first, first + 1], unknown="ignore")
+    with pytest.raises(ValueError, match=f"category {first} is a float"):
+        sl.one_hot([first], categories=floats([first + 1, 0.5]))
+    exact = sl.one_hot(floats([first - 1, None]), categories=[first, first - 1])
+    assert_equal(densified(exact), [[0, 1], [0, 0]])
 
 
 def test_unknown_numbers_can_be_ignored():
@@ -136,6 +264,12 @@ LIST_COLUMNS = {
 OTHER_BAGS = {
     "large list": lambda: pa.array(BAGS, pa.large_list(pa.uint8())),
     "list view": lambda: pa.array(BAGS, pa.list_view(pa.int32())),
+    "large list view": lambda: pa.array([[1], *BAGS], pa.large_list_view(pa.int32()))[1:],
+    "views out of order": lambda: pa.ListViewArray.from_arrays(
+        [1, 0, 0, 0], [3, 2, 1, 0], [1, 2, 0, 2], mask=pa.array([False, True, False, False])
+    ),
+    "arrow arrays": lambda: [bag and pa.array(bag) for bag in BAGS],
+    "categoricals": lambda: [bag and pd.Categorical(bag) for bag in PADDED],
     "null over items": null_over_items,
     "fixed size list": lambda: pa.array([PADDED[0], None, *PADDED[2:]], pa.list_(pa.int64(), 3)),
     "polars array": lambda: pl.Series([PADDED[0], None, *PADDED[2:]], dtype=pl.Array(pl.UInt32, 3)),
@@ -193,6 +327,8 @@ def test_jagged_values_get_gradients():
 def test_a_masked_number_is_not_read():
     part = np.ma.masked_equal([[1, 9]], 9)
     assert_equal(densified(sl.cat([part], 1)), [[1, np.nan]])
+    with pytest.raises(ValueError, match="some values are masked"):
+        sl.SparseBatch([0, 2], [0, 1], part[0], (1, 2))
 
 
 def test_no_optional_package_is_imported():
