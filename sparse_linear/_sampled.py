@@ -108,8 +108,9 @@ class SampledLinear(RowSparseModule, Initializable):
             negatives: the number of classes to draw for the batch, from PyTorch's CPU generator.
                 They stand in for the classes that are not a row's targets. None uses every class.
             frequencies: a positive number for each class, to which its chance of being drawn is
-                proportional. By default all are equally likely. Pass the same tensor or array on
-                each call, so that it is read only once.
+                proportional. By default all are equally likely. A Series, a dict or the result of
+                `value_counts()` is read by its labels, which are class ids. Pass the same tensor,
+                array or Series on each call, so that it is read only once.
             reduction: "mean" over the rows that are not ignored, "sum", or "none".
         """
         return self._loss(losses.CROSS_ENTROPY, h, targets, negatives, frequencies, reduction)
@@ -125,6 +126,8 @@ class SampledLinear(RowSparseModule, Initializable):
     ) -> Tensor:
         """`F.binary_cross_entropy_with_logits`, with the arguments of `cross_entropy`.
 
+        Targets are from 0 to 1, and a label that is repeated counts once.
+
         With `negatives`, the loss and its gradients are unbiased estimates of the exact ones. The
         mean is over rows and classes. `reduction="none"` gives a dense `(..., out_features)`, and
         cannot be sampled.
@@ -138,7 +141,7 @@ class SampledLinear(RowSparseModule, Initializable):
         Args:
             h: a dense tensor, `(..., in_features)`.
             k: how many classes to give for each row.
-            exclude: a sparse matrix, `(..., out_features)`, whose stored positions are left out.
+            exclude: a sparse matrix, `(..., out_features)`, whose non-zero positions are left out.
                 It is an error if that leaves a row fewer than `k` classes.
         """
         if exclude is None and is_compiling() and is_exporting():

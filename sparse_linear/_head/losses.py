@@ -91,7 +91,7 @@ def compute(
     *leading, classes = operands.shape
     negatives = _checked_options(loss, negatives, reduction, classes)
     table = None if frequencies is None else table_of(frequencies, classes)
-    targets = checked_targets(given_targets, operands)
+    targets = checked_targets(given_targets, operands, is_binary=loss.is_of_each_class)
     h = operands.h.reshape(math.prod(leading), operands.h.shape[-1])
     operands = operands._replace(h=h if targets.kept is None else h.index_select(0, targets.kept))
     dtype = h.dtype if autocast_type(h) is None else torch.float32

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparse_linear._batch.dense import as_tensor, is_column
+from sparse_linear._batch.dense import as_tensor, is_column, is_pandas
 from sparse_linear._compat import outside_transforms, version_of
+from sparse_linear._head.frequencies import checked_frequencies
 
 
 class Draw(NamedTuple):
@@ -19,7 +20,9 @@ class Draw(NamedTuple):
 class _Table(NamedTuple):
     source: "weakref.ref[Any] | None"
     version: int | None
+    labels: object  # the index of a Series, which can be replaced but not changed
     frequencies: Tensor  # a copy, in float64
+    places: Tensor  # of each class in the source
     chances: Tensor
     bounds: Tensor  # class `c` is drawn by the numbers from `bounds[c - 1]` up to `bounds[c]`
 
@@ -40,7 +43,9 @@ def draw(count: int, classes: int, table: _Table | None) -> Draw:
         return Draw(drawn, times * (classes / count))
     drawn, times = _counted(torch.searchsorted(table.bounds, points, right=True), classes)
     source = None if table.source is None else table.source()
-    if source is not None and not torch.equal(_of_drawn(source, drawn), table.frequencies[drawn]):
+    if source is not None and not torch.equal(
+        _read_at(source, table.places[drawn]), table.frequencies[drawn]
+    ):
         del _tables[id(source)]  # NumPy can change an array with no trace
         return draw(count, classes, table_of(source, classes))
     return Draw(drawn, times / (count * table.chances[drawn]))
@@ -55,43 +60,25 @@ def _counted(ascending: Tensor, classes: int) -> tuple[Tensor, Tensor]:
 def table_of(frequencies: Any, classes: int) -> _Table:
     key = id(frequencies)
     version = version_of(frequencies) if isinstance(frequencies, Tensor) else None
+    labels = frequencies.index if is_pandas(frequencies, "Series") else None
     known = _tables.get(key)
-    if known is not None and known.version == version and len(known.bounds) == classes:
+    if (
+        known
+        and (known.version, len(known.bounds)) == (version, classes)
+        and known.labels is labels
+    ):
         return known
     with outside_transforms():
-        copy = _checked(frequencies, classes)
+        copy, places = checked_frequencies(frequencies, classes)
         chances = copy / copy.max()  # so that the sum cannot overflow
         chances /= chances.sum()
-        table = _Table(None, version, copy, chances, chances.cumsum(0))
+        table = _Table(None, version, labels, copy, places, chances, chances.cumsum(0))
     if isinstance(frequencies, Tensor | np.ndarray) or is_column(frequencies):
         source = weakref.ref(frequencies, lambda _: _tables.pop(key, None))
         table = _tables[key] = table._replace(source=source)
     return table
 
 
-def _of_drawn(frequencies: Any, drawn: Tensor) -> Tensor:
+def _read_at(frequencies: Any, places: Tensor) -> Tensor:
     given = as_tensor(frequencies, "frequencies").detach()
-    return given[drawn.to(given.device)].to("cpu", torch.float64)
-
-
-def _checked(frequencies: Any, classes: int) -> Tensor:
-    given = as_tensor(frequencies, "frequencies", "Pass one positive number for each class.")
-    if given.is_complex() or given.layout != torch.strided:
-        raise TypeError(
-            f"frequencies must be real numbers in a dense array, but are {given.dtype}, "
-            f"{given.layout}"
-        )
-    if given.shape != (classes,):
-        raise ValueError(
-            f"frequencies must have shape ({classes},), with one for each class, but have shape "
-            f"{tuple(given.shape)}"
-        )
-    copy = given.detach().to("cpu", torch.float64, copy=True)
-    if not (is_valid := (copy > 0) & copy.isfinite()).all():
-        first = int((~is_valid).nonzero()[0])
-        raise ValueError(
-            f"frequencies must be positive and finite, but that of class {first} is "
-            f"{copy[first].item()}. A class that is never drawn is never trained as a negative, so "
-            "add 1 to counts that may be zero."
-        )
-    return copy
+    return given[places.to(given.device)].to("cpu", torch.float64)

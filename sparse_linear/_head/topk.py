@@ -13,6 +13,7 @@ from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._batch.conversion import Input
 from sparse_linear._compat import not_compiled
 from sparse_linear._head.eager import refuse_graphs
+from sparse_linear._head.targets import without_repeats, without_zeros
 from sparse_linear._head.tiles import Tile, Tiling, logits_of
 from sparse_linear._ops.autograd import needs_graph
 from sparse_linear._ops.sampled import (
@@ -37,7 +38,8 @@ def topk(
     if exclude is None:
         excluded = _with_columns(h.new_empty(len(h), 0, dtype=torch.int64), classes)
     else:
-        excluded = as_rows(checked_positions("exclude", exclude, operands))
+        stored = as_rows(checked_positions("exclude", exclude, operands))
+        excluded = without_zeros(without_repeats(stored))
     operands = operands._replace(h=h)
 
     with torch.no_grad():
@@ -75,7 +77,7 @@ def _replace_excluded(values: Tensor, indices: Tensor, excluded: SparseBatch) ->
     k, classes = values.shape[1], excluded.shape[1]
     for row in is_tied.any(1).nonzero()[:, 0].tolist():
         start, end = excluded.offsets[row : row + 2].tolist()
-        barred = excluded.indices[start:end].long().unique()
+        barred = excluded.indices[start:end].long()
         if classes - len(barred) < k:
             raise ValueError(
                 f"k is {k}, but row {row} has only {classes - len(barred)} classes that are not "

@@ -26,7 +26,7 @@ def problem(device="cpu", classes=11, dtype=torch.float64, lengths=(3, 0, 9, 1, 
     head = sl.SampledLinear(4, classes, device=device, dtype=dtype, **options)
     h = torch.randn(len(lengths), 4, device=device, dtype=dtype, requires_grad=True)
     targets = batch_of(lengths, classes, dtype=torch.float64)
-    return head, h, targets.with_values(targets.values.abs() / 4).to(device)
+    return head, h, targets.with_values(targets.values.abs() / 16).to(device)
 
 
 def with_gradients(loss, *leaves):

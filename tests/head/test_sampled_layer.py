@@ -104,7 +104,9 @@ def test_our_own_rules_take_sparse_and_dense_gradients_alike(device, kind):
         lambda head, h, at: torch.compile(head, backend="aot_eager")(h, at).values,
         lambda head, h, at: head.topk(h, 5).values,
         lambda head, h, at: head.cross_entropy(h, at),
-        lambda head, h, at: head.binary_cross_entropy(h, at, negatives=90),
+        lambda head, h, at: head.binary_cross_entropy(
+            h, at.with_values(at.values > 0), negatives=90
+        ),
         lambda head, h, at: head.bias + 0,
         lambda head, h, at: copy.deepcopy(head).bias,
     ],

@@ -1,4 +1,5 @@
 import pytest
+import scipy.sparse as sp
 import torch
 from support import batch_of, densified
 from torch.testing import assert_close
@@ -11,8 +12,8 @@ import sparse_linear as sl
 def test_it_equals_topk_of_the_dense_logits(device, tiling, k, lengths):
     head = sl.SampledLinear(4, 40, device=device, dtype=torch.float64, sparse_grad=True)
     h = torch.randn(len(lengths), 4, device=device, dtype=torch.float64, requires_grad=True)
-    seen = batch_of(lengths, 40)  # a stored zero is excluded too
-    is_seen = densified(seen.with_values(torch.ones(seen.nnz))).to(device) > 0
+    seen = batch_of(lengths, 40)
+    is_seen = densified(seen).to(device) != 0
     for exclude, logits in [(None, head(h)), (seen.to(device), head(h).where(~is_seen, -1e9))]:
         got, want = head.topk(h, k, exclude=exclude), logits.topk(k)
         assert type(got) is type(want)
@@ -27,6 +28,16 @@ def test_leading_dimensions_and_autocast(tiling, shape):
     assert_close(head.topk(h, 3), head(h).topk(3))
     with torch.autocast("cpu"), torch.inference_mode():
         assert_close(head.topk(h, 3).values, head(h).topk(3).values)
+
+
+def test_a_stored_zero_excludes_nothing(tiling):
+    head, seen = sl.SampledLinear(1, 4), sp.csr_array([[0, 0, -1, 1]])
+    head.bias.data = torch.arange(4.0)
+    seen[0, 3] = 0
+    cancelled = sl.multi_hot([[3, 2, 3]], 4, values=[[1, 5, -1]])
+    for exclude in (seen, seen.astype(bool), seen.tocoo(), sl.as_batch(seen).to_torch(), cancelled):
+        assert head.topk(torch.zeros(1, 1), 3, exclude=exclude).indices.tolist() == [[3, 1, 0]]
+    assert seen.nnz == 2
 
 
 def test_an_excluded_class_never_wins_a_tie_and_nan_comes_first(tiling):
