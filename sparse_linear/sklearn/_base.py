@@ -15,11 +15,12 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
+from sparse_linear._batch.validation import MAX_EXTENT, check_extent
 from sparse_linear.sklearn._fitting import Outcome, require_finite, train, train_once
 from sparse_linear.sklearn._model import Model
 from sparse_linear.sklearn._network import Array, Layers, Network, first_layers, own_modes
 from sparse_linear.sklearn._options import Options, checked_options
-from sparse_linear.sklearn._samples import Samples
+from sparse_linear.sklearn._samples import Samples, refuse_hidden_values
 from sparse_linear.sklearn._targets import Classes, Targets
 
 _FLOATS = (np.float64, np.float32)  # anything else becomes the first
@@ -113,9 +114,7 @@ class SparseMLP(BaseEstimator):  # type: ignore[misc]
         options, outcome = checked_options(vars(self)), Outcome()
         goes_on = self.__sklearn_is_fitted__() and (is_partial or options.warm_start)
         with self._undone_on_error() as commit, own_modes(grad=True):
-            x, y = validate_data(
-                self, x, y, reset=not goes_on, accept_sparse="csr", dtype=_FLOATS, multi_output=True
-            )
+            x, y = self._checked_data(x, y, reset=not goes_on)
             if y.ndim == 2 and y.shape[1] == 1 and not sp.issparse(y):
                 y = column_or_1d(y, warn=True)
             samples = Samples.of(x, self._checked_y(y), weights)
@@ -129,7 +128,7 @@ class SparseMLP(BaseEstimator):  # type: ignore[misc]
                 samples, held_out = _split(samples, model.targets, model.split_seed, options)
             else:
                 model, samples, held_out = self._start(samples, classes, is_partial, options)
-            model.weigh(samples, afresh=not is_partial)
+            model.begin_call(samples, options, afresh=not is_partial)
             try:
                 if is_partial:
                     train_once(model, samples, options, outcome)
@@ -199,8 +198,22 @@ class SparseMLP(BaseEstimator):  # type: ignore[misc]
         self.validation_scores_ = model.scores if is_validated else None
         self.best_validation_score_ = outcome.best_score
 
+    def _checked_data(self, x: Any, y: Any, *, reset: bool) -> tuple[Any, Any]:
+        refuse_hidden_values(x, "X")
+        refuse_hidden_values(y, "y")
+        x, y = validate_data(
+            self, x, y, reset=reset, accept_sparse="csr", dtype=_FLOATS, multi_output=True
+        )
+        check_extent(x.shape[1], "features")
+        if y.ndim == 2 and y.shape[1] > MAX_EXTENT:
+            raise ValueError(
+                f"y has {y.shape[1]:,} columns; the limit is {MAX_EXTENT:,}. Drop the empty ones."
+            )
+        return x, y
+
     def _checked_x(self, x: Any) -> Any:
         check_is_fitted(self)
+        refuse_hidden_values(x, "X")
         return validate_data(self, x, reset=False, accept_sparse="csr", dtype=_FLOATS)
 
 

@@ -13,6 +13,7 @@ from sparse_linear.sklearn._samples import Samples
 
 # How many times worse than guessing a loss may be. A chunk of a stream can be far from the others.
 _WORST_OF_A_FIT, _WORST_OF_A_CHUNK = 2, 100
+_SWING = 50  # the steps in which momentum dies away
 
 
 @dataclass
@@ -32,7 +33,7 @@ def train(
     kept: Layers | None = None
     try:
         with _progress(options, samples, options.max_iter) as bar:
-            while outcome.epochs < options.max_iter and stale <= options.patience:
+            while outcome.epochs < options.max_iter and not model.has_converged:
                 loss = model.epoch(samples, options, bar.update)
                 outcome.epochs += 1
                 note = f"epoch {outcome.epochs}, loss {model.losses[-1]:.4g}"
@@ -51,6 +52,9 @@ def train(
                         outcome.best_score = merit
                 stale = 0 if merit >= best + options.tol or is_starting else stale + 1
                 best = max(best, merit)
+                model.has_converged = stale > options.patience and not (
+                    held_out is None and _is_swinging(model, samples, options, stale)
+                )
                 bar.set_postfix_str(note, refresh=False)
     finally:
         if kept is not None:
@@ -59,11 +63,18 @@ def train(
         loss = min(loss, least_loss)
     require_finite(model, samples, options)
     outcome.warning = _complaint(model, loss, _WORST_OF_A_FIT)
-    if outcome.warning is None and stale <= options.patience:
+    if outcome.warning is None and not model.has_converged:
         outcome.warning = (
             f"training reached max_iter={options.max_iter} before its progress had ended. Raise "
             "max_iter or tol."
         )
+
+
+def _is_swinging(model: Model, samples: Samples, options: Options, stale: int) -> bool:
+    """At the automatic rate, momentum overshoots for more steps than a few short epochs have."""
+    steps = stale * math.ceil(len(samples.rows) / options.batch_size)
+    recent = model.losses[-stale:]
+    return options.rate is None and steps < _SWING and max(recent) - min(recent) > options.tol
 
 
 def train_once(model: Model, samples: Samples, options: Options, outcome: Outcome) -> None:

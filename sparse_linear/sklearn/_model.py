@@ -29,8 +29,14 @@ class Model:
     # Over every call of partial_fit, so that a weight means the same in each.
     mean_weight: float = 0.0
     rows_weighed: int = 0
+    damped_for: tuple[float, bool] | None = None  # alpha, and whether the rate was automatic
+    has_converged: bool = False  # in the last call
 
-    def weigh(self, samples: Samples, *, afresh: bool) -> None:
+    def begin_call(self, samples: Samples, options: Options, *, afresh: bool) -> None:
+        damped_for = options.alpha, options.rate is None
+        if damped_for != self.damped_for or (afresh and self.has_converged):
+            self.network.damping = 0.0  # another optimum may be far away
+        self.damped_for, self.has_converged = damped_for, False
         if afresh:
             self.mean_weight, self.rows_weighed = 0.0, 0
         self.rows_weighed += len(samples.rows)
@@ -51,6 +57,7 @@ class Model:
             penalty = self.network.step(
                 loss,
                 options.alpha / (count * self.mean_weight),
+                is_damped=options.rate is None,
                 lr=options.rate_at(self.steps, self.row_norm, self.targets.linear_rate),
                 betas=options.betas,
                 eps=options.epsilon,

@@ -29,6 +29,12 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda hidden: hidden,
 }
 
+# A step is at most this many times the gradient over the damping. Hidden layers need longer ones,
+# to forget their random start.
+_LINEAR_PACE, _HIDDEN_PACE = 2, 32
+# A row may owe this share of the damping, or this much in any case.
+_DEBT_SHARE, _LEAST_DEBT = 0.1, 1e-3
+
 
 class Layers(NamedTuple):
     weights: Sequence[Array]  # each (inputs, outputs)
@@ -83,6 +89,8 @@ class Network:
         self._first = SparseLinear(self.sizes[0], self.sizes[1], device="meta", sparse_grad=True)
         # The penalty's strength summed over all steps, and the part that each row has paid.
         self._charged, self._paid = 0.0, np.zeros(self.sizes[0])
+        self.damping = 0.0  # the part of it that shortens the steps
+        self._swept = 0.0  # what it was when all rows were last searched for debts
         self.load(layers)
 
     def load(self, layers: Layers) -> None:
@@ -99,8 +107,12 @@ class Network:
             out = torch.addmm(bias, ACTIVATIONS[self.activation](out), weight)
         return out
 
-    def step(self, loss: Tensor, strength: float, **adam: Any) -> float:
+    def step(self, loss: Tensor, strength: float, *, is_damped: bool, **adam: Any) -> float:
         """Descends `loss + strength / 2 * sum(weight ** 2)`, and returns that penalty.
+
+        Adam's steps keep their length however small a penalty makes the best weights, and would
+        drown them in noise. So its epsilon grows with the penalty charged, which makes it SGD at a
+        rate that falls as 1 / (strength * steps). Without `is_damped`, only late payments count.
 
         A gradient whose square overflows would freeze Adam for good, so it changes nothing.
         """
@@ -110,11 +122,22 @@ class Network:
             with torch.no_grad():
                 sparse, *dense = (_gradient_of(parameter) for parameter in parameters)
                 rows, gradients = coo_indices(sparse)[0], [coo_values(sparse), *dense]
+                is_late = (self._paid[rows.numpy()] < self._charged).any()
+                allowed = max(_DEBT_SHARE * self.damping, _LEAST_DEBT)
+                if is_sweep := self._charged - self._swept > allowed:
+                    rows, gradients[0] = self._with_debtors(rows, gradients[0], allowed)
                 penalty = self._penalize(rows, gradients, strength) if strength else 0.0
                 if not math.isfinite(loss.item() + penalty + sum(map(_squares, gradients))):
                     raise divergence()
             self._copy = None
-            self._optimizer.param_groups[0].update(adam)
+            if is_sweep:
+                self._swept = self._charged
+            if is_damped or is_late:
+                self.damping += strength
+            pace = _LINEAR_PACE if len(self._weights) == 1 else _HIDDEN_PACE
+            of_weights, of_biases = self._optimizer.param_groups
+            of_weights.update(adam, eps=adam["eps"] + adam["lr"] * self.damping / pace)
+            of_biases.update(adam)
             self._optimizer.step()
             if strength:
                 self._charged += strength
@@ -123,6 +146,23 @@ class Network:
             for parameter in parameters:
                 parameter.grad = None
         return penalty / 2
+
+    def _with_debtors(self, rows: Tensor, values: Tensor, allowed: float) -> tuple[Tensor, Tensor]:
+        """Widens the first gradient to the rows that owe too much, as they may never come again."""
+        is_due = self._charged - self._paid > allowed
+        is_due[rows.numpy()] = True
+        due, weight = torch.from_numpy(np.flatnonzero(is_due)), self._weights[0]
+        widened = values.new_zeros(len(due), values.shape[1])
+        widened[torch.searchsorted(due, rows)] = values
+        weight.grad = torch.sparse_coo_tensor(
+            due[None],
+            widened,
+            weight.shape,
+            device="cpu",
+            is_coalesced=True,
+            check_invariants=False,
+        )
+        return due, coo_values(weight.grad)
 
     def _penalize(self, rows: Tensor, gradients: list[Tensor], strength: float) -> float:
         """Adds the penalty's gradient, and returns twice the penalty.
@@ -161,7 +201,7 @@ class Network:
         return Layers(tuple(map(_as_array, self._weights)), tuple(map(_as_array, self._biases)))
 
     def _new_optimizer(self) -> Adam:
-        return Adam([*self._weights, *self._biases], updates="deferred")
+        return Adam([{"params": self._weights}, {"params": self._biases}], updates="deferred")
 
     def _settle(self) -> None:
         """Brings every row up to date.
@@ -185,6 +225,8 @@ class Network:
             "adam": [{name: _as_array(t) for name, t in state.items()} for state in states],
             "charged": self._charged,
             "paid": self._paid,
+            "damping": self.damping,
+            "swept": self._swept,
         }
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
@@ -193,6 +235,7 @@ class Network:
             for parameter, state in zip(self._weights + self._biases, saved["adam"], strict=True):
                 self._optimizer.state[parameter] = {k: _as_own_tensor(a) for k, a in state.items()}
         self._charged, self._paid = saved["charged"], np.array(saved["paid"])
+        self.damping, self._swept = saved.get("damping", 0.0), saved.get("swept", 0.0)
 
 
 def _gradient_of(parameter: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from sparse_linear.sklearn._network import Array, Layers
 from sparse_linear.sklearn._options import PARAMETERS_DOC
 from sparse_linear.sklearn._prediction import predicted
 from sparse_linear.sklearn._samples import Samples
-from sparse_linear.sklearn._targets import Numbers, Spread, Targets
+from sparse_linear.sklearn._targets import Numbers, Targets
 
 
 class SparseMLPRegressor(RegressorMixin, SparseMLP):  # type: ignore[misc]
@@ -76,24 +76,21 @@ class SparseMLPRegressor(RegressorMixin, SparseMLP):  # type: ignore[misc]
         return y.reshape(len(y), -1)
 
     def _new_targets(self, samples: Samples, classes: Any, is_partial: bool) -> Targets:
-        seen = _spread_of(samples)
-        return Numbers(seen.mean, seen.deviation, seen)
+        return Numbers.of(*_weighted_y(samples), is_partial=is_partial)
 
     def _adapt(self, model: Model, samples: Samples, classes: Any, is_partial: bool) -> None:
         """The first chunk of a stream may be one row, so the units follow all the rows so far."""
-        fitted, seen = _targets_of(model), _spread_of(samples)
-        if len(seen.mean) != fitted.width:
-            raise ValueError(
-                f"y has {len(seen.mean)} columns, but the model was fitted with {fitted.width}"
-            )
-        units = fitted.following(fitted.seen.joined(seen) if is_partial else seen)
+        fitted, width = _targets_of(model), samples.y.shape[1]
+        if width != fitted.width:
+            raise ValueError(f"y has {width} columns, but the model was fitted with {fitted.width}")
+        units = fitted.following(*_weighted_y(samples), is_partial=is_partial)
         if units.scale is not fitted.scale:
             model.network.rescale_output(*fitted.change_to(units))
         model.targets = units
 
 
-def _spread_of(samples: Samples) -> Spread:
-    return Spread.of(samples.y[samples.rows], samples.weights[samples.rows])
+def _weighted_y(samples: Samples) -> tuple[Array, Array]:
+    return samples.y[samples.rows], samples.weights[samples.rows]
 
 
 def _targets_of(model: Model) -> Numbers:

@@ -9,6 +9,8 @@ import numpy as np
 import scipy.sparse as sp
 from sklearn.utils import check_array
 
+from sparse_linear._batch.dense import is_missing
+from sparse_linear._batch.frames import is_sparse_frame
 from sparse_linear.sklearn._network import Array
 
 _ELEMENTS_IN_A_BLOCK = 1 << 21
@@ -73,9 +75,23 @@ def blocks(count: int, width: int) -> Iterator[slice]:
     return slices(count, max(_ELEMENTS_IN_A_BLOCK // width, 1))
 
 
+def refuse_hidden_values(data: Any, name: str) -> None:
+    """scikit-learn drops a mask, and from pandas 3 it takes any fill value for zero."""
+    if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
+        raise ValueError(f"{name} has masked values. Fill them, or drop their rows.")
+    if is_sparse_frame(data):
+        for fill in (dtype.fill_value for dtype in data.dtypes):
+            if is_missing(fill) or fill != 0:
+                raise ValueError(
+                    f"{name} is a sparse frame whose fill value is {fill}, but it must be 0. Pass "
+                    f"{name}.sparse.to_dense(), or {name}.fillna(0) if zero is meant."
+                )
+
+
 def _checked_weights(sample_weight: Any, count: int) -> Array:
     if sample_weight is None:
         return np.ones(count)
+    refuse_hidden_values(sample_weight, "sample_weight")
     if np.isscalar(sample_weight):
         sample_weight = np.full(count, sample_weight)
     weights: Array = check_array(

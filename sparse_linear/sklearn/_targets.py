@@ -1,7 +1,7 @@
 """One class for each kind of target: its encoding, its loss, its score and its predictions."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -120,12 +120,13 @@ class Labels(Targets):
     def encode(self, y: Any) -> Any:
         if y.dtype.kind in "biuf":
             y = sp.csr_array(y, dtype=np.float64, copy=True)
-            y.sum_duplicates()
             if np.isin(y.data, (0, 1)).all():
-                return y
+                y.sum_duplicates()
+                return y.sign()  # a repeated label counts once
         raise ValueError(
             "a y with several columns must hold only 0 and 1, as MultiLabelBinarizer gives. For "
-            "several multi-class targets, use MultiOutputClassifier."
+            "counts or signs, pass y > 0. For several multi-class targets, use "
+            "MultiOutputClassifier."
         )
 
     def losses(self, out: Tensor, y: Any) -> Tensor:
@@ -183,6 +184,7 @@ class Numbers(Targets):
     offset: Array
     scale: Array
     seen: Spread
+    bounds: tuple[Array, Array] | None = None  # the least and the greatest target that count
 
     @property
     def width(self) -> int:
@@ -196,12 +198,28 @@ class Numbers(Targets):
     def loss_of_guessing(self) -> float:
         return self.width / 2
 
-    def following(self, seen: Spread) -> "Numbers":
+    @staticmethod
+    def of(y: Array, weights: Array, *, is_partial: bool) -> "Numbers":
+        if is_partial:
+            y = _drawn_in(y, np.median(y, 0), np.zeros(y.shape[1]))
+        seen = Spread.of(y, weights)
+        return Numbers(seen.mean, seen.deviation, seen, (y.min(0), y.max(0)))
+
+    def following(self, y: Array, weights: Array, *, is_partial: bool) -> "Numbers":
         """Changes the units only when they are far off, as that may cost a pass over the weight."""
+        if is_partial:
+            mean, deviation = self.seen.mean, self.seen.deviation
+            low, high = self.bounds or (mean - deviation, mean + deviation)
+            y = _drawn_in(y, mean, np.maximum(mean - low, high - mean))
+            seen = self.seen.joined(Spread.of(y, weights))
+            bounds = np.minimum(low, y.min(0)), np.maximum(high, y.max(0))
+        else:
+            seen, bounds = Spread.of(y, weights), (y.min(0), y.max(0))
         scale = np.where(seen.deviation > 0, seen.deviation, self.scale)
         is_off = np.abs(seen.mean - self.offset) > scale / 2
         is_off |= (scale / 2 > self.scale) | (scale < self.scale / 2)
-        return Numbers(seen.mean, scale, seen) if is_off.any() else replace(self, seen=seen)
+        offset, scale = (seen.mean, scale) if is_off.any() else (self.offset, self.scale)
+        return Numbers(offset, scale, seen, bounds)
 
     def change_to(self, other: "Numbers") -> tuple[Array, Array]:
         """The factor and the shift that take outputs from these units to the other's."""
@@ -209,7 +227,8 @@ class Numbers(Targets):
         return self.scale / unit, np.where(other.scale > 0, self.offset - other.offset, 0) / unit
 
     def encode(self, y: Array) -> Array:
-        return np.asarray((y - self.offset) / _or_one(self.scale))
+        assert self.bounds is not None
+        return np.asarray((y.clip(*self.bounds) - self.offset) / _or_one(self.scale))
 
     def losses(self, out: Tensor, y: Tensor) -> Tensor:
         return (out - y.to(out.dtype)).square().sum(1) / 2
@@ -223,6 +242,19 @@ class Numbers(Targets):
     def predictions(self, out: Tensor) -> Array:
         y: Array = out.numpy() * self.scale + self.offset
         return y[:, 0] if self.width == 1 else y
+
+
+def _drawn_in(y: Array, center: Array, reach: Array) -> Array:
+    """Lets each row lie at most twice as far out as the next, or as any earlier row (`reach`).
+
+    A lone outlier would set the units, and with them the size of every later step. Each far row
+    doubles the limit, so targets that keep coming are soon learned in full.
+    """
+    gaps = np.vstack([np.sort(np.abs(y - center), 0)[::-1], reach]).clip(min=reach)
+    with np.errstate(over="ignore"):
+        limits = np.ldexp(gaps, np.arange(len(gaps), dtype=np.int32)[:, None])
+        limit = limits.min(0, initial=math.inf, where=gaps > 0)
+        return np.where(gaps[0] > limit, y.clip(center - limit, center + limit), y)
 
 
 def _binary_losses(out: Tensor, y: Tensor) -> Tensor:

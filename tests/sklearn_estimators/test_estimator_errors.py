@@ -1,8 +1,10 @@
 """Bad parameters, bad input and divergence give clear errors, and leave the model as it was."""
 
 import copy
+import tracemalloc
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse as sp
 from estimator_data import KINDS, STOPS_SHORT, assert_same_weights, feed, quick, topics
@@ -43,6 +45,11 @@ def test_a_bad_parameter_is_named(name):
     [
         ({"X": X * np.nan}, {}, "X contains NaN"),
         ({"y": np.where(Y, Y, np.nan)}, {}, "y contains NaN"),
+        ({"X": np.ma.masked_equal(X.toarray(), 0)}, {}, "X has masked values"),
+        ({"y": np.ma.masked_equal(Y, 0)}, {}, "y has masked values"),
+        ({"sample_weight": np.ma.masked_equal(Y, 1)}, {}, "sample_weight has masked values"),
+        ({"X": pd.DataFrame(X.toarray()).astype(pd.SparseDtype(float, 1))}, {}, "fill value is 1"),
+        ({"X": pd.DataFrame(X.toarray()).astype(pd.SparseDtype(float))}, {}, "fill value is nan"),
         ({"sample_weight": Y - 1}, {}, "must not be negative, but is -1.0 in row 0"),
         ({"sample_weight": 0 * Y}, {}, "every sample_weight is zero"),
         ({"sample_weight": Y * np.nan}, {}, "sample_weight contains NaN"),
@@ -98,10 +105,24 @@ def test_targets_that_a_classifier_cannot_take():
         model.partial_fit(X, Y)
     with pytest.raises(ValueError, match="two classes"):
         model.fit(X, 0 * Y)
-    repeated = sp.csr_array((np.ones(60), np.zeros(60, int), np.arange(31) * 2), shape=(30, 2))
-    for y in (np.stack([Y, Y], axis=1), 2 * np.eye(3)[Y] - 1, repeated):
+    for y in (np.stack([Y, Y], axis=1), 2 * np.eye(3)[Y] - 1, sp.csr_array(2 * np.eye(3)[Y])):
         with pytest.raises(ValueError, match="only 0 and 1"):
             model.fit(X, y)
+
+
+@each_kind
+@pytest.mark.parametrize("form", [sp.csr_array, sp.coo_array])
+def test_too_many_columns_are_refused_before_anything_is_allocated(kind, form):
+    wide = form(([1.0], ([0], [5])), shape=(30, 2**31))
+    tracemalloc.start()
+    try:
+        for x, y in ((wide, Y), (X, wide)):
+            for call in (kind.fit, feed):
+                with pytest.raises(ValueError, match="the limit is 2,147,483,647"):
+                    call(quick(kind), x, y)
+        assert tracemalloc.get_traced_memory()[1] < 1e7
+    finally:
+        tracemalloc.stop()
 
 
 def test_parameters_that_do_not_suit_the_call():

@@ -84,6 +84,89 @@ def test_rows_that_few_batches_touch_are_penalized_in_full():
     assert np.linalg.norm(model.coefs_[0][:, 0] - want) < np.linalg.norm(weaker - want) / 4
 
 
+def error_of(model, x, y, weights=None, batches=5):
+    """From the optimum, as a share of its size. Each batch pays the whole penalty."""
+    strength = model.alpha * batches
+    exact = Ridge(strength, tol=1e-9)
+    if isinstance(model, SparseMLPClassifier):
+        exact = LogisticRegression(C=1 / strength, tol=1e-9)
+    want = np.atleast_2d(exact.fit(x, y, weights).coef_).T
+    return np.linalg.norm(model.coefs_[0] - want) / np.linalg.norm(want)
+
+
+@each_kind
+@pytest.mark.parametrize(
+    ("alpha", "rate", "weight"),
+    [(10, "auto", 1), (1e3, "auto", 1), (10, 0.01, 1), (1, "auto", 0.1)],
+)
+def test_a_strong_penalty_reaches_its_optimum(kind, alpha, rate, weight):
+    x, y = topics(1000, 3000)
+    weights = weight * np.random.default_rng(0).uniform(0.5, 1.5, 1000)
+    model = kind((), alpha=alpha, learning_rate_init=rate, random_state=0).fit(x, y, weights)
+    assert error_of(model, x, y, weights) < 0.1
+
+
+def test_momentum_does_not_end_a_fit_of_one_batch_far_from_the_optimum():
+    x, y = topics(150)
+    model = SparseMLPClassifier((), alpha=1, random_state=0).fit(x, y)
+    assert error_of(model, x, y, batches=1) < 0.05
+
+
+def test_a_warm_start_reaches_the_optimum_of_another_penalty_or_other_targets():
+    x, y = topics(1000, 3000)
+    model = SparseMLPClassifier((), alpha=100, warm_start=True, random_state=0).fit(x, y)
+    assert error_of(model.set_params(alpha=1).fit(x, y), x, y) < 0.05
+    assert error_of(model.fit(x, 2 - y), x, 2 - y) < 0.05
+
+
+@pytest.mark.usefixtures("defer_small_weights")
+def test_a_feature_that_never_comes_again_still_pays():
+    x, y = topics(30)
+    model = feed(SparseMLPClassifier((), alpha=1, random_state=0), x, y)
+    before, others = np.abs(model.coefs_[0][:30]).max(), x.multiply(np.arange(60) >= 30)
+    others = sp.csr_array(others.toarray())
+    for _ in range(100):
+        feed(model, others, y)
+    assert np.abs(model.coefs_[0][:30]).max() < before / 20
+
+
+@each_depth
+@pytest.mark.parametrize("outliers", [[1e4], [-1e12], [1e4, -1e4, 1e6]], ids=str)
+@pytest.mark.parametrize("when", [0, 30])
+def test_a_few_outliers_do_not_undo_a_stream(hidden, outliers, when):
+    x, y = topics(200)
+    spoiled = np.concatenate([outliers, y[len(outliers) :]])
+    model = SparseMLPRegressor(hidden, random_state=0)
+    for call in range(50):
+        model.partial_fit(x, spoiled if call == when else y)
+        assert call < 30 or model.score(x, y) > 0.8
+
+
+def test_rare_large_targets_are_learned_in_full():
+    x, y = topics(200)
+    x, y = sp.hstack([x, sp.eye_array(200, 1)]), y + 1e4 * (np.arange(200) == 0)
+    streamed = SparseMLPRegressor(random_state=0)
+    for _ in range(150):
+        streamed.partial_fit(x, y)
+    for model in (streamed, SparseMLPRegressor(random_state=0).fit(x, y)):
+        assert model.predict(x)[0] == pytest.approx(1e4, rel=0.02)
+
+
+def test_integer_categoricals_are_read_by_value():
+    x = pd.DataFrame({"size": [7, 3, 9] * 5, "other": np.linspace(0, 1, 15)})
+    y, framed = pd.Series([70, 30, 90] * 5), x.astype({"size": "category"})
+    for kind in KINDS:
+        got, want = quick(kind).fit(framed, y.astype("category")), quick(kind).fit(x, y)
+        assert_array_equal(got.predict(x[2:3].astype("category")), want.predict(x[2:3]))
+        assert_same_weights(got, want)
+
+
+def test_a_repeated_label_counts_once():
+    x, y = topics(30)
+    repeated = sp.csr_array((np.ones(60), y.repeat(2), np.arange(31) * 2))
+    assert_same_weights(*(quick(SparseMLPClassifier).fit(x, t) for t in (repeated, np.eye(3)[y])))
+
+
 def test_features_that_were_never_seen_do_not_count():
     x, y = topics(30)
     model = quick(SparseMLPClassifier).fit(sp.hstack([x, sp.csr_array((30, 1))]), y)
