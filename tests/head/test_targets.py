@@ -121,3 +121,18 @@ def test_the_values_of_targets_can_be_mapped_over():
 
     labels = sl.multi_hot([[1, 3]], 4)
     assert_close(torch.func.vmap(loss)(values), torch.stack([*map(loss, values)]))
+
+
+@pytest.mark.parametrize("name", ["cross_entropy", "binary_cross_entropy"])
+def test_categorical_class_ids_are_read_by_value(name):
+    loss, h, ids = getattr(sl.SampledLinear(3, 100), name), torch.randn(3, 3), [70, 30, 90]
+    for column in (pd.Series(ids, dtype="category"), pd.Categorical(ids)):
+        assert_close(loss(h, column), loss(h, ids))
+    with pytest.raises(TypeError, match=r"cat\.codes"):
+        loss(h, pd.Categorical(["red", "blue", "red"]))
+
+
+def test_categorical_frequencies_are_read_by_value():
+    counts = pd.Series(pd.Categorical(IDS, categories=[3, 1, 0, 2])).value_counts()
+    for frequencies in (counts, counts.astype("category")):
+        assert_close(drawn_gradient(frequencies), drawn_gradient(COUNTS))
