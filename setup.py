@@ -60,9 +60,19 @@ def toolchain_options() -> list[str]:
     return ["-G", "Ninja", "--toolchain", str(Path("csrc/zig.cmake").resolve())]
 
 
+def split_arguments(text: str) -> list[str]:
+    """As the system's shell would. On Windows, backslashes and apostrophes belong to paths."""
+    words = shlex.shlex(text, posix=True)
+    words.whitespace_split, words.commenters = True, ""
+    if sys.platform == "win32":
+        words.escape, words.quotes = "", '"'
+    return list(words)
+
+
 def cmake(module: str, folder: Path, *options: str) -> None:
     # A kept CMake cache would point into the previous, deleted, build environment.
-    with tempfile.TemporaryDirectory() as build:
+    # MSVC's servers outlive the build, and keep some of its files open.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as build:
         configure = [
             *("cmake", "-S", "csrc", "-B", build, *toolchain_options(), *options),
             f"-DSPARSE_LINEAR_MODULE={module}",
@@ -70,7 +80,7 @@ def cmake(module: str, folder: Path, *options: str) -> None:
             f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY_RELEASE={folder}",
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
-            *shlex.split(environ.get("CMAKE_ARGS", "")),
+            *split_arguments(environ.get("CMAKE_ARGS", "")),
         ]
         subprocess.run(configure, check=True)
         subprocess.run(["cmake", "--build", build, "--config", "Release"], check=True)
