@@ -11,25 +11,26 @@ op: Any = opset18  # its annotations describe scripts, and not graphs that are b
 
 
 def _checked_offsets(offsets: Any, indices: Any, values: Any, features: int) -> Any:
-    """ONNX has no assertion, but Gather raises on an index past the end.
+    """ONNX has no assertion, but no provider can subtract two numbers from three.
 
-    The one that reads the weight would take a negative column to count from the end.
+    Gather is no check: it wraps a negative index, and on a GPU it gives zeros for one past the end.
+    A later Relu or ArgMax may swallow a NaN, and optimizers remove a Reshape that might fail.
     """
-    zero, nnz = _integers(0), op.Shape(indices)
+    zero, one, nnz, count = _integers(0), _integers(1), op.Shape(indices), op.Shape(values)
     ends = op.Gather(offsets, _integers(0, -1))
-    least, greatest = (reduce(indices) for reduce in (op.ReduceMin, op.ReduceMax))
-    count = op.Shape(values)
     pairs = [
         *((zero, offsets), (offsets, nnz)),  # joined, these pair each offset with the next
         *((ends, zero), (zero, nnz), (nnz, ends)),  # and these make the ends 0 and nnz
-        *((nnz, count), (count, nnz)),
-        *((zero, least), (greatest, _integers(features - 1))),
+        *((nnz, count), (count, nnz), (one, op.Shape(offsets))),
     ]
     lower, upper = (op.Concat(*side, axis=0) for side in zip(*pairs, strict=True))
-    is_bad = op.ReduceMax(op.Cast(op.Greater(lower, upper), to=ir.DataType.INT64))
-    nothing = op.Gather(zero, is_bad)
-    nothing.producer().metadata_props[_NAME] = "an offset or a column is out of range"
-    return op.Add(offsets, nothing)
+    comparisons = [(lower, upper), (zero, indices), (indices, _integers(features - 1))]
+    faults = op.Concat(*(op.Greater(*pair) for pair in comparisons), axis=0)
+    is_bad = op.ReduceMax(op.Cast(faults, to=ir.DataType.INT64))
+    two_or_three = op.Slice(_integers(1, 2, 3), zero, op.Add(is_bad, _integers(2)))
+    zeros = op.Sub(two_or_three, _integers(1, 2))
+    zeros.producer().metadata_props[_NAME] = "an offset or a column is out of range"
+    return op.Add(offsets, op.ReduceMax(zeros))
 
 
 def _sum_rows(offsets: Any, indices: Any, values: Any, table: Any) -> Any:
@@ -42,7 +43,9 @@ def _sum_rows(offsets: Any, indices: Any, values: Any, table: Any) -> Any:
         return tape.op("MatMul", [factors, rows])
 
     def one_row(tape: Any) -> Any:
-        return product(tape, indices, tape.op("Unsqueeze", [values, zero]))
+        # The first offset is 0. Reading it keeps the check in a graph that always has one row.
+        columns = tape.op("Add", [indices, tape.op("Gather", [offsets, zero])])
+        return product(tape, columns, tape.op("Unsqueeze", [values, zero]))
 
     def each_row(tape: Any, start: Any, end: Any) -> Any:
         return product(tape, *(tape.op("Slice", [part, start, end]) for part in (indices, values)))

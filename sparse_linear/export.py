@@ -3,7 +3,7 @@
 Each function takes example inputs as the model's `forward` does, and exports in eval mode.
 A sparse input named `x` becomes three: int64 `x_offsets`, int64 `x_indices`, and `x_values` in the
 model's type, or in float32 for an int8 layer. The first dimension and the number of entries may
-vary. The artefact checks them.
+vary. The artefact checks them. It is traced on zeros, so it holds none of the example's data.
 """
 
 import importlib
@@ -25,6 +25,8 @@ from sparse_linear._batch.runtime import Runtime, exporting_for
 from sparse_linear._compat import sizes_not_specialized
 
 __all__ = ["to_mlir", "to_onnx", "to_program"]
+
+_STAND_IN_ENTRIES = 100  # the compilers take this as a hint of a request's size
 
 
 def to_program(model: nn.Module, *example_inputs: Any) -> ExportedProgram:
@@ -103,7 +105,10 @@ def to_mlir(model: nn.Module, *example_inputs: Any, output_type: str = "torch") 
 
 
 class _FlatModel(nn.Module):
-    """The model, with a named tensor for each part of each input."""
+    """The model, with a named tensor for each part of each input.
+
+    A program is saved with its examples, so these have only the form of the caller's.
+    """
 
     def __init__(self, model: nn.Module, inputs: tuple[Any, ...]) -> None:
         super().__init__()
@@ -117,13 +122,11 @@ class _FlatModel(nn.Module):
         for name, value in zip(_names(model, inputs), inputs, strict=True):
             is_dense = isinstance(value, Tensor) and value.layout == torch.strided
             if is_dense:
-                self.examples[name] = _two_rows_or_more(value).detach().clone()
+                self.examples[name] = torch.zeros_like(_two_rows_or_more(value))
             elif isinstance(value, Tensor | SparseBatch) or sp.issparse(value):
                 value = as_batch(cast(Input, value)).to(like.device, like.dtype)
-                parts = _example_parts(value)
-                self.examples |= {
-                    f"{name}_{k}": t.detach().clone() for k, t in zip(PARTS, parts, strict=True)
-                }
+                parts = zip(PARTS, _stand_in_parts(value), strict=True)
+                self.examples |= {f"{name}_{part}": tensor for part, tensor in parts}
             elif not isinstance(value, bool | int | float | str | None):
                 raise TypeError(
                     f"{name} must be a tensor, sparse or a constant, but is {type(value).__name__}"
@@ -159,15 +162,14 @@ def _two_rows_or_more(x: Any) -> Any:
     return x[[0, 0]] if len(x.shape) > 0 and len(x) == 1 else x
 
 
-def _example_parts(x: SparseBatch) -> tuple[Tensor, Tensor, Tensor]:
+def _stand_in_parts(x: SparseBatch) -> tuple[Tensor, Tensor, Tensor]:
     if 0 in x.shape:
         raise ValueError(f"an example needs a row and a feature, but has shape {tuple(x.shape)}")
     if len(x.shape) > 1:
         x = _two_rows_or_more(x)
-    offsets = x.offsets.long().clone()
-    offsets[-1] += 2  # two stored zeros, for the same reason
-    indices, values = (nn.functional.pad(part, (0, 2)) for part in (x.indices.long(), x.values))
-    return offsets, indices, values
+    offsets = torch.zeros_like(x.offsets, dtype=torch.int64)
+    offsets[-1] = _STAND_IN_ENTRIES
+    return offsets, offsets.new_zeros(_STAND_IN_ENTRIES), x.values.new_zeros(_STAND_IN_ENTRIES)
 
 
 def _names(model: nn.Module, inputs: tuple[Any, ...]) -> Iterator[str]:

@@ -1,6 +1,9 @@
 """Each artefact is run at sizes other than its example's, and compared with the eager model."""
 
+import io
+import re
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -95,6 +98,36 @@ def test_several_inputs_are_flat_and_named():
     assert_close(
         program.module()(*parts(words), shift, *parts(tokens)), model(words, shift, tokens, 3)
     )
+
+
+class Personal(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = sl.SparseLinear(100_000, 1)
+
+    def forward(self, words, user, age):
+        return self.layer(words) + self.layer(sl.one_hot(user, 100_000)) + age
+
+
+def saved_bytes(kind, *arguments):
+    exported = getattr(sl.export, f"to_{kind}")(*arguments)
+    if kind == "onnx":
+        return exported.model_proto.SerializeToString()
+    if kind == "mlir":
+        return exported.operation.get_asm(enable_debug_info=True).encode()
+    torch.export.save(exported, file := io.BytesIO())
+    with zipfile.ZipFile(file) as archive:
+        return b"".join(map(archive.read, archive.namelist()))
+
+
+@pytest.mark.parametrize("kind", ["program", "onnx", "mlir"])
+def test_an_export_holds_nothing_of_the_example(kind):
+    words = sl.multi_hot([[73519] * 4321], 100_000).with_values(torch.full((4321,), 1234.5625))
+    saved = saved_bytes(kind, Personal(), words, torch.tensor([86413]), torch.tensor([[47.8125]]))
+    for secret in (np.int64(73519), np.int64(86413), np.float32(1234.5625), np.float32(47.8125)):
+        assert secret.tobytes() not in saved
+        assert not re.search(rf"\b{secret}\b".encode(), saved)
+    assert not re.search(rb"\b432[13]\b", saved)  # nor how many entries it had
 
 
 def test_plain_export_takes_a_batch_and_loads_safely(model, batches, tmp_path):

@@ -86,6 +86,56 @@ def test_raw_ids_and_bad_input(script, tmp_path, target):
         assert_close(served(inputs), model(**inputs), rtol=1e-4, atol=1e-4)
 
 
+def with_lenient_gather(exported):
+    """As on ONNX Runtime's CUDA provider, a negative index wraps, and a bad one gives zeros."""
+    from onnx.reference import ReferenceEvaluator
+    from onnx.reference.op_run import OpRun
+
+    class Gather(OpRun):
+        def _run(self, data, indices, axis=0):
+            size = data.shape[axis]
+            padded = np.insert(data, size, 0, axis)
+            is_within = (-size <= indices) & (indices < size)
+            return (np.take(padded, np.where(is_within, indices % max(size, 1), size), axis),)
+
+    evaluator = ReferenceEvaluator(exported.model_proto, new_ops=[Gather])
+    return lambda *tensors: evaluator.run(
+        None, {name: t.numpy() for name, t in zip(evaluator.input_names, tensors, strict=True)}
+    )[0]
+
+
+@pytest.mark.parametrize("kind", [torch.float32, torch.int8], ids=str)
+def test_onnx_refuses_bad_input_where_gather_does_not(kind):
+    layer, x = layer_of(kind), batch_of([2, 1], 50, index_type=torch.int64)
+    run = with_lenient_gather(sl.export.to_onnx(layer, x))
+    assert_close(torch.tensor(run(x.offsets, x.indices, x.values)), layer(x))
+    for offsets, column in [
+        *(([0, 2, 3], column) for column in (-1, -51, 50, 2**32)),
+        *(([0, 3], column) for column in (-1, 50)),
+        *((offsets, 0) for offsets in ([1, 2, 3], [0, -1, 3], [0, 4, 3], [0, 2], [0, 4], [])),
+    ]:
+        with pytest.raises(Exception, match="Sub"):
+            run(torch.tensor(offsets).long(), torch.tensor([1, column, 2]), x.values)
+
+
+class OneBag(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = sl.SparseLinear(7, 2)
+
+    def forward(self, ids):
+        return self.layer(sl.multi_hot(ids, 7)).argmax()
+
+
+def test_onnx_checks_a_model_that_always_has_one_row():
+    model, ids = OneBag(), torch.tensor([1, 2, 3])
+    run = with_lenient_gather(sl.export.to_onnx(model, ids))
+    assert run(ids) == model(ids)
+    for bad in (-2, 7):
+        with pytest.raises(Exception, match="Sub"):
+            run(torch.tensor([1, bad]))
+
+
 def test_one_compiled_graph_takes_raw_ids_and_trains(real_device):
     torch.compiler.reset()
     model = Served().to(real_device)
