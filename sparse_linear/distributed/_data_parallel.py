@@ -21,6 +21,7 @@ from sparse_linear._training.own_gradients import as_gradient
 from sparse_linear._training.row_gradient import rows_of
 from sparse_linear._training.shards import group_of
 from sparse_linear.distributed import _join
+from sparse_linear.distributed._late import LateReduction
 from sparse_linear.distributed._rows import sum_over_ranks
 
 
@@ -46,15 +47,16 @@ class DistributedDataParallel(DataParallelWithSparse):
     """
 
     def __init__(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-        with self._leaving_alone(module, _ask(module, "_sharded_weights")):
+        if sharded := _ask(module, "_sharded_weights"):
+            kwargs.pop("static_graph", None)  # it would send during the backward pass
+        with self._leaving_alone(module, sharded):
             super().__init__(module, *args, **kwargs)
         self._install_hook()
 
     def __getstate__(self) -> Any:
         state = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {
-            name: value for name, value in state.items() if name not in ("_comm_hooks", "_mean")
-        }
+        made_again = ("_comm_hooks", "_mean", "_late")
+        return {name: value for name, value in state.items() if name not in made_again}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_comm_hooks": []})  # type: ignore[no-untyped-call]
@@ -74,9 +76,8 @@ class DistributedDataParallel(DataParallelWithSparse):
                     f"a weight is sharded over ranks {theirs}, but the model is replicated over "
                     f"{ranks}, so its copies would drift apart. Shard it over the same ranks."
                 )
-        # Each rank then sends its buckets at other points among the sharded layers' messages.
-        if sharded and self.find_unused_parameters:
-            self._use_a_group_of_its_own()
+        if sharded:  # as LateReduction needs
+            self.find_unused_parameters, self.static_graph = True, False
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
         """As in PyTorch, for the dense gradients alone."""
@@ -90,6 +91,12 @@ class DistributedDataParallel(DataParallelWithSparse):
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         """Calls the module with `inputs` and `kwargs`, as PyTorch's class does."""
+        if self._late and self.require_backward_grad_sync and torch.is_grad_enabled():
+            with self.no_sync():  # type: ignore[no-untyped-call]
+                out = super().forward(*inputs, **kwargs)  # type: ignore[no-untyped-call]
+            self.require_forward_param_sync = True  # no_sync would stop the buffers' broadcast
+            self._late.expect_backward(out)
+            return out
         out = super().forward(*inputs, **kwargs)  # type: ignore[no-untyped-call]
         if (self.find_unused_parameters or self.static_graph) and self.require_backward_grad_sync:
             for tensor in tensors_within(out):  # type: ignore[no-untyped-call]
@@ -105,17 +112,20 @@ class DistributedDataParallel(DataParallelWithSparse):
             )
         self._mean.counts_joined_ranks = kwargs.get("divide_by_initial_world_size", True)
         stock = super().join_hook(**kwargs)  # type: ignore[no-untyped-call]
-        return _join.Hook(stock, self, self._mean.check_shadow)
+        return _join.Hook(stock, self, self._mean.check_shadow, self._mean.options)
 
     def _install_hook(self) -> None:
         weights = [weight for weight in self.sparse_parameters() if weight.requires_grad]
-        is_late = self.find_unused_parameters and not self.static_graph
-        is_late = is_late and bool(_ask(self.module, "_sharded_weights"))
-        self._mean = mean = _Mean(self.process_group, weights, is_late)
+        self._mean = mean = _Mean(self.process_group, weights)
         super().register_comm_hook(None, lambda _, bucket: mean.of(bucket))
-        for weight in weights:
-            hook = weight.register_post_accumulate_grad_hook(_after_accumulating(mean.stand_ins))
-            weakref.finalize(self, hook.remove)
+        hooks = [(weight, _after_accumulating(mean.stand_ins)) for weight in weights]
+        self._late = None
+        if _ask(self.module, "_sharded_weights"):
+            self._late = late = LateReduction(self.reducer, mean.stand_in_for_missing_gradients)
+            note = unserializable_hook(lambda _: late.note_gradient())
+            hooks += [(p, note) for p in self.module.parameters() if p.requires_grad]
+        for parameter, hook in hooks:
+            weakref.finalize(self, parameter.register_post_accumulate_grad_hook(hook).remove)
 
 
 def _ask(model: nn.Module, method: str) -> set[Tensor]:
@@ -135,18 +145,18 @@ def _after_accumulating(stand_ins: set[int]) -> Any:
 class _Mean:
     """Averages each of the reducer's buckets. It must not hold the wrapper, which holds it."""
 
-    def __init__(self, group: Any, weights: list[Tensor], is_late: bool) -> None:
+    def __init__(self, group: Any, weights: list[Tensor]) -> None:
         from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
         self._group, self.weights = group, weights
-        self._is_late = is_late  # a wait for another rank could keep it from a sharded layer
+        self.options = _join.OptionsCheck(group)
         self._has_run = False
         self.dense_hook: Callable[..., Any] = allreduce_hook
         self.dense_state: object = group
         self.counts_joined_ranks = True
         self.stand_ins: set[int] = set()  # the ids of weights whose gradient is only a stand-in
 
-    def stand_in_for_missing_gradients(self, _: Tensor) -> None:
+    def stand_in_for_missing_gradients(self, _: Tensor | None = None) -> None:
         """The reducer takes a missing dense gradient for zeros, but not a missing sparse one."""
         for weight in self.weights:
             if weight.grad is None:
@@ -172,6 +182,8 @@ class _Mean:
 
     def of(self, bucket: Any) -> Any:
         buffer, ranks = bucket.buffer(), dist.get_world_size(self._group)
+        if bucket.index() == 0:
+            self.options.compare(buffer.device)
         count = ranks if self.counts_joined_ranks else self._count_active_ranks(buffer.device)
         if not buffer.is_sparse:
             if count != ranks:
@@ -181,16 +193,12 @@ class _Mean:
         done: torch.futures.Future[Tensor] = torch.futures.Future(
             devices=None if parameter.is_cpu else [parameter.device]
         )
-
-        def exchange() -> None:
-            is_used = is_in_backward() and id(parameter) not in self.stand_ins
-            self.stand_ins.discard(id(parameter))
-            mean, is_used = sum_over_ranks(buffer, parameter, self._group, 1 / count, is_used)
-            if not is_used:
-                parameter.grad = None
-            done.set_result(mean)
-
-        (after_backward if self._is_late else lambda now: now())(exchange)
+        is_used = is_in_backward() and id(parameter) not in self.stand_ins
+        self.stand_ins.discard(id(parameter))
+        mean, is_used = sum_over_ranks(buffer, parameter, self._group, 1 / count, is_used)
+        if not is_used:
+            parameter.grad = None
+        done.set_result(mean)
         return done
 
     def _count_active_ranks(self, device: torch.device) -> int:

@@ -1,28 +1,72 @@
 """What `Join` needs beyond PyTorch's hook, when some ranks run out of batches before others."""
 
+import numbers
+import weakref
+import zlib
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.amp import GradScaler
 from torch.distributed.algorithms.join import JoinHook
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
+from sparse_linear._compat import is_in_backward, tree_map_only
 from sparse_linear._training import guard
-from sparse_linear.distributed._holders import alive, holds
+from sparse_linear.distributed._holders import alive
+
+
+class OptionsCheck:
+    """Notices a schedule that cannot be sent, such as one with the user's own count of steps."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self._optimizers: list[weakref.ref[Optimizer]] = []
+
+    def watch(self, trainers: list[list[Any]]) -> None:
+        optimizers = (one for one in _single(trainers) if isinstance(one, Optimizer))
+        self._optimizers = list(map(weakref.ref, optimizers))
+
+    def compare(self, device: torch.device) -> None:
+        """Raises on every rank or on none. A rank that has joined takes part, but has no say."""
+        if not self._optimizers:
+            return
+        optimizers = [found() if is_in_backward() else None for found in self._optimizers]
+        digests = [None if one is None else _digest(one.param_groups) for one in optimizers]
+        signed = [(-(2**32),) * 2 if digest is None else (digest, -digest) for digest in digests]
+        extremes = torch.tensor(signed, device=device)
+        dist.all_reduce(extremes, dist.ReduceOp.MAX, self._group)
+        if (extremes.sum(1) > 0).any():
+            rates = [group.get("lr") for one in optimizers if one for group in one.param_groups]
+            raise RuntimeError(
+                f"the ranks' optimizers have different options (here lr is {rates}), so the "
+                "replicas would drift apart. Under Join, ranks count different numbers of batches. "
+                "Use one Join for each epoch, and a scheduler of torch.optim.lr_scheduler, or else "
+                "compute the options from numbers that are the same on every rank."
+            )
 
 
 class Hook(JoinHook):
-    """A rank that has joined takes no steps, so at the end it is sent the optimizers' state too.
+    """A rank that has joined takes no steps, so at the end it is sent all that steps change.
 
     With the weights alone, the replicas would drift apart in the next epoch.
     """
 
     def __init__(
-        self, stock: JoinHook, model: DistributedDataParallel, check_shadow: Callable[[], None]
+        self,
+        stock: JoinHook,
+        model: DistributedDataParallel,
+        check_shadow: Callable[[], None],
+        options: OptionsCheck,
     ) -> None:
         self._stock, self._model, self._check_shadow = stock, model, check_shadow
+        self._options = options
+        options.watch(_trainers(model))
 
     def main_hook(self) -> None:
         self._check_shadow()
@@ -30,18 +74,66 @@ class Hook(JoinHook):
 
     def post_hook(self, is_last_joiner: bool) -> None:
         self._stock.post_hook(is_last_joiner)
-        group = self._model.process_group
+        group, device = self._model.process_group, self._model.device
         are_last = _gathered(is_last_joiner, group)
         if all(are_last):
             return
         source = max(rank for rank, is_last in enumerate(are_last) if is_last)  # as PyTorch's
-        optimizers, parameters = alive(torch.optim.Optimizer), list(self._model.parameters())
-        holders = [[found for found in optimizers if holds(found, p)] for p in parameters]
-        counts = _gathered([len(found) for found in holders], group)
-        for parameter, found, *numbers in zip(parameters, holders, *counts, strict=True):
+
+        def from_source(item: Any) -> Any:
+            dist.broadcast_object_list(items := [item], group=group, group_src=source)
+            return tree_map_only(Tensor, lambda t: t.to(device) if t.is_cuda else t, items[0])
+
+        parameters = dict.fromkeys(self._model.parameters())
+        for parameter in parameters:
             guard.interrupt(parameter, "the end of Join")
-            if set(numbers) == {1}:  # under ZeRO one rank has two, and the state is its alone
-                _broadcast_state(found[0].state, parameter, source, group)
+        self._options.watch(trainers := _trainers(self._model))
+        for trainer in _single(trainers):
+            if isinstance(trainer, Optimizer):
+                for options in trainer.param_groups:
+                    _set_options(options, from_source(_data_in(options)))
+                    for parameter in (p for p in options["params"] if p in parameters):
+                        _broadcast_state(trainer.state, parameter, source, group)
+            else:
+                state = trainer.state_dict()
+                trainer.load_state_dict(state | from_source(_data_in(state)))
+        for twins in (same for same in trainers if len(same) > 1):
+            _check_twins(twins, group)
+
+
+def _trainers(model: DistributedDataParallel) -> list[list[Any]]:
+    """The model's optimizers and schedulers, and the loss scalers, in one order on every rank.
+
+    Those in one list cannot be told apart. Left out is what some rank lacks, as with ZeRO's parts.
+    """
+    places = {id(parameter): place for place, parameter in enumerate(model.parameters())}
+    found = defaultdict(list)
+    for one in alive(Optimizer | LRScheduler | GradScaler):  # type: ignore[arg-type, var-annotated]
+        optimizer = getattr(one, "optimizer", one) if isinstance(one, LRScheduler) else one
+        groups = getattr(optimizer, "param_groups", ())
+        held = tuple(tuple(places.get(id(p), -1) for p in group["params"]) for group in groups)
+        if isinstance(one, GradScaler) or any(place >= 0 for group in held for place in group):
+            found[type(one).__name__, type(optimizer).__name__, held].append(one)
+    counts = _gathered({key: len(same) for key, same in found.items()}, model.process_group)
+    shared = sorted(key for key in found if all(key in theirs for theirs in counts))
+    # Each rank must see twins if any does.
+    return [found[key] * max(theirs[key] for theirs in counts) for key in shared]
+
+
+def _single(trainers: list[list[Any]]) -> list[Any]:
+    return [same[0] for same in trainers if len(same) == 1]
+
+
+def _check_twins(twins: list[Any], group: Any) -> None:
+    """Schedulers have no need to be sent if they are stepped by epoch, or are within another."""
+    is_optimizer = isinstance(twins[0], Optimizer)
+    states = [] if is_optimizer else sorted(_digest([one.state_dict()]) for one in twins)
+    if is_optimizer or any(theirs != states for theirs in _gathered(states, group)):
+        raise RuntimeError(
+            f"this model has several of {type(twins[0]).__name__}, and Join cannot tell which is "
+            "which, to send their state to the ranks that ran out. Delete all but one, or put "
+            "schedulers in a ChainedScheduler."
+        )
 
 
 def _gathered(item: Any, group: Any) -> list[Any]:
@@ -50,10 +142,36 @@ def _gathered(item: Any, group: Any) -> list[Any]:
     return items
 
 
+def _data_in(entries: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out parameters, functions and other objects, of which each rank keeps its own."""
+    return {name: value for name, value in entries.items() if name != "params" and _is_data(value)}
+
+
+def _is_data(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return all(map(_is_data, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, numbers.Number | str | Tensor | None)
+
+
+def _digest(tables: list[dict[str, Any]]) -> int:
+    """Of nine digits, since unlike processors may round a schedule's last bit differently."""
+    data = tree_map_only(Tensor, Tensor.tolist, [sorted(_data_in(t).items()) for t in tables])
+    return zlib.crc32(repr(tree_map_only(float, "{:.9g}".format, data)).encode())
+
+
+def _set_options(options: dict[str, Any], theirs: dict[str, Any]) -> None:
+    for name, value in theirs.items():
+        if isinstance(value, Tensor) and isinstance(options.get(name), Tensor):
+            options[name].detach().copy_(value)  # a captured step reads this very tensor
+        else:
+            options[name] = value
+
+
 def _broadcast_state(states: dict[Tensor, Any], parameter: Tensor, source: int, group: Any) -> None:
     state = states.get(parameter, {})
-    large = {name: t for name, t in state.items() if isinstance(t, Tensor) and t.dim() > 0}
-    # Small values travel in the list, and the rest as meta tensors that give their form.
+    dense = {name: t for name, t in state.items() if isinstance(t, Tensor) and not t.is_sparse}
+    large = {name: t for name, t in dense.items() if t.dim() > 0}
+    # Small and sparse values travel in the list, and the rest as meta tensors that give their form.
     forms = [state | {name: torch.empty_like(t, device="meta") for name, t in large.items()}]
     dist.broadcast_object_list(forms, group=group, group_src=source)
     for name, form in forms[0].items():

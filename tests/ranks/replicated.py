@@ -1,6 +1,7 @@
 """What each of two ranks runs, with a copy of the whole model."""
 
 import copy
+import gc
 import os
 import warnings
 from contextlib import nullcontext
@@ -13,6 +14,7 @@ from one_rank import FOLDER, RANK, assert_replicas_equal, batch, model_of, run, 
 from torch import nn
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel as StockParallel
+from torch.optim import lr_scheduler
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -202,6 +204,80 @@ def uneven_inputs_over_two_epochs():
             assert_replicas_equal(parallel)
     with pytest.raises(RuntimeError, match="joined before its first backward"):
         DistributedDataParallel(model_of(0)).join_hook().main_hook()
+
+
+def scheduled(model, kind, schedule, is_per_step, lengths_of_epochs):
+    """`model` is a wrapper, or else one process does the work of both ranks."""
+    optimizer = kind(model.parameters())
+    scheduler, scaler = schedule(optimizer), torch.amp.GradScaler("cpu", growth_interval=3)
+    is_parallel = isinstance(model, DistributedDataParallel)
+    for lengths in lengths_of_epochs:
+        with Join([model]) if is_parallel else nullcontext():
+            for step in range(lengths[RANK] if is_parallel else max(lengths)):
+                ranks = [RANK] if is_parallel else [r for r in (0, 1) if step < lengths[r]]
+                loss = sum(model(batch(step, rank)).sin().sum() for rank in ranks)
+                optimizer.zero_grad()
+                scaler.scale(loss if is_parallel else loss / 2).backward()
+                scaler.step(optimizer)
+                scaler.update()
+                if is_per_step:
+                    scheduler.step()
+        if not is_per_step:
+            scheduler.step()
+
+
+def uneven_inputs_with_a_scheduler():
+    def chained(optimizer):
+        parts = [lr_scheduler.StepLR(optimizer, size, 0.8) for size in (2, 3)]
+        return lr_scheduler.ChainedScheduler(parts)
+
+    gc.freeze()  # each Join searches what is not frozen
+    for kind, schedule, is_per_step in [
+        (sl.optim.AdamW, lambda o: lr_scheduler.OneCycleLR(o, 0.1, 20), True),
+        (sl.optim.AdamW, lambda o: lr_scheduler.ExponentialLR(o, 0.5), False),
+        (sl.optim.FTRL, lambda o: lr_scheduler.LambdaLR(o, lambda step: 0.9**step), True),
+        (lambda p: torch.optim.SGD(p, torch.tensor(0.1), 0.9), chained, True),
+    ]:
+        alone, parallel = model_of(0), DistributedDataParallel(model_of(0))
+        for model in (alone, parallel):
+            scheduled(model, kind, schedule, is_per_step, [[2, 7], [6, 1], [3, 3]])
+        assert_close(parallel.module.state_dict(), alone.state_dict())
+        assert_replicas_equal(parallel)
+
+
+def a_schedule_that_join_cannot_send_raises():
+    def epoch(parallel, optimizer, after_step):
+        for _ in range(2 + 2 * RANK):
+            parallel(batch(0, RANK)).sum().backward()
+            optimizer.step()
+            after_step()
+
+    def counted_by_hand(parallel, optimizer):
+        rates = (0.1 / step for step in range(1, 99))
+        for _ in range(2):
+            with Join([parallel]):
+                epoch(parallel, optimizer, lambda: optimizer.param_groups[0].update(lr=next(rates)))
+
+    def epochs_in_one_join(parallel, optimizer):
+        scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
+        with Join([parallel]):
+            for _ in range(2):
+                epoch(parallel, optimizer, lambda: None)
+                scheduler.step()
+
+    def two_optimizers(parallel, optimizer):
+        other = sl.optim.AdamW(parallel.parameters())
+        with Join([parallel]):
+            epoch(parallel, optimizer, other.step)
+
+    for loop, message in [
+        (counted_by_hand, "different options"),
+        (epochs_in_one_join, "different options"),
+        (two_optimizers, "several of AdamW"),
+    ]:
+        parallel = DistributedDataParallel(model_of(0))
+        with pytest.raises(RuntimeError, match=message):
+            loop(parallel, sl.optim.AdamW(parallel.parameters()))
 
 
 def zero_redundancy():

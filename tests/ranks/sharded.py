@@ -205,11 +205,9 @@ def resumed(model, kind, folder):
 
 
 def checkpoints_resume_exactly():
-    # Without this, PyTorch's first step adds three ranks' dense gradients in another order.
-    options = {"find_unused_parameters": RANKS > 2}
     for dim, dtype, kind in CHECKPOINTS:
         folder = FOLDER / f"{RANKS} {dim} {dtype} {kind}"
-        first, second = (sharded(model_of(seed, dtype=dtype), dim, **options) for seed in (0, 1))
+        first, second = (sharded(model_of(seed, dtype=dtype), dim) for seed in (0, 1))
         train(first, optimizer := OPTIMIZERS[kind](first.parameters(), 0.05), [RANK])
         state = dict(zip(("model", "optimizer"), get_state_dict(first, optimizer), strict=True))
         dcp.save(state, checkpoint_id=folder)
@@ -243,6 +241,57 @@ def beside_layers_that_some_ranks_do_not_use():
     for model, ranks in ((alone, EVERY_RANK), (parallel, [RANK])):
         train(model, OPTIMIZERS[5](model.parameters(), 0.05), ranks)
     assert_close(whole(parallel), alone.state_dict())
+
+
+class Shuffled(nn.ModuleList):
+    """Ranks call the parts in different orders, and one may skip a part."""
+
+    skips = recomputes = False
+
+    def forward(self, x, rank):
+        def second(scale):
+            return self[1](x) * scale
+
+        one = torch.ones((), dtype=torch.float64, requires_grad=True)
+        calls = [lambda: self[0](x)]
+        if not (self.skips and rank == 1):
+            calls += [lambda: checkpoint(second, one, use_reentrant=True)] * self.recomputes
+            calls += [lambda: second(one)]
+        return sum(call() for call in (calls[::-1] if rank % 2 == self.skips else calls))
+
+
+def collectives_have_one_order_across_groups():
+    for options, skips, recomputes in [
+        ({"find_unused_parameters": True}, True, False),
+        ({"static_graph": True}, True, False),
+        ({"gradient_as_bucket_view": True}, False, False),
+        ({}, False, True),
+    ]:
+        alone, model = (Shuffled(model_of(seed) for seed in (0, 1)) for _ in range(2))
+        shard(model[0][0], mesh())
+        parallel = DistributedDataParallel(model, bucket_cap_mb=1e-5, **options)
+        for each in (alone, model):
+            each.skips, each.recomputes = skips, recomputes
+        for each, ranks in ((alone, EVERY_RANK), (parallel, [RANK])):
+            optimizer = sl.optim.AdamW(each.parameters(), 0.05)
+            with torch.profiler.profile(acc_events=True) as profile:  # it sees the reducer's too
+                for step in range(3):
+                    optimizer.zero_grad()
+                    losses = (each(batch(step, rank), rank).sin().sum() for rank in ranks)
+                    (sum(losses) / len(ranks)).backward()
+                    optimizer.step()
+        events = sorted(profile.events(), key=lambda event: event.time_range.start)
+        orders = [[event.name for event in events if event.name.startswith("c10d::")]] * RANKS
+        dist.all_gather_object(orders, orders[0])
+        assert {"c10d::allreduce_", "c10d::alltoall_base_"} <= set(orders[0])
+        assert orders == orders[:1] * RANKS
+        assert_close(whole(parallel), alone.state_dict())
+    parallel = copy.deepcopy(sharded(model_of(0), 0))
+    torch.autograd.grad(parallel(batch(0, RANK)).sum(), parallel.module[2].bias)
+    assert all(parameter.grad is None for parameter in parallel.parameters())
+    parallel(batch(0, RANK)).sum().backward()
+    rows = sum(len(batch(0, rank)) for rank in EVERY_RANK)
+    assert parallel.module[2].bias.grad.tolist() == pytest.approx([rows / RANKS] * 2)
 
 
 def misuse_is_refused():
