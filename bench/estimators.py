@@ -45,6 +45,8 @@ class Epoch(NamedTuple):
 
 class Problem:
     def __init__(self, corpus: text_data.Corpus, width: int) -> None:
+        if not isinstance(corpus.labels, np.ndarray):
+            raise SystemExit("This benchmark needs one label for each row.")
         x, y = workloads.canonical(text_classifier.tf_idf(corpus)), corpus.labels
         self.train, self.test = ((x[rows], y[rows]) for rows in (corpus.train, corpus.test))
         self.classes, self.width = np.unique(y), width

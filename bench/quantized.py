@@ -31,12 +31,12 @@ OURS, FLOAT, PYTORCH = "int8", "float32", "PyTorch's 8-bit bag"
 
 def accuracies(corpus: text_data.Corpus, width: int) -> report.Row:
     torch.manual_seed(0)
-    x, labels = text_classifier.tf_idf(corpus), torch.as_tensor(corpus.labels, dtype=torch.int64)
-    model = text_classifier.new_model(x.shape[1], width, int(labels.max()) + 1, 0.2)
+    x = text_classifier.tf_idf(corpus)
+    model = text_classifier.new_model(x.shape[1], width, corpus.classes, 0.2)
     optimizer = sl.optim.AdamW(model.parameters(), 3e-3, updates="deferred")
 
     def fetch(rows: np.ndarray) -> tuple[Any, Tensor]:
-        return x[rows], labels[rows]
+        return x[rows], corpus.targets(rows, "cpu")
 
     batches = text_classifier.shuffled_batches(corpus.train, 128, 2)
     text_classifier.train(model, optimizer, batches, fetch)

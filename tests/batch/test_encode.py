@@ -111,7 +111,7 @@ def test_bad_ids(call, error, message):
 @pytest.mark.parametrize("width", [4, 9])
 def test_from_embedding_equals_the_embedding(device, width):
     table = nn.Embedding(9, width, padding_idx=0, device=device)
-    layer = sl.SparseLinear.from_embedding(table, sparse_grad=True)
+    layer = sl.SparseLinear.from_embedding(table.weight, sparse_grad=True)
     ids = torch.tensor([[3, 8, 3], [1, 0, 0]], device=device)
     got, want = layer(sl.one_hot(ids, 9, ignore_index=0)), table(ids)
     (got.square() + got + want.square() + want).sum().backward()
@@ -128,10 +128,8 @@ def test_from_other_tables():
         layer = sl.SparseLinear.from_embedding(table)
         torch.testing.assert_close(layer(sl.multi_hot(ids, 9)), bag(ids))
         assert layer.weight.requires_grad
-    with pytest.warns(UserWarning, match="padding row, 1, is not zero"):
-        sl.SparseLinear.from_embedding(
-            nn.Embedding.from_pretrained(torch.ones(3, 2), padding_idx=1)
-        )
+    with pytest.raises(ValueError, match="padding_idx=1"):
+        sl.SparseLinear.from_embedding(nn.Embedding(3, 2, padding_idx=1))
     with pytest.raises(ValueError, match="max_norm"):
         sl.SparseLinear.from_embedding(nn.Embedding(3, 2, max_norm=1))
     with pytest.raises(TypeError, match="Linear"):
