@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "bindings/arguments.h"
+#include "core/optim/rounding.h"
 #include "core/quantized.h"
 #include "source_digest.h"
 
@@ -176,7 +177,7 @@ bool call_update(const tuple& tensors, handle row_ids, handle values, const tupl
     op.step = static_cast<uint32_t>(*taken) + 1;
   if (!history.is_none() && !history.attr("record")(rule).cast<bool>()) return false;
   call.run([&](const auto& context) { update(op, context); });
-  if (taken != nullptr) ++*taken;
+  if (taken != nullptr) *taken = count_after_step(*taken, size_of(op.tensors.weight.type) == 2);
   return true;
 }
 

@@ -12,12 +12,12 @@ namespace {
 
 template <class Real>
 __global__ void __launch_bounds__(kBlock, kLeastResidentBlocks)
-    advance_clock(const Clock clock, Pace<Real>* const out) {
+    advance_clock(const Clock clock, const bool is_rounded, Pace<Real>* const out) {
   if (threadIdx.x != 0) return;
   const double lr =
       clock.lr.type == Type::kFloat32 ? *clock.lr.as<float>() : *clock.lr.as<double>();
   const double step = clock.steps != nullptr ? *clock.steps + 1.0 : 1.0;
-  if (clock.steps != nullptr) *clock.steps = static_cast<float>(step);
+  if (clock.steps != nullptr) *clock.steps = count_after_step(*clock.steps, is_rounded);
   const Pace<double> pace = clock.schedule.at(lr, step);
   *out = {Real(pace.rate), Real(pace.shrink), Real(pace.eps), pace.step};
 }
@@ -154,7 +154,7 @@ void update_as(const Update& op, const Clock* clock, const Context& context) {
   Pace<Sum<T>>* pace = nullptr;
   if (clock != nullptr) {
     pace = static_cast<Pace<Sum<T>>*>(context.buffers(int64_t{sizeof *pace})[0]);
-    launch(advance_clock<Sum<T>>, 1, 0, context.stream, *clock, pace);
+    launch(advance_clock<Sum<T>>, 1, 0, context.stream, *clock, sizeof(T) == 2, pace);
   }
   op.rule.visit<Sum<T>>([&](const auto& rule) { launch_for<T>(op, rule, pace, context.stream); });
 }

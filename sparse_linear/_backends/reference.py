@@ -22,7 +22,7 @@ from sparse_linear._backends.arguments import (
     Rule,
     WeightAndMoments,
 )
-from sparse_linear._backends.rounding import rounded
+from sparse_linear._backends.rounding import count_after, rounded
 from sparse_linear._batch import SparseBatch
 from sparse_linear._batch.coordinates import add_up, is_stored, row_of_each_entry
 
@@ -124,7 +124,7 @@ class Backend:
         weight = rounded(after.weight, tensors.weight, chosen, step)
         _put_rows(tensors, chosen, after._replace(weight=weight))
         if counter is not None:
-            counter.add_(1)
+            counter.fill_(count_after(step, tensors.weight))
         return True
 
     def catch_up(

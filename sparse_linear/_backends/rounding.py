@@ -14,6 +14,11 @@ def _scramble(bits: Tensor) -> Tensor:
     return bits ^ (bits >> 16)
 
 
+def count_after(step: int, weight: Tensor) -> int:
+    """A float32 count sticks at 2^24, and the random bits with it, so it goes back a little."""
+    return 2**24 - 2**16 if step > 2**24 and weight.dtype in _DROPPED_BITS else step
+
+
 def rounded(values: Tensor, weight: Tensor, rows: Tensor | slice, step: int) -> Tensor:
     """Each new value of these rows becomes a neighbour of the weight's type, right on average."""
     if (dropped := _DROPPED_BITS.get(weight.dtype)) is None:

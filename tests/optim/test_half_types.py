@@ -124,3 +124,15 @@ def test_state_from_torch_is_widened(dtype):
     for parameter in layer.parameters():
         want = theirs.state[parameter]["exp_avg"].float()
         torch.testing.assert_close(ours.state[parameter]["exp_avg"], want, rtol=0, atol=0)
+
+
+@halves
+def test_rounding_stays_random_when_the_count_of_steps_is_full(device, dtype):
+    weight = torch.ones(50, 40, dtype=dtype, device=device)
+    optimizer = trained(weight, "Adagrad", {"lr": 0.0}, 1)
+    optimizer.state[weight]["step"].fill_(2**24 - 1)
+    counts = []
+    for _ in range(3):
+        optimizer.step()
+        counts.append(int(optimizer.state[weight]["step"]))
+    assert counts == [2**24, 2**24 - 2**16, 2**24 - 2**16 + 1]

@@ -12,6 +12,12 @@ SL_INLINE uint32_t scramble(uint32_t bits) {
   return bits ^ (bits >> 16);
 }
 
+// A float32 count sticks at 2^24, as PyTorch's does. With it the random bits would stop changing,
+// so the count of a 16-bit weight goes back a little instead.
+SL_INLINE float count_after_step(float count, bool is_rounded) {
+  return is_rounded && count >= 0x1p24F ? 0x1p24F - 0x1p16F : count + 1;
+}
+
 // The random bits depend only on the step and the position, so every run gives the same result.
 class Rounding {
  public:
