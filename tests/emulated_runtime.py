@@ -142,7 +142,8 @@ class WatchedGpu(emulation.EmulatedGpu):
 
     def run(self, kernel, *arguments):
         runtime, queue = self.runtime, self.runtime.queue
-        runtime.give_to_kernel(arguments)
+        # A tensor with no dimension is a count of steps, which stays on the host.
+        runtime.give_to_kernel([given for given in arguments if getattr(given, "ndim", 1) > 0])
         first = queue.emulator_recorded()
         result = super().run(kernel, *arguments)
         runtime.give_to_kernel(result)

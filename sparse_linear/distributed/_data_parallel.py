@@ -92,7 +92,7 @@ class DistributedDataParallel(DataParallelWithSparse):
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         """Calls the module with `inputs` and `kwargs`, as PyTorch's class does."""
         if self._late and self.require_backward_grad_sync and torch.is_grad_enabled():
-            with self.no_sync():  # type: ignore[no-untyped-call]
+            with self.no_sync():
                 out = super().forward(*inputs, **kwargs)  # type: ignore[no-untyped-call]
             self.require_forward_param_sync = True  # no_sync would stop the buffers' broadcast
             self._late.expect_backward(out)

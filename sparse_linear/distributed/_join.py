@@ -108,7 +108,7 @@ def _trainers(model: DistributedDataParallel) -> list[list[Any]]:
     """
     places = {id(parameter): place for place, parameter in enumerate(model.parameters())}
     found = defaultdict(list)
-    for one in alive(Optimizer | LRScheduler | GradScaler):  # type: ignore[arg-type, var-annotated]
+    for one in alive(Optimizer | LRScheduler | GradScaler):  # type: ignore[arg-type]
         optimizer = getattr(one, "optimizer", one) if isinstance(one, LRScheduler) else one
         groups = getattr(optimizer, "param_groups", ())
         held = tuple(tuple(places.get(id(p), -1) for p in group["params"]) for group in groups)

@@ -371,7 +371,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also takes the state of the same optimizer in torch.optim."""
-        groups, loaded = self.param_groups, {}
+        groups = self.param_groups
+        loaded: dict[str, Any] = {}
 
         def before(_: object, saved: dict[str, Any]) -> dict[str, Any]:
             loaded.update(saved, state=self._checked_state(saved))
@@ -395,7 +396,7 @@ class Optimizer(torch.optim.Optimizer):
             names = self._moment_names(options)
             for parameter, key in zip(group["params"], saved_group["params"], strict=False):
                 self._check_complete(state := states.get(key, {}), names)
-                for name in names:
+                for name in filter(None, names):
                     if (moment := state.get(name)) is not None and not has_no_shape_yet(parameter):
                         check_moment(name, moment, self._moment_shape(options, parameter))
         return states

@@ -37,7 +37,7 @@ def test_replayed_steps_equal_eager_ones(gpu, sparse_grad):
 
 def test_spare_room_is_no_target(gpu):
     head, h = sl.SampledLinear(4, 50).to(gpu.device), torch.randn(2, 4).to(gpu.device)
-    x = batch_of([3, 4], 50).to(gpu.device)
+    x = batch_of([3, 4], 50).with_values(torch.ones(7)).to(gpu.device)
     for call in (
         lambda x: head.cross_entropy(h, x),
         lambda x: head.binary_cross_entropy(h, x, negatives=50),
