@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sparse_linear import _without_kernels
+from sparse_linear import _strategies, _without_kernels
 from sparse_linear._compat import NATIVE_LIBRARY
 
 __all__ = ["HAS_KERNELS", "check_sources", "cpu_module", "why_no_kernels"]
@@ -51,6 +51,8 @@ def _load() -> Any:
     check_sources(module)
     _lend_threads(module)
     _choose_instruction_set(module)
+    if setting := os.environ.get("SPARSE_LINEAR_STRATEGY"):
+        _strategies.pin(module, setting)
     return module
 
 

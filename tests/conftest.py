@@ -89,6 +89,7 @@ def _fresh_state():
     yield
     torch.set_num_threads(threads)
     cpu_module.use_instruction_set(instruction_set)
+    cpu_module.measure_strategies()
 
 
 def select(name, monkeypatch):

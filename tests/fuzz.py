@@ -32,7 +32,7 @@ OTHER_TYPES = [*DTYPES, torch.int32, torch.int64, torch.int16, torch.bool, torch
 
 
 class Case:
-    """Sound arguments, of sizes that between them reach every strategy."""
+    """Sound arguments, of many sizes."""
 
     def __init__(self, rng):
         self.rng = rng
@@ -91,7 +91,6 @@ def weight_gradient(c):
         c.features,
         c.matrix(c.rows),
         c.matrix(c.features),
-        c.rng.random() < 0.5,
         alpha,
         c.threads,
     ]
@@ -218,6 +217,8 @@ def fuzz(seed, calls):
     torch.manual_seed(seed)
     for _ in range(calls):
         cpu_module.use_instruction_set(rng.choice(cpu_module.instruction_sets()))
+        switches = (rng.random() < 0.5 for _ in range(2))
+        cpu_module.pin_strategy(rng.randrange(len(cpu_module.methods)), *switches, rng.randrange(4))
         name = rng.choice(list(CALLS))
         arguments = CALLS[name](Case(rng))
         for _ in range(rng.choice([0, 1, 1, 1, 2, 3])):

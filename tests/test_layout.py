@@ -12,7 +12,7 @@ import sparse_linear as sl
 
 PACKAGE = Path(sl.__file__).parent
 FLOORS = [
-    {"_compat", "_cpu", "_cuda", "_streams", "_version", "_without_kernels"},
+    {"_compat", "_cpu", "_cuda", "_strategies", "_streams", "_version", "_without_kernels"},
     {"_native"},
     {"_batch"},
     {"_backends"},

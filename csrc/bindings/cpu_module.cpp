@@ -12,6 +12,7 @@
 #include "cpu/gather_rows.h"
 #include "cpu/instruction_set.h"
 #include "cpu/operations.h"
+#include "cpu/tuner.h"
 
 namespace py = pybind11;
 
@@ -106,12 +107,31 @@ void check_update(const py::tuple& tensors, handle row_ids, handle values, bool 
   read_counter(counter);
 }
 
-cpu::Block new_block(int64_t bytes, bool zeroed, int threads) {
+cpu::Block new_block(int64_t bytes) {
   require(bytes >= 0, "bytes", "not be negative");
-  const CpuCall call(threads);
-  cpu::Block block(bytes);
-  if (zeroed) call.run([&](const auto& context) { block.fill_with_zeros(context.threads); });
-  return block;
+  return cpu::Block(bytes);
+}
+
+void pin_strategy(std::optional<int> method, std::optional<bool> is_parallel,
+                  std::optional<bool> streams, std::optional<int> reach) {
+  require(in_range(method.value_or(0), std::ssize(cpu::kMethodNames)), "method", "be known");
+  require(in_range(reach.value_or(0), cpu::kLongestReach + 1), "reach", "be from 0 to 3");
+  cpu::Pin pin{{}, is_parallel, streams, reach};
+  if (method) pin.method = static_cast<cpu::Method>(*method);
+  cpu::pin_strategy(pin);
+}
+
+py::list chosen_strategies() {
+  py::list choices;
+  for (const auto& [problem, strategy, calls] : cpu::chosen_strategies()) {
+    choices.append(py::make_tuple(cpu::kOperationNames[static_cast<int>(problem.operation)],
+                                  kTypeNames[static_cast<int>(problem.type)], problem.width,
+                                  problem.features_scale, problem.rows_scale, problem.entries_scale,
+                                  problem.threads, calls,
+                                  cpu::kMethodNames[static_cast<int>(strategy.method)],
+                                  strategy.is_parallel, strategy.streams, strategy.reach));
+  }
+  return choices;
 }
 
 void advise_huge_pages(handle tensor) {
@@ -152,6 +172,11 @@ PYBIND11_MODULE(_cpu, module) {
       .def_buffer([](cpu::Block& block) {
         return py::buffer_info(static_cast<uint8_t*>(block.data()), block.size());
       });
+
+  module.attr("methods") = std::vector(std::begin(cpu::kMethodNames), std::end(cpu::kMethodNames));
+  module.def("pin_strategy", bindings::pin_strategy);
+  module.def("measure_strategies", [] { cpu::pin_strategy({}); });
+  module.def("chosen_strategies", bindings::chosen_strategies);
 
   module.def("allow_instruction_sets", cpu::allow_instruction_sets);
   module.def("instruction_sets", cpu::instruction_sets);

@@ -122,13 +122,12 @@ void call_quantized_forward(handle offsets, handle indices, handle values, handl
 
 template <class Call>
 void call_weight_gradient(handle offsets, handle indices, handle values, int64_t features,
-                          handle upstream, handle out, bool holds_zeros, double alpha,
-                          typename Call::Place place) {
+                          handle upstream, handle out, double alpha, typename Call::Place place) {
   Call call(place);
   const auto op =
       read_weight_gradient(call.read, offsets, indices, values, features, upstream, alpha);
   const Matrix view = call.read.matrix(out, "out", op.upstream.type, features, op.upstream.width);
-  call.run([&](const auto& context) { weight_gradient(op, {view, holds_zeros}, context); });
+  call.run([&](const auto& context) { weight_gradient(op, view, context); });
 }
 
 // Returns the tensors that allocate(count of distinct columns) gave, filled in.

@@ -10,11 +10,17 @@
 #define SL_HOST_INLINE __forceinline
 #define SL_NEVER_INLINE inline __declspec(noinline)
 #define SL_FLATTEN
+#define SL_APART __declspec(noinline)
+#define SL_ALWAYS_INLINE
 #else
 #define SL_HOST_INLINE inline __attribute__((always_inline))
 #define SL_NEVER_INLINE inline __attribute__((noinline, cold))
 // Inlines everything that a function calls, lambdas included.
 #define SL_FLATTEN __attribute__((flatten))
+// For a hot loop, which then has the registers to itself.
+#define SL_APART __attribute__((noinline, flatten))
+// For a lambda.
+#define SL_ALWAYS_INLINE __attribute__((always_inline))
 #endif
 
 #ifdef __CUDACC__

@@ -18,6 +18,8 @@ struct BFloat16 {
 };
 
 enum class Type : uint8_t { kFloat16, kBFloat16, kFloat32, kFloat64, kInt8, kInt32, kInt64 };
+inline constexpr const char* kTypeNames[] = {"float16", "bfloat16", "float32", "float64",
+                                             "int8",    "int32",    "int64"};
 
 // It names every type, so that the compiler asks what a new one is.
 SL_INLINE constexpr int64_t size_of(Type type) {

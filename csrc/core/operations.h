@@ -27,12 +27,6 @@ struct WeightGradient {
   double alpha;
 };
 
-// A row for every feature.
-struct DenseRows {
-  Matrix values;
-  bool holds_zeros;  // if not, which only the CPU allows, the untouched rows are zeroed
-};
-
 // out[k] = alpha * dot(upstream[row of entry k], weight[column of entry k]) + bias[that column],
 // also known as SDDMM. With a bias, it is the forward pass of an output layer.
 struct ValuesGradient {

@@ -4,7 +4,8 @@ pybind11_add_module(_cpu ../bindings/cpu_module.cpp ${sources})
 # Compiles the kernels once more, in namespace `name`, with the remaining arguments as flags.
 # Add the oldest set first: of an inline function's copies, the linker keeps the first.
 function(add_instruction_set name)
-  add_library(kernels_${name} OBJECT kernels/table.cpp)
+  file(GLOB kernels CONFIGURE_DEPENDS kernels/*.cpp)
+  add_library(kernels_${name} OBJECT ${kernels})
   target_compile_definitions(kernels_${name} PRIVATE SL_ISA=${name} SL_SIMD="cpu/simd/${name}.h")
   target_compile_options(kernels_${name} PRIVATE ${ARGN})
   target_link_libraries(_cpu PRIVATE kernels_${name})

@@ -10,27 +10,22 @@
 #include "cpu/kernels/table.h"
 
 namespace sl::cpu {
-namespace {
 
-// Where each thread's columns start, in whole words of a bitmap, and where the last one's end. A
-// sample evens out their entries, since a vocabulary often has its common words first.
 std::vector<int64_t> first_words(const Rows& x, int threads) {
   std::vector<int64_t> starts(threads + 1);
   starts.back() = ceil_div(x.features, 64);
-  if (threads == 1) return starts;
-  std::array<int64_t, 256> sample{};
+  if (threads == 1 || x.nnz() == 0) return starts;
+  std::array<int64_t, 128> sample{};
   with_index_type(x.indices.type, [&]<class Index>(Index) {
-    constexpr uint64_t kScatter = 2654435761;  // a stride could keep to one field of each row
-    for (size_t i = 0; i < sample.size(); ++i)
-      sample[i] = read_once(x.indices.as<Index>()[i * kScatter % x.nnz()]);
+    // The golden ratio spreads them evenly, where a stride could keep to one field of each row.
+    for (uint32_t i = 0; i < sample.size(); ++i)
+      sample[i] = read_once(x.indices.as<Index>()[int64_t{i * 2654435769U} * x.nnz() >> 32]);
   });
   std::ranges::sort(sample);
   for (int part = 1; part < threads; ++part)
     starts[part] = std::clamp<int64_t>(sample[sample.size() * part / threads], 0, x.features) / 64;
   return starts;
 }
-
-}  // namespace
 
 bool try_summing_in_ranges(const WeightGradient& op, const Rows& x, const AllocateRows& allocate,
                            int threads) {

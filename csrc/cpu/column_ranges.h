@@ -1,12 +1,18 @@
 #pragma once
 
+#include <vector>
+
 #include "core/operations.h"
 #include "cpu/rows.h"
 
 namespace sl::cpu {
 
-// The row-sparse gradient by kernels/sum_in_ranges.h. If a row is too far from sorted for that, or
-// has a bad index, this returns false before it allocates. Throws MalformedBatch.
+// Where each thread's columns start, in units of 64, and where the last one's end. A sample evens
+// out their entries, since a vocabulary often has its common words first.
+std::vector<int64_t> first_words(const Rows& x, int threads);
+
+// The row-sparse gradient by kernels/sum_in_ranges.cpp. If a row is too far from sorted for that,
+// or has a bad index, this returns false before it allocates. Throws MalformedBatch.
 bool try_summing_in_ranges(const WeightGradient& op, const Rows& x, const AllocateRows& allocate,
                            int threads);
 

@@ -4,7 +4,7 @@
 
 namespace sl::cpu {
 
-// Chooses the plan's strategy, and runs it. The weight gradient uses this too.
-void run_forward(ForwardPlan plan, const Context& context);
+// The weight gradient uses this too. The width must not be 0.
+void run_forward(ForwardPlan plan, const Strategy& strategy, const Context& context);
 
 }  // namespace sl::cpu

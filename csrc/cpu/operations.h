@@ -12,7 +12,8 @@ void validate(const Array& offsets, const Array& indices, int64_t features, cons
 
 void forward(const Forward& op, const Context& context);
 
-void weight_gradient(const WeightGradient& op, const DenseRows& out, const Context& context);
+// Writes every row of `out`.
+void weight_gradient(const WeightGradient& op, const Matrix& out, const Context& context);
 
 // Calls `allocate` once, with the number of distinct columns, and fills what it returns.
 void sparse_weight_gradient(const WeightGradient& op, const AllocateRows& allocate,

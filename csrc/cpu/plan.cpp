@@ -1,48 +1,162 @@
 #include "cpu/plan.h"
 
 #include <algorithm>
+#include <bit>
+#include <utility>
 
 #include "core/arithmetic.h"
 
 namespace sl::cpu {
 namespace {
 
-// About how much of a weight row one tile holds.
-int64_t tile_bytes(const Matrix& weight) {
-  return std::clamp(weight.row_bytes(), kCacheLine, 8 * kCacheLine);
+int scale_of(int64_t size) { return static_cast<int>(std::bit_width(static_cast<uint64_t>(size))); }
+
+int64_t sum_bytes(const Matrix& dense) { return dense.width * size_of(sum_type(dense.type)); }
+
+int64_t lines_of(const Rows& x, int64_t row_bytes) {
+  return cost(x) * ceil_div(row_bytes, kCacheLine);
 }
 
-// Far enough ahead to keep memory busy, near enough for the lines to wait in the core's cache.
-int64_t prefetch_distance(int64_t bytes_an_entry) {
-  constexpr int64_t kBytesInFlight = 32 << 10;
-  return std::clamp<int64_t>(kBytesInFlight / bytes_an_entry, 8, 256);
+// Both threadings are tried only near the size at which they change places.
+Plan plan_of(Operation operation, const Rows& x, const Matrix& dense, int64_t cache_lines,
+             const Context& context) {
+  Plan plan{{operation, dense.type, dense.width, scale_of(x.features), scale_of(x.count),
+             scale_of(x.nnz()), context.threads},
+            {},
+            cache_lines};
+  plan.candidates.guess.is_parallel = threads_for(cache_lines, context.threads) > 1;
+  plan.candidates.tries_threading = threads_for(cache_lines * 8, context.threads) !=
+                                    threads_for(cache_lines / 16, context.threads);
+  return plan;
 }
 
-// How many columns a block needs to repay saving and restoring a row's sums, or 0 if no block
-// that stays in the core's cache does, or its weights would be used too seldom.
-int64_t block_columns(const Rows& x, const Matrix& weight, int64_t cache_bytes) {
-  constexpr int64_t kLeastUses = 2;
-  constexpr int64_t kLeastEntries = 6;  // of a row, in a block
-  constexpr int64_t kEnoughEntries = 14;
-  constexpr int64_t kLeastBytes = 32 << 10;
-  if (x.nnz() < kLeastUses * x.features) return 0;
-  const int64_t columns_an_entry = ceil_div(x.count * x.features, x.nnz());
-  const int64_t most = cache_bytes / 4 / tile_bytes(weight);
-  if (columns_an_entry * kLeastEntries > most) return 0;
-  const int64_t wanted = std::min(columns_an_entry * kEnoughEntries, most);
-  return std::max(wanted, kLeastBytes / tile_bytes(weight));
+void offer(Candidates& candidates, Method method, bool is_runnable, bool is_plausible) {
+  candidates.runnable.add_if(is_runnable, method);
+  candidates.plausible.add_if(is_runnable && is_plausible, method);
 }
 
-// Such an output would only push the weight out of the shared cache before its reader came.
-bool is_worth_streaming(int64_t rows, const Matrix& out, int64_t cache_bytes) {
-  const int64_t row_bytes = out.row_bytes();
-  return rows * row_bytes > 16 * cache_bytes && row_bytes % kCacheLine == 0 &&
-         reinterpret_cast<uintptr_t>(out.data) % kCacheLine == 0;
+// The first that is plausible.
+void guess_among(Candidates& candidates, std::initializer_list<std::pair<Method, bool>> methods) {
+  for (const auto& [method, is_likely] : methods) {
+    candidates.guess.method = method;
+    if (is_likely && candidates.plausible.has(method)) return;
+  }
+}
+
+// How many entries a row has in a block of columns of the middle size.
+int64_t entries_in_a_block(const Rows& x, int64_t row_bytes, const Context& context) {
+  const int64_t blocks = ceil_div(x.features, columns_in_a_block({.reach = 2}, row_bytes, context));
+  return x.nnz() / std::max<int64_t>(blocks * x.count, 1);
+}
+
+// Such an output would only push other data out of the caches before its reader came.
+void offer_streaming(Candidates& candidates, int64_t bytes, const Context& context) {
+  candidates.tries_streaming = bytes >= 8 * context.cache_bytes;
+  candidates.guess.streams = bytes >= 16 * context.cache_bytes;
+}
+
+void offer_buckets(Candidates& candidates, const Matrix& upstream) {
+  offer(candidates, Method::kBuckets, sum_bytes(upstream) <= kNarrowSumBytes, true);
+  offer(candidates, Method::kTransposed, sum_bytes(upstream) > kInterleavedSumBytes, true);
+  candidates.with_reach.add_if(true, Method::kTransposed);
+}
+
+}  // namespace
+
+Plan plan_forward(const Rows& x, const Matrix& weight, const Matrix& out, const Context& context) {
+  Plan plan = plan_of(Operation::kForward, x, weight, lines_of(x, out.row_bytes()), context);
+  plan.problem.width = out.width;
+  Candidates& candidates = plan.candidates;
+  const bool is_wide = is_real(weight.type) && sum_bytes(out) > kInterleavedSumBytes;
+  const bool misses = weight.bytes() > context.cache_bytes;
+  const int64_t tile_bytes = std::min(out.row_bytes(), 16 * kCacheLine);
+  const int64_t in_a_block = entries_in_a_block(x, tile_bytes, context);
+  offer(candidates, Method::kRows, true, true);
+  offer(candidates, Method::kBlocks, is_wide, misses && x.nnz() > x.features && in_a_block >= 3);
+  guess_among(candidates, {{Method::kBlocks, x.nnz() > 2 * x.features && in_a_block >= 8},
+                           {Method::kRows, true}});
+  candidates.with_reach = candidates.runnable;
+  candidates.guess.reach = candidates.guess.method == Method::kBlocks ? 1 : 2 * int{misses};
+  offer_streaming(candidates, x.count * out.row_bytes(), context);
+  return plan;
+}
+
+Plan plan_weight_gradient(const Rows& x, const Matrix& upstream, double alpha,
+                          const Context& context) {
+  const int64_t row_bytes = upstream.row_bytes();
+  const int64_t bytes = x.features * row_bytes;
+  const int64_t lines = lines_of(x, row_bytes) + bytes / (4 * kCacheLine);
+  Plan plan = plan_of(Operation::kWeightGradient, x, upstream, lines, context);
+  Candidates& candidates = plan.candidates;
+  // Two methods sum in the output, which rules out 16-bit types and scaling afterwards.
+  const bool can_scatter = upstream.type == sum_type(upstream.type) && alpha == 1;
+  const bool misses = bytes > context.threads * context.cache_bytes;
+  const int64_t in_a_block = entries_in_a_block(x, row_bytes, context);
+  offer(candidates, Method::kRows, can_scatter, true);
+  offer(candidates, Method::kBlocks, can_scatter, bytes > context.cache_bytes && in_a_block >= 2);
+  offer_buckets(candidates, upstream);
+  const bool repeats_wide_rows = misses && row_bytes > kNarrowSumBytes && x.nnz() > 2 * x.features;
+  guess_among(candidates, {{Method::kBlocks, row_bytes > kCacheLine && in_a_block >= 8},
+                           {Method::kRows, !repeats_wide_rows},
+                           {Method::kBuckets, true},
+                           {Method::kTransposed, true}});
+  candidates.with_reach.add_if(true, Method::kRows).add_if(true, Method::kBlocks);
+  candidates.guess.reach = misses && row_bytes > kCacheLine ? 2 : 0;
+  // Threads that scatter each visit every row.
+  if (candidates.guess.method == Method::kRows && !misses && x.nnz() < 32 * x.count)
+    candidates.guess.is_parallel = false;
+  offer_streaming(candidates, bytes, context);
+  return plan;
+}
+
+Plan plan_sparse_weight_gradient(const Rows& x, const Matrix& upstream, const Context& context) {
+  constexpr int64_t kLeastEntriesInARun = 4;
+  const int64_t lines = lines_of(x, upstream.row_bytes());
+  Plan plan = plan_of(Operation::kSparseWeightGradient, x, upstream, lines, context);
+  Candidates& candidates = plan.candidates;
+  const int threads = threads_of(candidates.guess, context);
+  const bool has_runs = threads == 1 || x.nnz() >= kLeastEntriesInARun * threads * x.count;
+  // The bitmap must not outweigh the entries, in any batch of these scales.
+  const bool is_marked = scale_of(x.features) < scale_of(x.nnz()) + 8;
+  offer(candidates, Method::kRanges, is_marked && sum_bytes(upstream) <= kRangeSumBytes, has_runs);
+  offer_buckets(candidates, upstream);
+  // About half of the entries repeat a column.
+  const int64_t sums = std::min(x.nnz() / 2, x.features) * sum_bytes(upstream);
+  guess_among(candidates, {{Method::kRanges, sums <= threads * context.cache_bytes},
+                           {Method::kBuckets, true},
+                           {Method::kTransposed, true}});
+  return plan;
+}
+
+Plan plan_values_gradient(const Rows& x, const Matrix& weight, const Context& context) {
+  const int64_t lines = lines_of(x, weight.row_bytes());
+  Plan plan = plan_of(Operation::kValuesGradient, x, weight, lines, context);
+  offer(plan.candidates, Method::kRows, true, true);
+  plan.candidates.with_reach = plan.candidates.runnable;
+  plan.candidates.guess.reach = weight.bytes() > context.cache_bytes ? 2 : 0;
+  return plan;
+}
+
+int64_t prefetch_distance(const Strategy& strategy, int64_t row_bytes) {
+  constexpr int64_t kLinesAhead[kLongestReach + 1] = {0, 48, 160, 480};
+  return ceil_div(kLinesAhead[strategy.reach],
+                  std::clamp<int64_t>(ceil_div(row_bytes, kCacheLine), 1, 16));
+}
+
+int64_t columns_in_a_block(const Strategy& strategy, int64_t row_bytes, const Context& context) {
+  return ceil_div(context.cache_bytes >> (kLongestReach + 1 - strategy.reach),
+                  std::max<int64_t>(row_bytes, 1));
+}
+
+int64_t parts_for(int64_t cache_lines, int threads) {
+  constexpr int64_t kLinesInAPart = 8192;
+  if (threads == 1) return 1;
+  return threads * std::clamp<int64_t>(cache_lines / (threads * kLinesInAPart), 1, 16);
 }
 
 // Threads mostly share out the rows. They share out the width where each can then keep its own
 // weights in its cache, or where one row is much of the work.
-int64_t slices_of_width(const Rows& x, const Matrix& out, bool takes_blocks, int threads) {
+int64_t slices_of_width(const Rows& x, const Matrix& out, Method method, int threads) {
   constexpr int64_t kLeastSliceBytes = 3 * kCacheLine;
   const auto has_a_long_row = [&] {
     for (int64_t part = 0; part < threads; ++part) {
@@ -51,61 +165,17 @@ int64_t slices_of_width(const Rows& x, const Matrix& out, bool takes_blocks, int
     }
     return false;
   };
-  if (threads == 1 || (!takes_blocks && !has_a_long_row())) return 1;
   int64_t slices = std::clamp<int64_t>(out.row_bytes() / kLeastSliceBytes, 1, threads);
+  if (slices == 1 || (method != Method::kBlocks && !has_a_long_row())) return 1;
   while (threads % slices != 0) --slices;
   return slices;
 }
-
-}  // namespace
 
 int threads_for_rows(int64_t rows, const Matrix& weight, int threads) {
   // A row is read and written in the weight and in up to three moments.
   constexpr int64_t kLinesPerLineOfWeight = 6;
   return threads_for(rows * ceil_div(weight.row_bytes(), kCacheLine) * kLinesPerLineOfWeight,
                      threads);
-}
-
-ForwardStrategy plan_forward(const Rows& x, const Matrix& weight, const Matrix& out,
-                             const Context& context) {
-  ForwardStrategy plan;
-  plan.threads = threads_for(cost(x) * ceil_div(out.row_bytes(), kCacheLine), context.threads);
-  if (weight.bytes() > context.cache_bytes) {
-    if (is_real(weight.type)) plan.block_columns = block_columns(x, weight, context.cache_bytes);
-    plan.prefetch_distance = prefetch_distance(out.row_bytes());  // int8 rows take as long to sum
-  }
-  plan.bypasses_cache = is_worth_streaming(x.count, out, context.cache_bytes);
-  plan.sweeps = plan.block_columns == 0 && (plan.prefetch_distance > 0 || plan.bypasses_cache);
-  plan.prefetches_output = x.count * out.row_bytes() > plan.threads * context.cache_bytes;
-  plan.slices = slices_of_width(x, out, plan.block_columns > 0, plan.threads);
-  return plan;
-}
-
-WeightGradientStrategy plan_weight_gradient(const Rows& x, const Matrix& upstream, double alpha,
-                                            bool is_dense, const Context& context) {
-  const int threads = threads_for(x.nnz(), context.threads);
-  const int64_t sum_bytes = upstream.width * size_of(sum_type(upstream.type));
-  // The scatter sums in the output, which rules out 16-bit types and scaling afterwards.
-  const bool can_sum_in_output = is_dense && upstream.type == sum_type(upstream.type) && alpha == 1;
-  if (can_sum_in_output && sum_bytes > 0 && sum_bytes <= kScatterRowBytes) {
-    // Every thread reads every entry, so more threads help only with cache misses and page faults.
-    return {Summing::kScatter, x.features * sum_bytes > context.cache_bytes ? threads : 1};
-  }
-  return {sum_bytes <= kNarrowSumBytes ? Summing::kInBuckets : Summing::kTransposed, threads};
-}
-
-bool sums_in_ranges(const Rows& x, const Matrix& upstream, int threads, int64_t cache_bytes) {
-  constexpr int64_t kLeastEntriesInARun = 4;
-  constexpr int64_t kVectorBytes = 32;
-  const int64_t sum_bytes = upstream.width * size_of(sum_type(upstream.type));
-  if (x.nnz() == 0 || sum_bytes == 0 || sum_bytes > kRangeSumBytes) return false;
-  if (threads > 1 && x.nnz() < kLeastEntriesInARun * threads * x.count) return false;
-  // The bitmap must not outweigh the entries, and the sums should stay in the core's cache. About
-  // half of the entries repeat a column.
-  const int64_t padded =
-      upstream.width == 1 ? sum_bytes : ceil_div(sum_bytes, kVectorBytes) * kVectorBytes;
-  const int64_t sums = std::min(x.nnz() / 2, x.features) * padded;
-  return x.features / 64 <= x.nnz() && sums / threads <= cache_bytes;
 }
 
 int plan_bucket_shift(const Rows& x) {

@@ -1,7 +1,6 @@
-// Narrow rows are summed where they lie. For wide ones the batch is transposed, and the forward
-// kernel multiplies it by the upstream gradient.
+// The weight gradient, by each method that starts from buckets. For wide rows the batch is
+// transposed, and the forward kernel multiplies it by the upstream gradient.
 #include <algorithm>
-#include <cstring>
 #include <numeric>
 #include <span>
 #include <vector>
@@ -10,34 +9,24 @@
 #include "cpu/column_ranges.h"
 #include "cpu/forward.h"
 #include "cpu/operations.h"
+#include "cpu/scatter.h"
 
 namespace sl::cpu {
 namespace {
 
-void zero_rows(const Matrix& out, Range rows) {
-  const int64_t bytes = rows.size() * out.row_bytes();
-  if (bytes > 0)
-    std::memset(static_cast<std::byte*>(out.data) + rows.begin * out.row_bytes(), 0, bytes);
-}
-
-void zero_untouched_rows(const Buckets& buckets, const Matrix& out) {
+void zero_untouched_rows(const Buckets& buckets, const Matrix& out, bool streams) {
   buckets.for_each([&](const Bucket& bucket, int64_t /*part*/) {
     auto [next, end] = buckets.columns_of(bucket);
-    for (const int64_t column : std::span(bucket.columns, bucket.distinct)) {
-      zero_rows(out, {next, column});
-      next = column + 1;
+    end = std::min(end, out.rows);
+    // Many small gaps take longer than one pass over all the rows.
+    if (bucket.distinct > (end - next) / 4 && out.row_bytes() > kNarrowSumBytes) {
+      for (const int64_t column : std::span(bucket.columns, bucket.distinct)) {
+        kernels().zero_rows(out, {next, column}, false);
+        next = column + 1;
+      }
     }
-    zero_rows(out, {next, std::min(end, out.rows)});
+    kernels().zero_rows(out, {next, end}, streams);
   });
-}
-
-void scatter(const Rows& x, const Matrix& upstream, const DenseRows& out, int threads) {
-  const auto run = [&](int64_t part) {
-    const Range columns = even_part(x.features, part, threads);
-    if (!out.holds_zeros) zero_rows(out.values, columns);
-    return kernels().scatter({x, upstream, out.values}, columns);
-  };
-  if (!parallel_all(threads, threads, run)) throw MalformedBatch();
 }
 
 // A counting sort by slot, which keeps a column's entries in their stored order. It writes where
@@ -57,7 +46,7 @@ void transpose_bucket(const Bucket& bucket, int32_t* ends, int32_t* rows, T* val
 
 // Writes a row of `out` for each distinct column: one after another or, if `is_dense`, in its own.
 void multiply_transposed(const WeightGradient& op, const Buckets& buckets, const Matrix& out,
-                         bool is_dense, const Context& context) {
+                         bool is_dense, Strategy strategy, const Context& context) {
   const int64_t nnz = op.x.nnz();
   const Scratch<int32_t> offsets(buckets.distinct() + 1);
   const Scratch<int32_t> columns(is_dense ? buckets.distinct() : 0);
@@ -75,20 +64,21 @@ void multiply_transposed(const WeightGradient& op, const Buckets& buckets, const
   });
   const Rows transposed{
       offsets.data(), buckets.distinct(), {rows.data(), Type::kInt32, nnz}, values, op.x.rows()};
+  strategy.method = Method::kRows;
   run_forward({.x = transposed,
                .weight = op.upstream,
                .bias = {},
                .out = out,
                .alpha = op.alpha,
                .out_rows = is_dense ? columns.data() : nullptr},
-              context);
+              strategy, context);
 }
 
-void multiply(const WeightGradient& op, Summing summing, const Buckets& buckets, const Matrix& out,
-              bool is_dense, const Context& context) {
+void multiply(const WeightGradient& op, const Buckets& buckets, const Matrix& out, bool is_dense,
+              const Strategy& strategy, const Context& context) {
   if (out.width == 0) return;
-  if (summing == Summing::kTransposed)
-    return multiply_transposed(op, buckets, out, is_dense, context);
+  if (strategy.method == Method::kTransposed)
+    return multiply_transposed(op, buckets, out, is_dense, strategy, context);
   std::vector<int64_t> starts(buckets.parts() + 1);
   for (int part = 0; part < buckets.parts(); ++part) {
     starts[part + 1] = starts[part] + buckets.most_distinct(part) * kNarrowSumBytes;
@@ -102,32 +92,37 @@ void multiply(const WeightGradient& op, Summing summing, const Buckets& buckets,
 
 }  // namespace
 
-void weight_gradient(const WeightGradient& op, const DenseRows& out, const Context& context) {
+void weight_gradient(const WeightGradient& op, const Matrix& out, const Context& context) {
   const CheckedBatch x(op.x);
-  const auto [summing, threads] =
-      plan_weight_gradient(x.rows(), op.upstream, op.alpha, true, context);
-  if (summing == Summing::kScatter) return scatter(x.rows(), op.upstream, out, threads);
-  const Buckets buckets(x.rows(), threads);
-  if (!out.holds_zeros) zero_untouched_rows(buckets, out.values);
-  multiply(op, summing, buckets, out.values, true, context);
+  if (out.width == 0) return;
+  const Plan plan = plan_weight_gradient(x.rows(), op.upstream, op.alpha, context);
+  run_measured(plan, [&](const Strategy& strategy) {
+    if (strategy.method == Method::kRows || strategy.method == Method::kBlocks)
+      return scatter(x.rows(), op.upstream, out, strategy, context);
+    const Buckets buckets(x.rows(), threads_of(strategy, context));
+    zero_untouched_rows(buckets, out, strategy.streams);
+    multiply(op, buckets, out, true, strategy, context);
+  });
 }
 
 void sparse_weight_gradient(const WeightGradient& op, const AllocateRows& allocate,
                             const Context& context) {
   const CheckedBatch x(op.x);
-  const auto [summing, threads] =
-      plan_weight_gradient(x.rows(), op.upstream, op.alpha, false, context);
-  if (sums_in_ranges(x.rows(), op.upstream, threads, context.cache_bytes) &&
-      try_summing_in_ranges(op, x.rows(), allocate, threads))
-    return;
-  const Buckets buckets(x.rows(), threads);
-  const RowSparse out = allocate(buckets.distinct());
-  if (buckets.distinct() == 0) return;
-  buckets.for_each([&](const Bucket& bucket, int64_t /*part*/) {
-    std::copy_n(bucket.columns, bucket.distinct,
-                out.row_ids.as<int64_t>() + bucket.distinct_before);
+  const Plan plan = plan_sparse_weight_gradient(x.rows(), op.upstream, context);
+  run_measured(plan, [&](const Strategy& strategy) {
+    const int threads = threads_of(strategy, context);
+    if (strategy.method == Method::kRanges && op.upstream.width > 0 &&
+        try_summing_in_ranges(op, x.rows(), allocate, threads))
+      return;
+    const Buckets buckets(x.rows(), threads);
+    const RowSparse out = allocate(buckets.distinct());
+    if (buckets.distinct() == 0) return;
+    buckets.for_each([&](const Bucket& bucket, int64_t /*part*/) {
+      std::copy_n(bucket.columns, bucket.distinct,
+                  out.row_ids.as<int64_t>() + bucket.distinct_before);
+    });
+    multiply(op, buckets, out.values, false, strategy, context);
   });
-  multiply(op, summing, buckets, out.values, false, context);
 }
 
 }  // namespace sl::cpu

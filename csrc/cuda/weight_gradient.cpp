@@ -25,11 +25,10 @@ Product product_of(const Transposed& transposed, const WeightGradient& op, const
 
 int64_t most_columns(const Batch& x) { return x.rows() == 0 ? 0 : std::min(x.nnz(), x.features); }
 
-void weight_gradient(const WeightGradient& op, const DenseRows& out, const Context& context) {
-  if (!out.holds_zeros) throw std::invalid_argument("a dense gradient must start as zeros");
+void weight_gradient(const WeightGradient& op, const Matrix& out, const Context& context) {
   if (most_columns(op.x) == 0) return;
   const Transposed transposed = transpose(sort_by_column(op.x, nullptr, context), {}, context);
-  Product product = product_of(transposed, op, out.values);
+  Product product = product_of(transposed, op, out);
   product.out_rows = transposed.columns;
   run_forward(product, context);
 }

@@ -15,29 +15,30 @@ _REUSED_FROM = 256 << 10
 
 class Device(Protocol):
     module: Any  # the native module, whose operations csrc/bindings/operations.h defines
-    zeroes_gaps_below: int  # bytes of a dense weight gradient whose kernel can do the zeroing
 
     def new_result(self, like: Tensor, shape: tuple[int, ...]) -> Tensor: ...
 
-    def new_gradient(self, like: Tensor, rows: int, width: int, *, zeroed: bool) -> Tensor: ...
+    def new_gradient(self, like: Tensor, rows: int, width: int) -> Tensor: ...
+
+    def new_dense_gradient(self, like: Tensor, rows: int, width: int) -> Tensor: ...
 
     def run(self, kernel: Callable[..., Any], *arguments: object) -> Any: ...
 
 
 class Cpu:
     module: Any = cpu_module
-    zeroes_gaps_below = 64 << 20  # a larger one gets new pages, which hold zeros anyway
 
     def new_result(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
         return on_huge_pages(like.new_empty(shape))
 
-    def new_gradient(self, like: Tensor, rows: int, width: int, *, zeroed: bool) -> Tensor:
+    def new_gradient(self, like: Tensor, rows: int, width: int) -> Tensor:
         """A training loop frees and needs one on every step, so large ones are reused."""
         size = rows * width * like.element_size()
         if size < _REUSED_FROM:
-            return like.new_zeros((rows, width)) if zeroed else like.new_empty((rows, width))
-        block = cpu_module.Block(size, zeroed, torch.get_num_threads())
-        return torch.frombuffer(block, dtype=like.dtype).resize_(rows, width)
+            return like.new_empty(rows, width)
+        return torch.frombuffer(cpu_module.Block(size), dtype=like.dtype).resize_(rows, width)
+
+    new_dense_gradient = new_gradient  # its kernel writes the zeros too
 
     def run(self, kernel: Callable[..., Any], *arguments: object) -> Any:
         return kernel(*arguments, torch.get_num_threads())
@@ -46,16 +47,17 @@ class Cpu:
 class Gpu:
     """Kernels get PyTorch's memory and current stream. Only `sparse_weight_gradient` waits."""
 
-    zeroes_gaps_below = 0
-
     def __init__(self, module: Any, device: torch.device) -> None:
         self.module, self.device = module, device
 
     def new_result(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
         return like.new_empty(shape)
 
-    def new_gradient(self, like: Tensor, rows: int, width: int, *, zeroed: bool) -> Tensor:
-        return like.new_zeros((rows, width)) if zeroed else self.new_result(like, (rows, width))
+    def new_gradient(self, like: Tensor, rows: int, width: int) -> Tensor:
+        return self.new_result(like, (rows, width))
+
+    def new_dense_gradient(self, like: Tensor, rows: int, width: int) -> Tensor:
+        return like.new_zeros(rows, width)
 
     def new_workspace(self, words: int) -> Tensor:
         return torch.empty(words, dtype=torch.int32, device=self.device)

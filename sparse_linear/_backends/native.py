@@ -48,16 +48,13 @@ class NativeBackend(Backend):
 
     def weight_gradient(self, x: SparseBatch, upstream: Tensor, alpha: float) -> Tensor:
         features, kernel = x.shape[-1], self.kernels.weight_gradient
-        # Where many rows are touched, the CPU's kernel saves a pass by zeroing only the others.
-        size = features * upstream.shape[-1] * upstream.element_size()
-        zeroed = size >= self.device.zeroes_gaps_below or 2 * x.nnz < features
-        out = self.device.new_gradient(upstream, features, upstream.shape[-1], zeroed=zeroed)
-        self._run(kernel, x, plain(x.values), features, plain(upstream), out, zeroed, alpha)
+        out = self.device.new_dense_gradient(upstream, features, upstream.shape[-1])
+        self._run(kernel, x, plain(x.values), features, plain(upstream), out, alpha)
         return out
 
     def sparse_weight_gradient(self, x: SparseBatch, upstream: Tensor, alpha: float) -> RowSparse:
         def allocate(count: int) -> RowSparse:
-            values = self.device.new_gradient(upstream, count, upstream.shape[-1], zeroed=False)
+            values = self.device.new_gradient(upstream, count, upstream.shape[-1])
             return RowSparse(upstream.new_empty(1, count, dtype=torch.int64), values)
 
         arguments = (plain(x.values), x.shape[-1], plain(upstream), allocate, alpha)
@@ -68,7 +65,7 @@ class NativeBackend(Backend):
         features = x.shape[-1]
         size = min(x.nnz, features) if len(x.offsets) > 1 else 0
         row_ids, coo_ids = (upstream.new_empty(1, size, dtype=torch.int64) for _ in range(2))
-        values = self.device.new_gradient(upstream, size, upstream.shape[-1], zeroed=False)
+        values = self.device.new_gradient(upstream, size, upstream.shape[-1])
         out, kernel = PaddedRows(row_ids, values, coo_ids), self.kernels.padded_weight_gradient
         self._run(kernel, x, plain(x.values), features, plain(upstream), out, alpha)
         return out

@@ -92,20 +92,31 @@ def without_boolean_repeats(x: SparseBatch) -> SparseBatch:
     return counts.with_values(counts.values != 0)
 
 
+def as_private_batch(x: Input) -> SparseBatch:
+    """As `as_batch`, but it copies the usual SciPy matrix, which NumPy does fastest."""
+    if type(x) in _CSR_TYPES and not torch.compiler.is_compiling():
+        batch = _shared_if_sound(x, copies=True)
+        if batch is not None and batch.values.dtype is not torch.bool:
+            return batch
+    return as_batch(x)
+
+
 @never_entered_by_compiler
-def _shared_if_sound(x: Any) -> SparseBatch | None:
+def _shared_if_sound(x: Any, copies: bool = False) -> SparseBatch | None:
     """The usual input, in few calls. Whatever is refused here is converted or explained later."""
     offsets, indices, values = x.indptr, x.indices, x.data
     try:
         rows, features = shape = x.shape
-        if not (offsets.flags.carray and indices.flags.carray and values.flags.carray):
+        if copies:
+            offsets, indices, values = offsets.copy(), indices.copy(), values.copy()
+        elif not (offsets.flags.carray and indices.flags.carray and values.flags.carray):
             return None
         offsets, indices = torch.from_numpy(offsets), torch.from_numpy(indices)
         values = torch.from_numpy(values)
         cpu_module.validate_all(offsets, indices, values, rows, features, torch.get_num_threads())
     except (AttributeError, TypeError, ValueError):
         return None
-    return trusted_batch(offsets, indices, values, torch.Size(shape), borrows=True)
+    return trusted_batch(offsets, indices, values, torch.Size(shape), not copies)
 
 
 @never_entered_by_compiler

@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 
 from sparse_linear._backends.reference import REFERENCE
 from sparse_linear._batch import SparseBatch
-from sparse_linear._batch.conversion import Input, as_batch
+from sparse_linear._batch.conversion import Input, as_batch, as_private_batch
 from sparse_linear._batch.dense import as_tensor
 from sparse_linear._batch.validation import check_real
 from sparse_linear._compat import is_any_autocast_enabled, is_jit_tracing
@@ -74,7 +74,8 @@ def addmm(
     if isinstance(x, SparseBatch):
         batch = x
     elif not isinstance(x, Tensor):
-        batch = as_batch(x)
+        is_kept = like.is_cpu and torch.is_grad_enabled()
+        batch = as_private_batch(x) if is_kept else as_batch(x)
         if not like.is_cpu:
             batch = batch.to(like.device, like.dtype)
     elif x.layout != torch.strided or x.is_nested:

@@ -22,7 +22,6 @@ from sparse_linear._native import cpu_module
 
 HALVES = [torch.float16, torch.bfloat16]
 
-# Between them these reach every strategy that the planners choose from.
 SHAPES = {
     "one long row": lambda **types: batch_of([0, 3, 9000, 1], 500, **types),
     "one hot column": lambda **types: batch_of(
@@ -195,7 +194,7 @@ def test_a_dense_gradient_overwrites_whatever_its_memory_held(lengths, width, th
     x, *_, upstream = arguments = operands(batch_of(lengths, 9001), width, "cpu")
     out = torch.full((9001, width), torch.nan)
     parts = (x.offsets, x.indices, x.values)
-    cpu_module.weight_gradient(*parts, 9001, upstream, out, False, 1.0, threads)
+    cpu_module.weight_gradient(*parts, 9001, upstream, out, 1.0, threads)
     assert_equal(out, expected(*arguments).of_weight)
 
 

@@ -4,10 +4,10 @@
 
 #include <vector>
 
+#include "cpu/contest.h"
 #include "cpu/plan.h"
 
 namespace py = pybind11;
-using namespace py::literals;
 using namespace sl;
 using namespace sl::cpu;
 
@@ -23,24 +23,18 @@ Rows rows_of(const Offsets& offsets, int64_t features) {
           features};
 }
 
-py::dict forward(const Offsets& offsets, int64_t features, int64_t width, uintptr_t address,
-                 int threads, int64_t cache_bytes) {
-  const Rows x = rows_of(offsets, features);
-  const Matrix weight{nullptr, Type::kFloat32, features, width};
-  const Matrix out{bit_cast<void*>(address), Type::kFloat32, x.count, width};
-  const ForwardStrategy plan = plan_forward(x, weight, out, {threads, cache_bytes});
-  return py::dict("threads"_a = plan.threads, "slices"_a = plan.slices,
-                  "block_columns"_a = plan.block_columns,
-                  "prefetch_distance"_a = plan.prefetch_distance, "sweeps"_a = plan.sweeps,
-                  "bypasses_cache"_a = plan.bypasses_cache);
-}
-
-py::tuple weight_gradient(const Offsets& offsets, int64_t features, Type type, int64_t width,
-                          double alpha, bool is_dense, int threads, int64_t cache_bytes) {
-  const Rows x = rows_of(offsets, features);
-  const auto plan = plan_weight_gradient(x, {nullptr, type, x.count, width}, alpha, is_dense,
-                                         {threads, cache_bytes});
-  return py::make_tuple(plan.summing, plan.threads);
+// The cost of each call, when `time_of(method, is_parallel, streams, reach)` says what it takes.
+std::vector<double> contest(const py::function& time_of, int calls) {
+  const Methods methods = Methods().add_if(true, Method::kRows).add_if(true, Method::kBlocks);
+  Contest contest({{Method::kRows, true, false, 2}, methods, methods, true, true, methods});
+  std::vector<double> times;
+  for (int call = 0; call < calls; ++call) {
+    const Strategy next = contest.next();
+    const char* method = kMethodNames[static_cast<int>(next.method)];
+    times.push_back(time_of(method, next.is_parallel, next.streams, next.reach).cast<double>());
+    contest.record(next, times.back());
+  }
+  return times;
 }
 
 }  // namespace
@@ -53,19 +47,9 @@ PYBIND11_MODULE(_cpu_plans, module) {
       .value("float64", Type::kFloat64)
       .value("int32", Type::kInt32)
       .value("int64", Type::kInt64);
-  py::enum_<Summing>(module, "Summing")
-      .value("scatter", Summing::kScatter)
-      .value("in_buckets", Summing::kInBuckets)
-      .value("transposed", Summing::kTransposed);
-  module.def("forward", forward);
-  module.def("weight_gradient", weight_gradient);
+  module.def("contest", contest);
   module.def("bucket_shift", [](int32_t nnz, int64_t features) {
     return plan_bucket_shift(rows_of({0, nnz}, features));
-  });
-  module.def("sums_in_ranges", [](const std::vector<int32_t>& offsets, int64_t features,
-                                  int64_t width, int threads, int64_t cache_bytes) {
-    const Rows x = rows_of(offsets, features);
-    return sums_in_ranges(x, {nullptr, Type::kFloat32, x.count, width}, threads, cache_bytes);
   });
   module.def("ranks_with_bitmap", ranks_with_bitmap);
 

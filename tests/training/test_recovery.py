@@ -205,4 +205,4 @@ def test_a_failed_allocation_raises_and_loses_nothing():
 
 def test_an_impossible_block_raises():
     with pytest.raises(MemoryError):
-        cpu_module.Block(2**60, True, 1)
+        cpu_module.Block(2**60)

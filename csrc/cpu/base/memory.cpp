@@ -3,32 +3,31 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cstring>
 #include <mutex>
 #include <new>
 
 #include "core/arithmetic.h"
-#include "cpu/base/parallel.h"
-#include "cpu/base/range.h"
 #include "cpu/base/system.h"
 
 namespace sl::cpu {
 namespace {
 
 constexpr int64_t kMapFrom = int64_t{256} << 10;
-constexpr int64_t kMostKeptBytes = int64_t{128} << 20;
+constexpr int64_t kLargeFrom = int64_t{64} << 20;
 constexpr std::align_val_t kAlignment{kCacheLine};
 
 // Batches vary in size, so sizes are rounded up, by a quarter at most, to make blocks reusable.
 int64_t size_class(int64_t bytes) {
   const auto step = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(bytes)) / 4);
-  const int64_t unit = bytes > kMostKeptBytes ? kHugePage : step;
+  const int64_t unit = bytes > 2 * kLargeFrom ? kHugePage : step;
   return ceil_div(bytes, unit) * unit;
 }
 
 // Freed pages, newest first. Nobody waits for its lock, which a forked child may inherit held.
 class Shelf {
  public:
+  explicit constexpr Shelf(int64_t most_bytes) noexcept : most_bytes_(most_bytes) {}
+
   std::byte* take(int64_t bytes) {
     const std::unique_lock lock(mutex_, std::try_to_lock);
     if (!lock) return nullptr;
@@ -41,16 +40,18 @@ class Shelf {
 
   bool keep(std::byte* data, int64_t bytes) {
     const std::unique_lock lock(mutex_, std::try_to_lock);
-    if (!lock || bytes > kMostKeptBytes / 2) return false;
-    while (count_ == kept_.size() || total_ + bytes > kMostKeptBytes) {
-      const Pages oldest = remove_last();
-      unmap_pages(oldest.data, oldest.bytes);
-    }
+    if (!lock || bytes > most_bytes_) return false;
+    while (count_ == kept_.size() || total_ + bytes > most_bytes_) unmap_oldest();
     std::copy_backward(kept_.data(), end(), end() + 1);
     kept_[0] = {data, bytes};
     ++count_;
     total_ += bytes;
     return true;
+  }
+
+  void clear() {
+    const std::unique_lock lock(mutex_, std::try_to_lock);
+    while (lock && count_ > 0) unmap_oldest();
   }
 
  private:
@@ -66,13 +67,23 @@ class Shelf {
     return kept_[count_];
   }
 
+  void unmap_oldest() {
+    const Pages oldest = remove_last();
+    unmap_pages(oldest.data, oldest.bytes);
+  }
+
+  int64_t most_bytes_;
   std::mutex mutex_;
   std::array<Pages, 32> kept_{};
   size_t count_ = 0;
   int64_t total_ = 0;
 };
 
-Shelf shelf;
+Shelf small_blocks(2 * kLargeFrom);
+// The system may take these back. All go when another size is needed, so they do not pile up.
+Shelf large_blocks(int64_t{1} << 30);
+
+Shelf& shelf_for(int64_t bytes) { return bytes > kLargeFrom ? large_blocks : small_blocks; }
 
 }  // namespace
 
@@ -82,33 +93,16 @@ Block::Block(int64_t bytes) : memory_(nullptr, Release{0}), size_(bytes) {
     return;
   }
   const int64_t mapped = size_class(bytes);
-  std::byte* reused = shelf.take(mapped);
-  is_fresh_ = reused == nullptr;
-  memory_ = {is_fresh_ ? map_pages(mapped) : reused, Release{mapped}};
+  std::byte* reused = shelf_for(mapped).take(mapped);
+  if (reused == nullptr && mapped > kLargeFrom) large_blocks.clear();
+  memory_ = {reused != nullptr ? reused : map_pages(mapped), Release{mapped}};
 }
 
 void Block::Release::operator()(std::byte* data) const {
-  if (mapped_bytes == 0) {
-    operator delete(data, kAlignment);
-  } else if (!shelf.keep(data, mapped_bytes)) {
+  if (mapped_bytes == 0) return operator delete(data, kAlignment);
+  const bool may_keep = mapped_bytes <= kLargeFrom || offer_pages(data, mapped_bytes);
+  if (!may_keep || !shelf_for(mapped_bytes).keep(data, mapped_bytes))
     unmap_pages(data, mapped_bytes);
-  }
-}
-
-void Block::fill_with_zeros(int threads) {
-  std::byte* const start = memory_.get();
-  threads = threads_for(size_ / kCacheLine, threads);
-  parallel_for(threads, threads, [&](int64_t part) {
-    if (is_fresh_) {
-      // The system clears a page on its first use. Share that work, and start with a write: a read
-      // would map the common page of zeros, and the write after it would fault again.
-      const Range pages = even_part(ceil_div(size_, kHugePage), part, threads);
-      for (int64_t page = pages.begin; page < pages.end; ++page) start[page * kHugePage] = {};
-    } else {
-      const Range bytes = even_part(size_, part, threads);
-      std::memset(start + bytes.begin, 0, bytes.size());
-    }
-  });
 }
 
 }  // namespace sl::cpu

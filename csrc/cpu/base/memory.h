@@ -15,9 +15,6 @@ class Block {
   void* data() const { return memory_.get(); }
   int64_t size() const { return size_; }
 
-  // Only for a block that nothing has written to yet.
-  void fill_with_zeros(int threads);
-
  private:
   struct Release {
     int64_t mapped_bytes;  // 0 for memory from the heap
@@ -26,7 +23,6 @@ class Block {
 
   std::unique_ptr<std::byte, Release> memory_;
   int64_t size_;
-  bool is_fresh_ = false;  // new pages, which hold zeros
 };
 
 template <class T>

@@ -61,11 +61,14 @@ std::byte* map_pages(int64_t bytes) {
 
 void unmap_pages(std::byte* data, int64_t bytes) { munmap(data, bytes); }
 
+bool offer_pages(std::byte* data, int64_t bytes) { return madvise(data, bytes, MADV_FREE) == 0; }
+
 #else
 
 void advise_huge_pages(void* /*data*/, int64_t /*bytes*/) {}
 std::byte* map_pages(int64_t /*bytes*/) { throw std::bad_alloc(); }
 void unmap_pages(std::byte* /*data*/, int64_t /*bytes*/) {}
+bool offer_pages(std::byte* /*data*/, int64_t /*bytes*/) { return false; }
 
 #endif
 

@@ -29,6 +29,9 @@ inline constexpr bool kMapsPages = false;
 std::byte* map_pages(int64_t bytes);
 void unmap_pages(std::byte* data, int64_t bytes);
 
+// Lets the system take the pages back whenever it wants them, until they are next written.
+bool offer_pages(std::byte* data, int64_t bytes);
+
 // While it lives, this thread's results underflow to zero. Moments that decay would otherwise turn
 // denormal and stay so, and x86 processors are slow on those.
 class FlushDenormals {

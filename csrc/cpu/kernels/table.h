@@ -19,15 +19,18 @@ struct ForwardPlan {
   double alpha = 1;
   double beta = 1;
   const int32_t* out_rows = nullptr;  // where each row's result goes, if not to the same row
-  ForwardStrategy strategy{};
-
-  SL_INLINE int64_t out_row(int64_t row) const { return out_rows != nullptr ? out_rows[row] : row; }
+  Method method = Method::kRows;
+  int64_t prefetch_distance = 0;  // in entries
+  int64_t block_columns = 0;
+  bool streams = false;  // only if the output's rows are whole cache lines
 };
 
 struct ScatterPlan {
   Rows x;
   Matrix upstream;
   Matrix out;
+  int32_t* next;  // in each row, the entry that this thread has come to
+  int64_t prefetch_distance;
 };
 
 struct ValuesGradientPlan {
@@ -37,6 +40,7 @@ struct ValuesGradientPlan {
   Array bias;
   Array out;
   double alpha;
+  int64_t prefetch_distance;
 };
 
 template <class T>
@@ -99,21 +103,30 @@ struct RangeSums {
   void* scratch;  // kRangeSumBytes for each
 };
 
+// Each kernel's name, result and parameters.
+#define SL_EACH_KERNEL(X)                                                          \
+  X(copy_offsets, bool, const Array& offsets, int64_t nnz, int32_t* copy)          \
+  X(indices_in_range, bool, const Array& indices, Range entries, int64_t features) \
+  X(do_columns_ascend, bool, const Rows& x, Range rows)                            \
+  X(forward, bool, const ForwardPlan& plan, Range rows, Range outputs)             \
+  X(zero_rows, void, const Matrix& out, Range rows, bool streams)                  \
+  X(find_runs, void, const Rows& x, int64_t column, int32_t* starts)               \
+  X(scatter, int64_t, const ScatterPlan& plan, Range columns)                      \
+  X(values_gradient, bool, const ValuesGradientPlan& plan, Range entries)          \
+  X(sum_rows, void, const Matrix& matrix, Range rows, void* sums)                  \
+  X(count_by_bucket, bool, const Distribution& given, Range entries)               \
+  X(move_to_buckets, bool, const Distribution& plan, Range entries)                \
+  X(rank, int64_t, const Bucket& bucket, int shift)                                \
+  X(sum_bucket, void, const BucketSums& plan, const Bucket& bucket)                \
+  X(mark_range, int64_t, const ColumnRange& own)                                   \
+  X(sum_range, bool, const ColumnRange& own, const RangeSums& plan)                \
+  X(update, void, const Update& op, Range part)                                    \
+  X(catch_up, void, const CatchUp& op, Range entries)
+
 struct Kernels {
-  bool (*copy_offsets)(const Array& offsets, int64_t nnz, int32_t* copy);
-  bool (*indices_in_range)(const Array& indices, Range entries, int64_t features);
-  bool (*forward)(const ForwardPlan& plan, Range rows, Range outputs);
-  bool (*scatter)(const ScatterPlan& plan, Range columns);
-  bool (*values_gradient)(const ValuesGradientPlan& plan, Range entries);
-  void (*sum_rows)(const Matrix& matrix, Range rows, void* sums);
-  bool (*count_by_bucket)(const Distribution& plan, Range entries);
-  bool (*move_to_buckets)(const Distribution& plan, Range entries);
-  int64_t (*rank)(const Bucket& bucket, int shift);
-  void (*sum_bucket)(const BucketSums& plan, const Bucket& bucket);
-  int64_t (*mark_range)(const ColumnRange& own);
-  bool (*sum_range)(const ColumnRange& own, const RangeSums& plan);
-  void (*update)(const Update& op, Range part);
-  void (*catch_up)(const CatchUp& op, Range entries);
+#define SL_POINTER(name, result, ...) result (*name)(__VA_ARGS__);  // NOLINT(*-macro-parentheses)
+  SL_EACH_KERNEL(SL_POINTER)
+#undef SL_POINTER
 };
 
 // The kernels of the instruction set in use.

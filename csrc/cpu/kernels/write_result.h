@@ -1,43 +1,57 @@
 #pragma once
 
 #include "cpu/kernels/table.h"
-#include "cpu/kernels/vector.h"
+#include "cpu/kernels/tiles.h"
 
 namespace sl::cpu::SL_ISA {
 
-// One row of the output, from `first_output` on. Writing scales sums, adds the bias, and rounds
-// once.
+// The output, from `first_output` on. Writing scales sums, adds the bias, and rounds once.
 template <class T>
 class Result {
  public:
-  SL_INLINE Result(const ForwardPlan& plan, int64_t row, int64_t first_output)
+  SL_INLINE Result(const ForwardPlan& plan, int64_t first_output)
       : alpha_(static_cast<Sum<T>>(plan.alpha)),
         beta_(static_cast<Sum<T>>(plan.beta)),
-        out_(plan.out.row<T>(plan.out_row(row)) + first_output) {
-    if (plan.bias.rows > 0) bias_ = plan.bias.row<T>(plan.bias.rows > 1 ? row : 0) + first_output;
-  }
+        out_(plan.out.row<T>(0) + first_output),
+        bias_(plan.bias.rows > 0 ? plan.bias.row<T>(0) + first_output : nullptr),
+        out_rows_(plan.out_rows),
+        width_(plan.out.width),
+        bias_stride_(plan.bias.rows > 1 ? width_ : 0),
+        streams_(plan.streams) {}
 
   template <class Shape>
-  SL_INLINE void write(int64_t at, const Shape& tile, const typename Shape::Value* sums) const {
-    SL_UNROLL
-    for (int i = 0; i < Shape::kSize; ++i) {
-      auto value = Shape::spread(alpha_) * sums[i];
-      if (bias_) value = multiply_add(Shape::spread(beta_), tile.read(bias_ + at, i), value);
-      tile.write(out_ + at, i, value);
-    }
+  SL_INLINE void write(int64_t row, int64_t at, const Shape& tile,
+                       const typename Shape::Value* sums) const {
+    T* out = out_ + (out_rows_ != nullptr ? out_rows_[row] : row) * width_ + at;
+    const auto write_all = [&](bool has_bias, bool streams) SL_ALWAYS_INLINE {
+      SL_UNROLL
+      for (int i = 0; i < Shape::kSize; ++i) {
+        auto value = Shape::spread(alpha_) * sums[i];
+        if (has_bias) {
+          const auto bias = tile.read(bias_ + row * bias_stride_ + at, i);
+          value = multiply_add(Shape::spread(beta_), bias, value);
+        }
+        tile.write(out, i, value, streams);
+      }
+    };
+    if (streams_) return write_all(bias_ != nullptr, true);
+    return bias_ != nullptr ? write_all(true, false) : write_all(false, false);
   }
 
-  SL_INLINE void write_whole(int64_t at, Vector<T> sum, bool bypasses_cache) const {
-    auto value = broadcast(alpha_) * sum;
-    if (bias_) value = multiply_add(broadcast(beta_), load(bias_ + at), value);
-    return bypasses_cache ? stream(out_ + at, value) : store(out_ + at, value);
+  // The processor foresees rows that follow one another, but not these.
+  SL_INLINE void prefetch_if_scattered(int64_t row, int64_t bytes) const {
+    if (out_rows_ != nullptr && !streams_) prefetch_row(out_, out_rows_[row], width_, bytes);
   }
 
  private:
   Sum<T> alpha_;
   Sum<T> beta_;
   T* out_;
-  const T* bias_ = nullptr;
+  const T* bias_;
+  const int32_t* out_rows_;
+  int64_t width_;
+  int64_t bias_stride_;
+  bool streams_;
 };
 
 }  // namespace sl::cpu::SL_ISA

@@ -24,7 +24,6 @@ SL_INLINE FirstLanes first_lanes(int count) {
           count};
 }
 
-SL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 SL_INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return _mm256_fmadd_pd(a, b, c); }
 
 SL_INLINE Floats square_root(Floats v) { return _mm256_sqrt_ps(v); }

@@ -62,6 +62,15 @@ SL_INLINE void store(T* p, Floats v) {
 SL_INLINE void store(float* p, Floats v) { std::memcpy(p, &v, sizeof v); }
 SL_INLINE void store(double* p, Doubles v) { std::memcpy(p, &v, sizeof v); }
 
+template <int kCount>
+SL_INLINE Floats load_short(const float* p) {
+  return load(p, FirstLanes{kCount});
+}
+template <int kCount>
+SL_INLINE void store_short(float* p, Floats v) {
+  store(p, v, FirstLanes{kCount});
+}
+
 template <class T, class Vector>
 SL_INLINE void stream(T* p, Vector v) {
   store(p, v);

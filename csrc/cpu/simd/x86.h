@@ -4,6 +4,7 @@
 #include <immintrin.h>
 
 #include <cmath>
+#include <cstring>
 
 #include "core/element.h"
 #include "cpu/simd/lanes.h"
@@ -12,6 +13,32 @@ namespace sl::cpu::SL_ISA {
 
 SL_INLINE float multiply_add(float a, float b, float c) { return std::fma(a, b, c); }
 SL_INLINE double multiply_add(double a, double b, double c) { return std::fma(a, b, c); }
+
+using FourFloats = SL_LANES(float, 16);
+using EightFloats = SL_LANES(float, 32);
+
+SL_INLINE FourFloats multiply_add(FourFloats a, FourFloats b, FourFloats c) {
+  return _mm_fmadd_ps(a, b, c);
+}
+SL_INLINE EightFloats multiply_add(EightFloats a, EightFloats b, EightFloats c) {
+  return _mm256_fmadd_ps(a, b, c);
+}
+
+template <int kCount>
+SL_INLINE auto load_short(const float* p) {
+  if constexpr (kCount == 2) {
+    return FourFloats(_mm_castsi128_ps(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(p))));
+  } else if constexpr (kCount == 4) {
+    return FourFloats(_mm_loadu_ps(p));
+  } else {
+    return EightFloats(_mm256_loadu_ps(p));
+  }
+}
+
+template <int kCount, class Vector>
+SL_INLINE void store_short(float* p, Vector v) {
+  std::memcpy(p, &v, kCount * sizeof(float));
+}
 
 SL_INLINE float sum_lanes(__m256 v) {
   const __m128 half = _mm_add_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));

@@ -1,26 +1,16 @@
 // The row-sparse gradient of a narrow layer, with no entry moved. A thread owns a range of columns,
 // which in a sorted row is one run of entries. It marks its columns in a bitmap, and then adds each
 // entry to the sum whose number is the count of marks before its column.
-#pragma once
-
 #include <algorithm>
 #include <bit>
 #include <cstring>
 
-#include "cpu/kernels/table.h"
-#include "cpu/kernels/vector.h"
+#include "cpu/kernels/entry_points.h"
+#include "cpu/kernels/runs.h"
+#include "cpu/kernels/tiles.h"
 
 namespace sl::cpu::SL_ISA {
-
-// A binary search without branches. Whatever the order, it gives a position in [begin, end].
-template <class Index>
-SL_INLINE int64_t first_entry_from(const Index* indices, Range entries, int64_t column) {
-  if (entries.size() == 0) return entries.begin;
-  int64_t first = entries.begin;
-  for (int64_t size = entries.size(); size > 1; size -= size / 2)
-    first += indices[first + size / 2 - 1] < column ? size / 2 : 0;
-  return first + static_cast<int64_t>(indices[first] < column);
-}
+namespace {
 
 template <class Index>
 int64_t mark_range_typed(const ColumnRange own) {
@@ -53,32 +43,6 @@ int64_t mark_range_typed(const ColumnRange own) {
   return count;
 }
 
-// Returns the number of distinct columns, or -1 if a run has another thread's column or a bad one.
-inline int64_t mark_range(const ColumnRange& own) {
-  return with_index_type(own.x.indices.type,
-                         [&]<class Index>(Index) { return mark_range_typed<Index>(own); });
-}
-
-// Into adjacent rows. A whole vector may run into later rows, which are written after it.
-template <class T, class Shape>
-SL_INLINE void write_sums(const typename Shape::Sums* sums, int64_t count, double alpha, Shape tile,
-                          T* out, int64_t width) {
-  const auto scale = Shape::spread(static_cast<Sum<T>>(alpha));
-  int64_t slot = 0;
-  if constexpr (!std::is_same_v<Shape, ScalarTile<T>>) {
-    for (; slot * width + Shape::kSize * kLanes<T> <= count * width; ++slot) {
-      SL_UNROLL
-      for (int i = 0; i < Shape::kSize; ++i)
-        store(out + slot * width + i * kLanes<T>, scale * sums[slot].v[i]);
-    }
-  }
-  for (; slot < count; ++slot) {
-    SL_UNROLL
-    for (int i = 0; i < Shape::kSize; ++i)
-      tile.write(out + slot * width, i, scale * sums[slot].v[i]);
-  }
-}
-
 template <class T, class Index, class Shape>
 bool sum_range_typed(const ColumnRange own, const RangeSums plan, Shape tile) {
   using Sums = typename Shape::Sums;
@@ -108,12 +72,24 @@ bool sum_range_typed(const ColumnRange own, const RangeSums plan, Shape tile) {
         sums[slot].v[i] = multiply_add(value, upstream.v[i], sums[slot].v[i]);
     }
   }
-  write_sums<T>(sums, plan.slots.size(), plan.alpha, tile, plan.out.values.row<T>(plan.slots.begin),
-                plan.out.values.width);
+  const auto alpha = Shape::spread(static_cast<Sum<T>>(plan.alpha));
+  for (int64_t slot = 0; slot < plan.slots.size(); ++slot) {
+    SL_UNROLL
+    for (int i = 0; i < Shape::kSize; ++i)
+      tile.write(plan.out.values.row<T>(plan.slots.begin + slot), i, alpha * sums[slot].v[i]);
+  }
   return true;
 }
 
-inline bool sum_range(const ColumnRange& own, const RangeSums& plan) {
+}  // namespace
+
+// Returns the number of distinct columns, or -1 if a run has another thread's column or a bad one.
+int64_t mark_range(const ColumnRange& own) {
+  return with_index_type(own.x.indices.type,
+                         [&]<class Index>(Index) { return mark_range_typed<Index>(own); });
+}
+
+bool sum_range(const ColumnRange& own, const RangeSums& plan) {
   return with_real_type(plan.upstream.type, [&]<class T>(T) {
     return with_index_type(own.x.indices.type, [&]<class Index>(Index) {
       constexpr int kMostVectors = kRangeSumBytes / sizeof(Vector<T>);

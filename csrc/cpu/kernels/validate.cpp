@@ -1,15 +1,14 @@
 // Branch-free loops, which the compiler vectorises. What is copied is checked in the copy, because
 // the source may change meanwhile.
-#pragma once
-
 #include <type_traits>
 
-#include "cpu/kernels/table.h"
+#include "cpu/kernels/entry_points.h"
 
 namespace sl::cpu::SL_ISA {
+namespace {
 
 // Returns whether every number fitted.
-inline bool copy_as_int32(const Array& source, int32_t* copy) {
+bool copy_as_int32(const Array& source, int32_t* copy) {
   return with_index_type(source.type, [&]<class Index>(Index) {
     const auto* numbers = source.as<Index>();
     Index lost_bits = 0;
@@ -22,15 +21,17 @@ inline bool copy_as_int32(const Array& source, int32_t* copy) {
   });
 }
 
+}  // namespace
+
 // Returns whether the offsets ascend from 0 to nnz.
-inline bool copy_offsets(const Array& offsets, int64_t nnz, int32_t* copy) {
+bool copy_offsets(const Array& offsets, int64_t nnz, int32_t* copy) {
   if (!copy_as_int32(offsets, copy)) return false;
   int descents = 0;
   for (int64_t i = 1; i < offsets.size; ++i) descents |= static_cast<int>(copy[i] < copy[i - 1]);
   return descents == 0 && copy[0] == 0 && copy[offsets.size - 1] == nnz;
 }
 
-inline bool indices_in_range(const Array& indices, Range entries, int64_t features) {
+bool indices_in_range(const Array& indices, Range entries, int64_t features) {
   return with_index_type(indices.type, [&]<class Index>(Index) {
     using Unsigned = std::make_unsigned_t<Index>;
     const auto* columns = indices.as<Unsigned>();

@@ -1,13 +1,13 @@
 // The loop that carries core/optim/drift.h over rows of a weight and its moments.
-#pragma once
-
 #include <algorithm>
 #include <atomic>
 
 #include "cpu/base/range.h"
 #include "cpu/kernels/elements.h"
+#include "cpu/kernels/entry_points.h"
 
 namespace sl::cpu::SL_ISA {
+namespace {
 
 // Rows are claimed a chunk at a time, by swapping their stamps, so that each drifts on one thread
 // only and can be prefetched.
@@ -62,7 +62,9 @@ SL_FLATTEN void catch_up_typed(const CatchUp op, Range entries) {
   }
 }
 
-inline void catch_up(const CatchUp& op, Range entries) {
+}  // namespace
+
+void catch_up(const CatchUp& op, Range entries) {
   with_sum_type(op.tensors.weight.type, [&]<class T>(T) {
     if (op.tensors.second == nullptr) return catch_up_typed<T, false, false>(op, entries);
     return op.tensors.weight.width == 1 ? catch_up_typed<T, true, true>(op, entries)

@@ -1,13 +1,12 @@
 // The weight gradient of a narrow layer, for one bucket: sums[slot] += value * upstream[row], in
 // stored order. The sums are whole vectors in the core's cache until they are rounded and written.
-#pragma once
-
 #include <cstring>
 
-#include "cpu/kernels/table.h"
-#include "cpu/kernels/vector.h"
+#include "cpu/kernels/entry_points.h"
+#include "cpu/kernels/tiles.h"
 
 namespace sl::cpu::SL_ISA {
+namespace {
 
 template <class T, class Shape>
 void sum_bucket_typed(const BucketSums plan, const Bucket bucket, Shape tile) {
@@ -32,13 +31,13 @@ void sum_bucket_typed(const BucketSums plan, const Bucket bucket, Shape tile) {
   }
 }
 
-inline void sum_bucket(const BucketSums& plan, const Bucket& bucket) {
+}  // namespace
+
+void sum_bucket(const BucketSums& plan, const Bucket& bucket) {
   with_real_type(plan.out.type, [&]<class T>(T) {
     constexpr int kMostVectors = kNarrowSumBytes / sizeof(Vector<T>);
-    with_tile<T, kMostVectors>(plan.out.width, [&](auto tile) {
-      sum_bucket_typed<T>(plan, bucket, tile);
-      return true;
-    });
+    with_tile<T, kMostVectors>(plan.out.width,
+                               [&](auto tile) { sum_bucket_typed<T>(plan, bucket, tile); });
   });
 }
 

@@ -1,14 +1,14 @@
 // Loops that carry a rule of core/optim/rule.h over rows of a weight and its moments.
-#pragma once
-
 #include <algorithm>
 
 #include "cpu/base/range.h"
 #include "cpu/kernels/elements.h"
+#include "cpu/kernels/entry_points.h"
 #include "cpu/kernels/narrow_rows.h"
 #include "cpu/kernels/update_rowwise.h"
 
 namespace sl::cpu::SL_ISA {
+namespace {
 
 // Updates adjacent elements, so that vectors run across the ends of rows.
 template <class T, class Kind>
@@ -93,8 +93,10 @@ void update_typed(const Update& op, const Kind<Sum<T>>& rule, Range part) {
   }
 }
 
+}  // namespace
+
 // `part` is of the weight's rows if the update is of every row, and otherwise of the gradient's.
-inline void update(const Update& op, Range part) {
+void update(const Update& op, Range part) {
   with_real_type(op.tensors.weight.type, [&]<class T>(T) {
     op.rule.visit<Sum<T>>([&](const auto& rule) { update_typed<T>(op, rule, part); });
   });

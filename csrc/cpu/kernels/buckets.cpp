@@ -1,29 +1,13 @@
 // Scalar loops behind cpu/buckets.h. They are kernels for the sake of the instructions that count
 // bits and prefetch for writing, which baseline x86-64 lacks.
-#pragma once
-
 #include <algorithm>
 #include <bit>
 
 #include "core/arithmetic.h"
-#include "cpu/kernels/table.h"
+#include "cpu/kernels/entry_points.h"
 
 namespace sl::cpu::SL_ISA {
-
-// Counts into the end of each room.
-inline bool count_by_bucket(const Distribution& given, Range entries) {
-  const Distribution plan = given;
-  return with_index_type(plan.x.indices.type, [&]<class Index>(Index) {
-    SL_UNROLL
-    for (int64_t k = entries.begin; k < entries.end; ++k) {
-      const int64_t column = read_once(plan.x.indices.as<Index>()[k]);
-      if (!in_range(column, plan.x.features)) [[unlikely]]
-        return false;
-      ++plan.rooms[column >> plan.shift].end;
-    }
-    return true;
-  });
-}
+namespace {
 
 // A room overflows only if the indices have changed since they were counted.
 template <class T, class Index>
@@ -48,13 +32,6 @@ bool move_typed(const Distribution plan, Range entries) {
     }
   }
   return true;
-}
-
-inline bool move_to_buckets(const Distribution& plan, Range entries) {
-  return with_real_type(plan.x.values.type, [&]<class T>(T) {
-    return with_index_type(plan.x.indices.type,
-                           [&]<class Index>(Index) { return move_typed<T, Index>(plan, entries); });
-  });
 }
 
 // No sorting: columns are marked in a bitmap, and a column's slot is the number of marks before it.
@@ -89,8 +66,32 @@ int64_t rank_typed(const Bucket bucket, int shift) {
   return count;
 }
 
+}  // namespace
+
+// Counts into the end of each room.
+bool count_by_bucket(const Distribution& given, Range entries) {
+  const Distribution plan = given;
+  return with_index_type(plan.x.indices.type, [&]<class Index>(Index) {
+    SL_UNROLL
+    for (int64_t k = entries.begin; k < entries.end; ++k) {
+      const int64_t column = read_once(plan.x.indices.as<Index>()[k]);
+      if (!in_range(column, plan.x.features)) [[unlikely]]
+        return false;
+      ++plan.rooms[column >> plan.shift].end;
+    }
+    return true;
+  });
+}
+
+bool move_to_buckets(const Distribution& plan, Range entries) {
+  return with_real_type(plan.x.values.type, [&]<class T>(T) {
+    return with_index_type(plan.x.indices.type,
+                           [&]<class Index>(Index) { return move_typed<T, Index>(plan, entries); });
+  });
+}
+
 // Fills in the bucket's slots and columns, and returns the number of columns.
-inline int64_t rank(const Bucket& bucket, int shift) {
+int64_t rank(const Bucket& bucket, int shift) {
   return with_real_type(bucket.type, [&]<class T>(T) { return rank_typed<T>(bucket, shift); });
 }
 

@@ -1,0 +1,73 @@
+#include "cpu/contest.h"
+
+#include <algorithm>
+#include <iterator>
+#include <optional>
+
+namespace sl::cpu {
+namespace {
+
+constexpr double kBudgetOfACall = 0.004;
+constexpr double kMostBudget = 1.5;
+constexpr int kLeadToWin = 3;
+constexpr int kLeadToLose = -2;
+constexpr int64_t kLongestRest = 4096;
+
+constexpr int kMethods = std::size(kMethodNames);
+constexpr int kChanges = kMethods + 5;
+
+// The likeliest gains come first.
+std::optional<Strategy> changed(Strategy strategy, int change, const Candidates& candidates) {
+  if (change < kMethods) {
+    strategy.method = static_cast<Method>(change);
+    if (!candidates.plausible.has(strategy.method)) return {};
+  } else if (change == kMethods) {
+    strategy.is_parallel ^= candidates.tries_threading;
+  } else if (change == kMethods + 1) {
+    strategy.streams ^= candidates.tries_streaming;
+  } else {
+    const int reaches[] = {strategy.reach - 1, strategy.reach + 1, strategy.reach > 1 ? 0 : -1};
+    strategy.reach = reaches[change - kMethods - 2];
+    const bool exists = strategy.reach >= 0 && strategy.reach <= kLongestReach;
+    if (!exists || !candidates.with_reach.has(strategy.method)) return {};
+  }
+  return strategy;
+}
+
+}  // namespace
+
+void Contest::record(const Strategy& used, double time) {
+  ++calls_;
+  budget_ = std::min(budget_ + kBudgetOfACall, kMostBudget);
+  if (has_rival_ && used == rival_ && best_time_ > 0) judge(time / best_time_);
+  if (!has_rival_ && calls_ > resumes_at_) find_rival();
+  best_time_ = used == best_ ? time : 0;
+}
+
+void Contest::judge(double ratio) {
+  // A call that the system held up must not end the search.
+  budget_ -= std::clamp(ratio - 1, -0.5, 2.0);
+  const int margin = ratio < 0.8 || ratio > 1.15 ? 2 : 1;
+  lead_ += ratio < 0.98 ? margin : -margin;
+  if (lead_ >= kLeadToWin) {
+    best_ = rival_;
+    changes_in_vain_ = 0;
+  }
+  has_rival_ = lead_ > kLeadToLose && lead_ < kLeadToWin;
+}
+
+void Contest::find_rival() {
+  while (changes_in_vain_++ < kChanges) {
+    change_ = (change_ + 1) % kChanges;
+    if (const auto rival = changed(best_, change_, candidates_); rival && *rival != best_) {
+      rival_ = *rival;
+      has_rival_ = true;
+      lead_ = 0;
+      return;
+    }
+  }
+  changes_in_vain_ = 0;
+  resumes_at_ = calls_ + std::min(calls_, kLongestRest);
+}
+
+}  // namespace sl::cpu

@@ -1,0 +1,70 @@
+// The order in which an output's terms are added depends only on its row and on the width. However
+// the work is cut up, every element therefore gets the same bits.
+#include <algorithm>
+
+#include "cpu/kernels/entry_points.h"
+#include "cpu/kernels/forward_tile.h"
+
+namespace sl::cpu::SL_ISA {
+namespace {
+
+// The loops prefetch for later entries only, and a small batch may have none.
+template <class Weight, class Index>
+void prefetch_first_entries(const ForwardPlan& plan, Range rows, Range outputs) {
+  const int64_t first = plan.x.offsets[rows.begin];
+  const int64_t end = std::min<int64_t>(first + plan.prefetch_distance, plan.x.offsets[rows.end]);
+  for (int64_t k = first; k < end; ++k) {
+    prefetch_row(plan.weight.row<Weight>(0) + outputs.begin, plan.x.indices.as<Index>()[k],
+                 plan.weight.width, outputs.size() * sizeof(Weight));
+  }
+}
+
+template <class T, class Index, class Weight, class Shape>
+SL_APART bool forward_tile(const ForwardPlan& plan, Range rows, Range outputs, Shape tile) {
+  const ForwardTile<T, Index, Shape, Weight> kernel(plan, outputs, tile);
+  if constexpr (std::is_same_v<T, Weight> && decltype(kernel)::kTurns == 1) {
+    if (plan.method == Method::kBlocks) return kernel.by_column_blocks(rows, plan.block_columns);
+  }
+  return kernel.whole_rows(rows);
+}
+
+// A few rows at a time take every tile, while the pages that they read are still at hand.
+Range group_from(int64_t row, int64_t end, const int32_t* offsets) {
+  constexpr int64_t kEntriesInAGroup = 128;
+  Range group{row, row + 1};
+  while (group.end < end && offsets[group.end] - offsets[row] < kEntriesInAGroup) ++group.end;
+  return group;
+}
+
+template <class T, class Index, class Weight>
+bool forward_typed(const ForwardPlan& plan, Range rows, Range outputs) {
+  prefetch_first_entries<Weight, Index>(plan, rows, outputs);
+  const Stretches<T, kWidestTile<T>> tiles(outputs);
+  const bool takes_groups = tiles.count() > 1 && plan.method == Method::kRows;
+  for (Range group{rows.begin, rows.begin}; group.end < rows.end;) {
+    group = takes_groups ? group_from(group.end, rows.end, plan.x.offsets) : rows;
+    for (int64_t i = 0; i < tiles.count(); ++i) {
+      const Range own = tiles[i];
+      const auto run = [&](auto tile) {
+        return forward_tile<T, Index, Weight>(plan, group, own, tile);
+      };
+      if (!with_tile<T, kWidestTile<T>, Weight>(own.size(), run)) return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace
+
+bool forward(const ForwardPlan& plan, Range rows, Range outputs) {
+  const bool is_done = with_index_type(plan.x.indices.type, [&]<class Index>(Index) {
+    if (plan.weight.type == Type::kInt8)
+      return forward_typed<float, Index, int8_t>(plan, rows, outputs);
+    return with_real_type(
+        plan.out.type, [&]<class T>(T) { return forward_typed<T, Index, T>(plan, rows, outputs); });
+  });
+  if (plan.streams) finish_streaming();
+  return is_done;
+}
+
+}  // namespace sl::cpu::SL_ISA

@@ -1,0 +1,171 @@
+// The outputs that fit one tile, summed in registers.
+#pragma once
+
+#include <algorithm>
+
+#include "core/quantized.h"
+#include "cpu/kernels/runs.h"
+#include "cpu/kernels/write_result.h"
+
+namespace sl::cpu::SL_ISA {
+
+// `Weight` is T or int8_t.
+template <class T, class Index, class Shape, class Weight>
+class ForwardTile {
+  using Sums = typename Shape::Sums;
+
+ public:
+  // A narrow row has too few sums to hide the latency of adding, so its entries take turns at four.
+  static constexpr int kTurns =
+      Shape::kSize <= 2 && Shape::kElements * sizeof(Sum<T>) <= kInterleavedSumBytes ? 4 : 1;
+
+  SL_INLINE ForwardTile(const ForwardPlan& plan, Range outputs, Shape tile)
+      : x_(plan.x),
+        weight_(plan.weight.row<Weight>(0) + outputs.begin),
+        width_(plan.weight.width),
+        rest_of_row_(width_ - outputs.begin),
+        last_byte_(outputs.size() * sizeof(Weight) - 1),
+        ahead_(plan.prefetch_distance),
+        straddles_((plan.weight.row_bytes() | reinterpret_cast<uintptr_t>(weight_)) %
+                       std::min<int64_t>(kBytes, kCacheLine) !=
+                   0),
+        result_(plan, outputs.begin),
+        tile_(tile) {}
+
+  SL_INLINE bool whole_rows(Range rows) const {
+    constexpr int64_t kRowsAhead = 8;
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      if constexpr (kTurns == 1)
+        result_.prefetch_if_scattered(std::min(row + kRowsAhead, x_.count - 1), kBytes);
+      Total total{};
+      int64_t k = x_.offsets[row];
+      const int64_t end = x_.offsets[row + 1];
+      if constexpr (kTurns > 1) {
+        if (end - k >= kTurns && !add_in_turns(total, k, end)) return false;
+      }
+      for (; k < end; ++k) {
+        if (ahead_ > 0) prefetch_weights(indices()[std::min(k + ahead_, x_.nnz() - 1)]);
+        if (!add(total, k, x_.features)) return false;
+      }
+      write(row, total);
+    }
+    return true;
+  }
+
+  // Long rows share many columns. A group of rows takes one block of columns at a time, so that
+  // the block's weights stay in the core's cache. An unsorted row just waits for later blocks.
+  SL_INLINE bool by_column_blocks(Range rows, int64_t block_columns) const {
+    constexpr int64_t kMostInAGroup = std::min<int64_t>(256, (128 << 10) / sizeof(Sums));
+    const int64_t groups = ceil_div(rows.size(), kMostInAGroup);
+    const int32_t* offsets = x_.offsets + rows.begin;
+    Sums partial[kMostInAGroup];
+    int64_t next[kMostInAGroup];
+    for (int64_t group = 0; group < groups; ++group) {
+      const auto [first, end] = even_part(rows.size(), group, groups);
+      const int64_t count = end - first;
+      std::fill_n(partial, count, Sums{});
+      std::copy_n(offsets + first, count, next);
+      const int64_t fetched_by_a_row = ceil_div(block_columns, count);
+      for (int64_t limit = 0; limit < x_.features;) {
+        limit = std::min(limit + block_columns, x_.features);
+        for (int64_t i = 0; i < count; ++i) {
+          for (int64_t j = 0; j < fetched_by_a_row; ++j)
+            prefetch_weights(limit + i * fetched_by_a_row + j);
+          prefetch_entries<Index, T>(x_, next[i + 2 < count ? i + 2 : 0]);
+          Total total{partial[i], 0};
+          int64_t k = next[i];
+          for (const int64_t last = offsets[first + i + 1]; k < last && add(total, k, limit);) ++k;
+          next[i] = k;
+          partial[i] = total.sums;
+        }
+      }
+      for (int64_t i = 0; i < count; ++i) {
+        if (next[i] != offsets[first + i + 1]) return false;
+        result_.write(rows.begin + first + i, 0, tile_, partial[i].v);
+      }
+    }
+    return true;
+  }
+
+ private:
+  static constexpr int64_t kBytes = Shape::kElements * sizeof(Weight);
+  static constexpr bool kIsQuantized = std::is_same_v<Weight, int8_t>;
+
+  struct Total {
+    Sums sums;
+    Sum<T> offset;  // of int8 rows. It is the same for every output, so it is summed only once
+  };
+
+  SL_INLINE const Index* indices() const { return x_.indices.as<Index>(); }
+
+  SL_INLINE int64_t width() const { return Shape::kElements == 1 && !kIsQuantized ? 1 : width_; }
+
+  SL_INLINE void prefetch_weights(int64_t column) const {
+    const uintptr_t address = row_address(weight_, column, width());
+    SL_UNROLL
+    for (int64_t byte = 0; byte < kBytes; byte += kCacheLine) prefetch(address + byte);
+    if (Shape::kElements > 1 && straddles_) prefetch(address + last_byte_);
+    if constexpr (kIsQuantized) prefetch(address + rest_of_row_ - 1);
+  }
+
+  // Returns false, having added nothing, unless the entry's column is in [0, limit).
+  SL_INLINE bool add(Total& total, int64_t k, int64_t limit) const {
+    const int64_t column = read_once(indices()[k]);
+    if (!in_range(column, limit)) [[unlikely]]
+      return false;
+    const Weight* row = weight_ + column * width();
+    Sum<T> factor = widen(x_.values.as<T>()[k]);
+    if constexpr (kIsQuantized) {
+      const RowScale of_row = scale_before(row + rest_of_row_);
+      total.offset = multiply_add(factor, of_row.offset, total.offset);
+      factor *= of_row.scale;
+    }
+    const auto value = Shape::spread(factor);
+    SL_UNROLL
+    for (int i = 0; i < Shape::kSize; ++i)
+      total.sums.v[i] = multiply_add(value, tile_.read(row, i), total.sums.v[i]);
+    return true;
+  }
+
+  // Leaves `k` at the last few entries.
+  SL_INLINE bool add_in_turns(Total& total, int64_t& k, int64_t end) const {
+    Total turns[kTurns]{};
+    for (; k + kTurns <= end; k += kTurns) {
+      if (ahead_ > 0) {
+        const Index* later = indices() + std::min(k + ahead_, x_.nnz() - kTurns);
+        SL_UNROLL
+        for (int j = 0; j < kTurns; ++j) prefetch_weights(later[j]);
+      }
+      SL_UNROLL
+      for (int j = 0; j < kTurns; ++j) {
+        if (!add(turns[j], k + j, x_.features)) return false;
+      }
+    }
+    const auto& [a, b, c, d] = turns;
+    SL_UNROLL
+    for (int i = 0; i < Shape::kSize; ++i)
+      total.sums.v[i] = (a.sums.v[i] + b.sums.v[i]) + (c.sums.v[i] + d.sums.v[i]);
+    total.offset = (a.offset + b.offset) + (c.offset + d.offset);
+    return true;
+  }
+
+  SL_INLINE void write(int64_t row, Total& total) const {
+    if constexpr (kIsQuantized) {
+      SL_UNROLL
+      for (int i = 0; i < Shape::kSize; ++i) total.sums.v[i] += Shape::spread(total.offset);
+    }
+    result_.write(row, 0, tile_, total.sums.v);
+  }
+
+  Rows x_;
+  const Weight* weight_;
+  int64_t width_;
+  int64_t rest_of_row_;
+  int64_t last_byte_;
+  int64_t ahead_;
+  bool straddles_;  // whether a tile may reach into one more cache line
+  Result<T> result_;
+  Shape tile_;
+};
+
+}  // namespace sl::cpu::SL_ISA

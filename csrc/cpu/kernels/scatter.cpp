@@ -1,0 +1,133 @@
+// out[column] += value * upstream[row], in stored order, for one thread's columns.
+#include <algorithm>
+#include <cstring>
+
+#include "cpu/kernels/entry_points.h"
+#include "cpu/kernels/runs.h"
+#include "cpu/kernels/tiles.h"
+
+namespace sl::cpu::SL_ISA {
+namespace {
+
+constexpr int kScatterVectors = 8;
+
+template <class T, class Index, class Shape>
+SL_APART int64_t scatter_tile(const ScatterPlan plan, Range columns, Range outputs, Shape tile) {
+  constexpr int kLast = Shape::kSize - 1;
+  const Rows& x = plan.x;
+  const auto* indices = x.indices.as<Index>();
+  const int64_t width = Shape::kElements == 1 ? 1 : plan.out.width;
+  T* const out = plan.out.row<T>(0) + outputs.begin;
+  const bool is_last_tile = outputs.end == width;
+  const bool skips_entries = columns.size() < x.features;
+  typename Shape::Sums upstream;
+
+  // A load may have to wait until each earlier store has its address, so several columns are read
+  // before any is used. It adds none unless all are this thread's.
+  const auto add = [&]<int kCount>(int64_t k, Count<kCount>) SL_ALWAYS_INLINE {
+    T* targets[kCount];
+    SL_UNROLL
+    for (int j = 0; j < kCount; ++j) {
+      const int64_t column = read_once(indices[k + j]);
+      if (!columns.contains(column)) return false;
+      targets[j] = out + column * width;
+    }
+    if (plan.prefetch_distance > 0) {
+      const Index* later = indices + std::min(k + plan.prefetch_distance, x.nnz() - kCount);
+      SL_UNROLL
+      for (int j = 0; j < kCount; ++j) {
+        // Another thread's line must stay in its cache.
+        const int64_t own = later[j] & -static_cast<int64_t>(columns.contains(later[j]));
+        prefetch_row(out, std::max(own, columns.begin), width, Shape::kElements * sizeof(T));
+      }
+    }
+    SL_UNROLL
+    for (int j = 0; j < kCount; ++j) {
+      const auto value = Shape::spread(x.values.as<T>()[k + j]);
+      const auto sum = [&](int i) {
+        return multiply_add(value, upstream.v[i], tile.read(targets[j], i));
+      };
+      const auto last = sum(kLast);  // before the one that it may overlap is written
+      SL_UNROLL
+      for (int i = 0; i < kLast; ++i) tile.write(targets[j], i, sum(i));
+      tile.write(targets[j], kLast, last);
+    }
+    return true;
+  };
+
+  int64_t added = 0;
+  for (int64_t row = 0; row < x.count; ++row) {
+    if (skips_entries) prefetch_entries<Index, T>(x, plan.next[std::min(row + 2, x.count - 1)]);
+    SL_UNROLL
+    for (int i = 0; i < Shape::kSize; ++i)
+      upstream.v[i] = tile.read(plan.upstream.row<T>(row) + outputs.begin, i);
+    int64_t k = plan.next[row];
+    const int64_t end = x.offsets[row + 1];
+    if constexpr (Shape::kSize <= 2) {
+      while (k + 4 <= end && add(k, Count<4>{})) k += 4;
+    }
+    while (k < end && add(k, Count<1>{})) ++k;
+    added += k - plan.next[row];
+    if (is_last_tile) plan.next[row] = static_cast<int32_t>(k);
+  }
+  return added;
+}
+
+}  // namespace
+
+int64_t scatter(const ScatterPlan& plan, Range columns) {
+  return with_sum_type(plan.out.type, [&]<class T>(T) {
+    return with_index_type(plan.x.indices.type, [&]<class Index>(Index) {
+      const Stretches<T, kScatterVectors> tiles({0, plan.out.width});
+      int64_t added = 0;
+      for (int64_t i = 0; i < tiles.count(); ++i) {
+        added = with_tile<T, kScatterVectors>(tiles[i].size(), [&](auto tile) {
+          return scatter_tile<T, Index>(plan, columns, tiles[i], tile);
+        });
+      }
+      return added;
+    });
+  });
+}
+
+void find_runs(const Rows& x, int64_t column, int32_t* starts) {
+  with_index_type(x.indices.type, [&]<class Index>(Index) {
+    for (int64_t row = 0; row < x.count; ++row) {
+      const Range all{x.offsets[row], x.offsets[row + 1]};
+      starts[row] = static_cast<int32_t>(
+          column == 0 ? all.begin : first_entry_from(x.indices.as<Index>(), all, column));
+    }
+  });
+}
+
+// Every descent must be at the start of a row.
+bool do_columns_ascend(const Rows& x, Range rows) {
+  return with_index_type(x.indices.type, [&]<class Index>(Index) {
+    const auto* indices = x.indices.as<Index>();
+    const int64_t first = x.offsets[rows.begin];
+    int32_t descents = 0;
+    for (int64_t k = first + 1, end = x.offsets[rows.end]; k < end; ++k)
+      descents += static_cast<int32_t>(indices[k] < indices[k - 1]);
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      if (const int64_t k = x.offsets[row]; k > first && k < x.offsets[row + 1])
+        descents -= static_cast<int32_t>(indices[k] < indices[k - 1]);
+    }
+    return descents == 0;
+  });
+}
+
+void zero_rows(const Matrix& out, Range rows, bool streams) {
+  if (rows.size() * out.width == 0) return;
+  auto* next = static_cast<std::byte*>(out.data) + rows.begin * out.row_bytes();
+  std::byte* const end = next + rows.size() * out.row_bytes();
+  if (streams && end - next > 2 * kCacheLine) {
+    const uintptr_t to_a_line = -reinterpret_cast<uintptr_t>(next) % kCacheLine;
+    std::memset(next, 0, to_a_line);
+    for (next += to_a_line; end - next >= kCacheLine; next += sizeof(Floats))
+      stream(reinterpret_cast<float*>(next), Floats{});
+    finish_streaming();
+  }
+  std::memset(next, 0, end - next);
+}
+
+}  // namespace sl::cpu::SL_ISA

@@ -1,0 +1,27 @@
+#include "cpu/kernels/entry_points.h"
+#include "cpu/kernels/tiles.h"
+
+namespace sl::cpu::SL_ISA {
+
+// Adds up rows of `matrix`, in order, into one row of its Sum type.
+void sum_rows(const Matrix& matrix, Range rows, void* sums) {
+  with_real_type(matrix.type, [&]<class T>(T) {
+    const Stretches<T, 8> tiles({0, matrix.width});
+    for (int64_t number = 0; number < tiles.count(); ++number) {
+      const int64_t first = tiles[number].begin;
+      with_tile<T, 8>(tiles[number].size(), [&]<class Shape>(Shape tile) {
+        typename Shape::Sums total{};
+        for (int64_t row = rows.begin; row < rows.end; ++row) {
+          SL_UNROLL
+          for (int i = 0; i < Shape::kSize; ++i)
+            total.v[i] += tile.read(matrix.row<T>(row) + first, i);
+        }
+        SL_UNROLL
+        for (int i = 0; i < Shape::kSize; ++i)
+          tile.write(static_cast<Sum<T>*>(sums) + first, i, total.v[i]);
+      });
+    }
+  });
+}
+
+}  // namespace sl::cpu::SL_ISA

@@ -1,0 +1,77 @@
+// The ways to do a job. All give the same bits, so the choice among them may rest on timings.
+#pragma once
+
+#include <cstdint>
+
+#include "core/element.h"
+
+namespace sl::cpu {
+
+enum class Operation : uint8_t {
+  kForward,
+  kWeightGradient,
+  kSparseWeightGradient,
+  kValuesGradient,
+};
+inline constexpr const char* kOperationNames[] = {"forward", "weight gradient",
+                                                  "sparse weight gradient", "values gradient"};
+
+enum class Method : uint8_t {
+  kRows,        // a row of the batch at a time, with a tile of its dense row in registers
+  kBlocks,      // a block of columns at a time, whose rows of the weight stay in the cache
+  kRanges,      // each thread finds the sums of its own columns through a bitmap
+  kBuckets,     // entries are first moved into buckets of columns
+  kTransposed,  // the buckets are transposed, for the forward kernel
+};
+inline constexpr const char* kMethodNames[] = {"rows", "blocks", "ranges", "buckets", "transposed"};
+
+class Methods {
+ public:
+  constexpr Methods& add_if(bool condition, Method method) {
+    bits_ |= static_cast<unsigned>(condition) << static_cast<unsigned>(method);
+    return *this;
+  }
+  constexpr bool has(Method method) const {
+    return (bits_ >> static_cast<unsigned>(method) & 1U) != 0;
+  }
+  bool operator==(const Methods&) const = default;
+
+ private:
+  unsigned bits_ = 0;
+};
+
+inline constexpr int kLongestReach = 3;
+
+struct Strategy {
+  Method method = Method::kRows;
+  bool is_parallel = false;
+  bool streams = false;  // the output is written past the caches
+  int reach = 0;         // how far ahead rows are fetched, or how large a block is
+
+  bool operator==(const Strategy&) const = default;
+};
+
+// What may be chosen for one call.
+struct Candidates {
+  Strategy guess;
+  Methods runnable;
+  Methods plausible;  // those of them that are worth a try
+  bool tries_threading = false;
+  bool tries_streaming = false;
+  Methods with_reach;
+};
+
+// Calls that agree in all this share a choice. A scale is the number of bits in a size.
+struct Problem {
+  Operation operation;
+  Type type;
+  int64_t width;
+  int features_scale;
+  int rows_scale;
+  int entries_scale;
+  int threads;
+
+  bool operator==(const Problem&) const = default;
+};
+
+}  // namespace sl::cpu

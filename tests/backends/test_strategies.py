@@ -1,0 +1,93 @@
+"""Every CPU strategy gives the right answer, and the same bits as the others."""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import assert_equal, batch_of, computed, expected, operands, run_python
+
+import sparse_linear as sl
+from sparse_linear import _strategies
+from sparse_linear._native import cpu_module
+
+SWITCHES = ["serial,cached,reach=0", "parallel,streamed,reach=1", "parallel,cached,reach=3"]
+PINS = [",".join(pin) for pin in itertools.product(cpu_module.methods, SWITCHES)]
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+@pytest.mark.parametrize(
+    ("width", "dtype"),
+    [
+        *((width, torch.float32) for width in (1, 2, 3, 5, 12, 16, 17, 50, 64, 300)),
+        *((3, torch.float64), (70, torch.float64), (5, torch.float16), (160, torch.bfloat16)),
+    ],
+    ids=str,
+)
+def test_each_strategy(instruction_set, width, dtype, is_sorted):
+    torch.set_num_threads(2)
+    x = batch_of([0, 1, 3, 400, 0, 9, 150, 2], 200_000 // max(width, 20), dtype=dtype)
+    x = x.coalesce() if is_sorted else x
+    exact = operands(x, width, "cpu")
+    real = operands(x.with_values(torch.randn(x.nnz).to(dtype)), width, "cpu", torch.randn)
+    want, first, methods = expected(*exact), computed(*real), set()
+    for pin in PINS:
+        _strategies.pin(cpu_module, pin)
+        for arguments, answers in ((exact, want), (real, first)):
+            for got, answer in zip(computed(*arguments), answers, strict=True):
+                assert_equal(got, answer, pin)
+        assert_equal(computed(*real, sparse_grad=True).of_weight, first.of_weight, pin)
+        methods |= {choice[8] for choice in cpu_module.chosen_strategies()}
+    assert len(methods) >= 3
+
+
+@pytest.mark.parametrize("width", [1, 5, 50, 300])
+def test_the_int8_product_has_the_same_bits_under_each(instruction_set, width):
+    layer = sl.QuantizedSparseLinear.from_float(sl.SparseLinear(900, width))
+    x = batch_of([0, 1, 3, 400, 9], 900)
+    want = layer(x)
+    for pin in PINS:
+        _strategies.pin(cpu_module, pin)
+        assert_equal(layer(x), want, pin)
+
+
+@pytest.mark.parametrize("column", [-1, 900])
+@pytest.mark.parametrize("pin", PINS)
+def test_none_trusts_a_batch_that_changes_before_backward(pin, column):
+    _strategies.pin(cpu_module, pin)
+    x, weight = batch_of([40] * 9, 900).coalesce(), torch.ones(900, 24, requires_grad=True)
+    out = sl.addmm(None, x, weight)
+    x.indices.data[100] = column
+    for call in (out.sum().backward, lambda: sl.addmm(None, x, weight)):
+        with pytest.raises(IndexError, match=f"column {column}"):
+            call()
+
+
+def test_the_table_is_bounded_and_shared_by_threads():
+    x = batch_of([2, 1], 5)
+
+    def check(width):
+        weight = torch.ones(5, width)
+        assert_equal(sl.addmm(None, x, weight), x.to_dense() @ weight)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(check, range(1, 1500)))
+    assert 256 < len(cpu_module.chosen_strategies()) <= 512
+
+
+@pytest.mark.parametrize("setting", ["fastest", "serial,parallel", "reach=4"])
+def test_a_wrong_pin_is_refused(setting):
+    with pytest.raises(ValueError, match=r"SPARSE_LINEAR_STRATEGY .* blocks"):
+        _strategies.pin(cpu_module, setting)
+
+
+@pytest.mark.slow
+def test_a_script_s_choices_are_shown_and_follow_the_pin(tmp_path):
+    (script := tmp_path / "train.py").write_text(
+        "import sys, sparse_linear as sl\n"
+        "sl.SparseLinear(99, int(sys.argv[2]))(sl.one_hot([3], 99))"
+    )
+    command = ("-m", "sparse_linear", "--strategies", script, "--width", 40)
+    shown = run_python(*command, SPARSE_LINEAR_STRATEGY="Blocks, reach=3").stdout
+    words = shown.splitlines()[1].split()
+    assert (words[:3], words[-1]) == (["forward", "float32", "40"], "blocks,serial,cached,reach=3")
