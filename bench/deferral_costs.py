@@ -27,7 +27,7 @@ from trials import EPS, Entrant, Trial
 from workloads import Workload, positive
 
 import sparse_linear as sl
-from sparse_linear._training import deferral
+from sparse_linear._deferred import costs
 
 BATCHES = 8
 CHECKED_STEPS = 3
@@ -61,17 +61,12 @@ def entrant(updates: str, weight: Tensor, bias: Tensor, upstream: Tensor) -> Ent
     return trainer.entrant(Task(partial(trainer.step, upstream=upstream), layer.convert, finish))
 
 
-def always(*_: object) -> bool:
-    """A Mock would keep its arguments, which count as views, and would be timed with the step."""
-    return True
-
-
 def point(features: int, width: int, touched: int, options: argparse.Namespace) -> report.Row:
     report.progress(f"{touched:,} rows of {features:,} x {width}")
     load = load_of(features, width, touched)
     trial = Trial(load, CHECKED_STEPS, options.device)
-    would_defer = deferral.is_cheaper_to_defer(trial.start[0], touched, False)
-    with mock.patch.object(deferral, "is_cheaper_to_defer", always):
+    would_defer = touched < costs.most_touched_rows(trial.start[0], False)
+    with mock.patch.object(costs, "most_touched_rows", return_value=np.inf):
         # A long run seldom flushes, so the timed steps leave that out.
         tasks = {
             updates: replace(trial.checked(partial(entrant, updates)), finish=None)
@@ -83,7 +78,7 @@ def point(features: int, width: int, touched: int, options: argparse.Namespace) 
 
 
 def fitted_costs(points: list[report.Row]) -> dict[str, float] | None:
-    """In bytes of a full pass, as `deferral.py` has them. None if the points cannot tell.
+    """In bytes of a full pass, as `_deferred/costs.py` has them. None if the points cannot tell.
 
     The product is common to both times, so only their difference is modelled.
     """

@@ -16,9 +16,9 @@ from measure import Rounds
 from workloads import positive
 
 import sparse_linear as sl
-from sparse_linear._backends import backend_for
-from sparse_linear._backends.reference import REFERENCE
-from sparse_linear._native import cpu_module
+from sparse_linear._core.kernels import kernels_for
+from sparse_linear._core.native import cpu_module
+from sparse_linear._core.reference import REFERENCE
 
 Row = dict[str, Any]
 
@@ -36,7 +36,7 @@ def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
         parser.error("--device cuda needs a GPU and a CUDA build of PyTorch")
     if options.json is not None and (options.json.is_dir() or not options.json.parent.is_dir()):
         parser.error(f"--json must name a file in a folder that exists, but is {options.json}")
-    if backend_for(torch.empty(0, device=options.device)) is REFERENCE:
+    if kernels_for(torch.empty(0, device=options.device)) is REFERENCE:
         parser.error(f"no native kernels run on {options.device}; see `python -m sparse_linear`")
     torch.set_num_threads(options.threads)
     return options

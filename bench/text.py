@@ -1,4 +1,4 @@
-"""Times two epochs of text_comparison.py's model beside nn.Linear and hand-written sparse layers.
+"""Times two epochs of text_classifier.py's model beside nn.Linear and hand-written sparse layers.
 
 All start from the same weights, see the same batches and drop the same units. Each is charged for
 slicing its batches from one SciPy matrix, and for converting them. The peers use fused AdamW, and
@@ -26,7 +26,7 @@ from torch import Tensor
 import sparse_linear as sl
 
 # isort: split
-import text_comparison
+import text_classifier
 import text_data
 from data_files import DataError
 
@@ -40,10 +40,10 @@ class Training:
 
     def __init__(self, corpus: text_data.Corpus, device: torch.device) -> None:
         torch.manual_seed(0)
-        self.x, self.held_out = workloads.canonical(text_comparison.tf_idf(corpus)), corpus.test
+        self.x, self.held_out = workloads.canonical(text_classifier.tf_idf(corpus)), corpus.test
         self.targets, classes = partial(corpus.targets, device=device), corpus.classes
-        self.start = text_comparison.new_model(self.x.shape[1], HIDDEN, classes, DROPOUT).to(device)
-        self.batches = text_comparison.shuffled_batches(corpus.train, BATCH, EPOCHS)
+        self.start = text_classifier.new_model(self.x.shape[1], HIDDEN, classes, DROPOUT).to(device)
+        self.batches = text_classifier.shuffled_batches(corpus.train, BATCH, EPOCHS)
         self.losses: dict[str, list[float]] = {}
         self.accuracies: dict[str, float] = {}
 
@@ -59,9 +59,9 @@ class Training:
             x, layer = self.x[rows], model[0]
             return layer.convert(x) if isinstance(layer, Contender) else x, self.targets(rows)
 
-        run = text_comparison.train(model, optimizer, self.batches, fetch)
+        run = text_classifier.train(model, optimizer, self.batches, fetch)
         self.losses[name] = run.losses
-        self.accuracies[name] = text_comparison.accuracy(model, fetch, self.held_out)
+        self.accuracies[name] = text_classifier.accuracy(model, fetch, self.held_out)
         return sum(run.seconds)
 
     def gap_in_loss(self, name: str) -> float:
@@ -71,7 +71,7 @@ class Training:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--data", type=Path, help="as for text_comparison.py (default: Python's standard library)")
+    add("--data", type=Path, help="as for text_classifier.py (default: Python's standard library)")
     add("--peers", nargs="+", choices=PEERS, default=PEERS)
     add("--rounds", type=workloads.positive, default=3)
     options = report.parse(parser)

@@ -19,7 +19,7 @@ import workloads
 from layers import CONTENDERS
 from workloads import Shape, Workload
 
-from sparse_linear._native import cpu_module
+from sparse_linear._core.native import cpu_module
 
 BATCHES = 16
 SPARSE_CONTENDERS = [name for name, kind in CONTENDERS.items() if not kind.needs_dense_input]

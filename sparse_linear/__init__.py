@@ -2,22 +2,33 @@
 
 import pkgutil
 
+import torch
+
 # Inside a checkout this folder shadows the installed package, which holds the native modules.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from sparse_linear import _released_paths as _released_paths
-from sparse_linear import data, distributed, export, optim
+from sparse_linear import optim
 from sparse_linear._batch import SparseBatch
 from sparse_linear._batch.conversion import as_batch
 from sparse_linear._batch.encoders import multi_hot, one_hot
 from sparse_linear._batch.operations import cat, dropout, normalize
-from sparse_linear._layer import SparseLinear
+from sparse_linear._core.names import publish
+from sparse_linear._layers.convert import convert
+from sparse_linear._layers.linear import SparseLinear
 from sparse_linear._ops.addmm import addmm
-from sparse_linear._ops.sampled import sampled_addmm
-from sparse_linear._quantized import QuantizedSparseLinear
-from sparse_linear._replace import convert
-from sparse_linear._sampled import SampledLinear
 from sparse_linear._version import __version__
+
+# isort: off
+# The leaves. Each registers itself with the core, which runs without any of them.
+import sparse_linear._deferred
+import sparse_linear._gpu
+import sparse_linear._tracing
+import sparse_linear._interop  # noqa: F401
+from sparse_linear._quantized import QuantizedSparseLinear
+from sparse_linear._sampled import SampledLinear, sampled_addmm
+from sparse_linear import data
+from sparse_linear import distributed
+from sparse_linear import export
 
 __all__ = [
     "QuantizedSparseLinear",
@@ -39,3 +50,9 @@ __all__ = [
     "optim",
     "sampled_addmm",
 ]
+
+publish(__name__, formerly="_convert _encode _functional _layer _operations _ops.sampled _replace")
+# Unpickling calls the constructor, which checks the arrays. The other names are those of v1 and v2.
+torch.serialization.add_safe_globals(
+    [(SparseBatch, f"{__name__}{home}.SparseBatch") for home in ("", "._batch", "._batch.batch")]
+)

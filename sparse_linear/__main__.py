@@ -10,9 +10,10 @@ import numpy as np
 import scipy
 import torch
 
-from sparse_linear import __version__, _strategies, addmm, multi_hot
-from sparse_linear._backends import self_check
-from sparse_linear._native import cpu_module, why_no_kernels
+from sparse_linear import __version__, addmm, multi_hot
+from sparse_linear._core import strategies
+from sparse_linear._core.native import cpu_module, why_no_kernels
+from sparse_linear._gpu import self_check
 
 
 def print_facts() -> None:
@@ -56,7 +57,7 @@ def print_strategies(command: list[str]) -> None:
         else:
             run_samples()
     finally:
-        print(_strategies.table(cpu_module))
+        print(strategies.table(cpu_module))
 
 
 def main() -> None:

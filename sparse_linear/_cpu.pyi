@@ -1,10 +1,10 @@
-# The functions that Python calls by name. NativeBackend reaches the rest through its device.
+# The functions that Python calls by name. NativeKernels reaches the rest through its device.
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from sparse_linear._backends.arguments import Rule, WeightAndMoments
+from sparse_linear._core.arguments import Rule
 
 class MalformedBatch(ValueError): ...
 
@@ -20,17 +20,9 @@ def validate(offsets: Tensor, indices: Tensor, features: int, threads: int, /) -
 def validate_all(
     offsets: Tensor, indices: Tensor, values: Tensor, rows: int, features: int, threads: int, /
 ) -> None: ...
-def forward(
-    offsets: Tensor,
-    indices: Tensor,
-    values: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    out: Tensor,
-    alpha: float,
-    beta: float,
-    threads: int,
-    /,
+def bias_gradient(upstream: Tensor, out: Tensor, beta: float, threads: int, /) -> None: ...
+def unit_rows(
+    offsets: Tensor, indices: Tensor, values: Tensor, out: Tensor, p: float, threads: int, /
 ) -> None: ...
 def dropout_factors(out: Tensor, p: float, seed: int, threads: int, /) -> None: ...
 def gather_rows(
@@ -42,14 +34,7 @@ def gather_rows(
     allocate: Callable[[int], tuple[Tensor, Tensor]],
     /,
 ) -> tuple[Tensor, Tensor]: ...
-def check_update(
-    tensors: WeightAndMoments,
-    row_ids: Tensor | None,
-    values: Tensor,
-    is_rowwise: bool,
-    counter: Tensor | None,
-    /,
-) -> None: ...
+def fingerprint(*tensors: object) -> object: ...
 def is_ascending(row_ids: Tensor, rows: int, /) -> bool: ...
 
 methods: list[str]

@@ -1,21 +1,19 @@
 """The fixtures that run one suite over every back end and instruction set."""
 
 import importlib
+import math
 import random
 from importlib.util import find_spec
 
-import emulation
 import pytest
 import selection
 import torch
 from support import ROOT
 
-from sparse_linear import _backends
-from sparse_linear._backends.native import NativeBackend
-from sparse_linear._backends.reference import REFERENCE
-from sparse_linear._head import tiles
-from sparse_linear._native import cpu_module
-from sparse_linear._training import deferral
+from sparse_linear._core import kernels
+from sparse_linear._core.kernels import NativeKernels
+from sparse_linear._core.native import cpu_module
+from sparse_linear._core.reference import REFERENCE
 
 if find_spec("hypothesis"):  # bench/gpu_check.sh runs without it
     from hypothesis import HealthCheck, settings
@@ -94,12 +92,12 @@ def _fresh_state():
 
 def select(name, monkeypatch):
     if name == "reference":
-        monkeypatch.setitem(_backends.by_device, CPU, REFERENCE)
+        monkeypatch.setitem(kernels.by_device, CPU, REFERENCE)
     elif name == "emulator":
-        monkeypatch.setitem(_backends.by_device, CPU, emulation.backend())
+        monkeypatch.setitem(kernels.by_device, CPU, importlib.import_module("emulation").backend())
     elif name == "cuda":
         gpu = torch.device("cuda", torch.cuda.current_device())
-        assert isinstance(_backends.backend_for(torch.empty(0, device=gpu)), NativeBackend)
+        assert isinstance(kernels.kernels_for(torch.empty(0, device=gpu)), NativeKernels)
         return gpu
     elif name != "cpu":
         cpu_module.use_instruction_set(name)
@@ -145,11 +143,11 @@ def script(monkeypatch):
 
 @pytest.fixture
 def defer_small_weights(monkeypatch):
-    monkeypatch.setattr(deferral, "is_cheaper_to_defer", lambda *_: True)
+    monkeypatch.setattr("sparse_linear._deferred.costs.most_touched_rows", lambda *_: math.inf)
 
 
 @pytest.fixture(params=["one tile", "many tiles"])
 def tiling(request, monkeypatch):
     if request.param == "many tiles":
         for name, size in {"CPU_TILE": 6, "OTHER_TILE": 6, "CPU_ROWS": 2, "OTHER_ROWS": 2}.items():
-            monkeypatch.setattr(tiles, f"_{name}", size)
+            monkeypatch.setattr(f"sparse_linear._sampled.tiles._{name}", size)

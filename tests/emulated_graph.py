@@ -5,7 +5,7 @@ import weakref
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from sparse_linear._compat import dispatch_ignored
+from sparse_linear._core.private import dispatch_ignored
 
 
 def tensors_in(tree):

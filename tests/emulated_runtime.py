@@ -14,14 +14,14 @@ import torch
 from emulated_graph import Graph, storages_in
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from sparse_linear import _backends, _streams
-from sparse_linear._backends.native import NativeBackend
-from sparse_linear._compat import is_in_backward
-from sparse_linear._native import cpu_module
+from sparse_linear._core import kernels, streams
+from sparse_linear._core.native import cpu_module
+from sparse_linear._core.private import backward_pass_id
+from sparse_linear._gpu import graphs
 
 aten = torch.ops.aten
 SIZED_BY_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
-HOST_READERS = ("is_ascending", "validate", "check_update")
+HOST_READERS = ("is_ascending", "validate")
 
 
 @dataclasses.dataclass
@@ -58,10 +58,13 @@ class Runtime:
         self.unrecorded = weakref.WeakSet()  # used on a second stream, without record_stream
         self.queue = ctypes.CDLL(emulation.module("_cuda").__file__)
 
-        monkeypatch.setitem(_backends.by_device, self.device, NativeBackend(WatchedGpu(self)))
-        monkeypatch.setattr(_streams, "is_on_gpu", lambda tensor: tensor.is_cpu)
-        monkeypatch.setattr(_streams, "is_capturing", lambda: self.graph is not None)
-        monkeypatch.setattr(_streams, "current_stream", lambda tensor: self.stream)
+        monkeypatch.setitem(kernels.by_device, self.device, WatchedGpu(self))
+        monkeypatch.setattr("sparse_linear.optim._optimizer.before_step", hooks := [])
+        monkeypatch.setattr(graphs, "before_step", hooks)
+        graphs.watch_steps()
+        monkeypatch.setattr(streams, "is_on_gpu", lambda tensor: tensor.is_cpu)
+        monkeypatch.setattr(streams, "is_capturing", lambda: self.graph is not None)
+        monkeypatch.setattr(streams, "current_stream", lambda tensor: self.stream)
         monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor.clone())
         monkeypatch.setattr(torch.Tensor, "record_stream", lambda *given: self.record(*given))
         readers = [(torch.Tensor, "tolist"), *((cpu_module, name) for name in HOST_READERS)]
@@ -140,12 +143,12 @@ class WatchedGpu(emulation.EmulatedGpu):
         self.runtime.give_to_kernel(workspace := super().new_workspace(words))
         return workspace
 
-    def run(self, kernel, *arguments):
+    def launch(self, kernel, *arguments):
         runtime, queue = self.runtime, self.runtime.queue
         # A tensor with no dimension is a count of steps, which stays on the host.
         runtime.give_to_kernel([given for given in arguments if getattr(given, "ndim", 1) > 0])
         first = queue.emulator_recorded()
-        result = super().run(kernel, *arguments)
+        result = super().launch(kernel, *arguments)
         runtime.give_to_kernel(result)
         for number in range(first, queue.emulator_recorded()):
             runtime.graph.add(functools.partial(queue.emulator_replay, number))
@@ -204,7 +207,7 @@ def _join_in_place(first, second):
 
 def _cloned(tensor):
     """Autograd copies a gradient only because a mode has seen it, as another test checks."""
-    if not is_in_backward():
+    if backward_pass_id() == -1:
         return _joined(tensor)
     parts = (tensor._indices(), tensor._values())
     return torch.sparse_coo_tensor(*parts, tensor.shape, check_invariants=False)

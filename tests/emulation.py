@@ -12,9 +12,8 @@ import torch
 from filelock import FileLock
 from support import ROOT
 
-from sparse_linear._backends.devices import Gpu
-from sparse_linear._backends.native import NativeBackend
-from sparse_linear._compat import dispatch_ignored
+from sparse_linear._core.private import dispatch_ignored
+from sparse_linear._gpu.kernels import GpuKernels
 
 TOOLS_PATH = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
 
@@ -57,7 +56,7 @@ def poisoned(tensor):
     return tensor
 
 
-class EmulatedGpu(Gpu):
+class EmulatedGpu(GpuKernels):
     def __init__(self):
         super().__init__(module("_cuda"), torch.device("cpu"))
 
@@ -67,9 +66,9 @@ class EmulatedGpu(Gpu):
     def new_workspace(self, words):
         return poisoned(super().new_workspace(words))
 
-    def run(self, kernel, *arguments):
+    def launch(self, kernel, *arguments):
         return kernel(*arguments, (0, 0, self.new_workspace))
 
 
 def backend():
-    return NativeBackend(EmulatedGpu())
+    return EmulatedGpu()

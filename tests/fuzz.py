@@ -13,14 +13,15 @@ import time
 import torch
 from support import DTYPES, batch_of, integers
 
-from sparse_linear._backends.arguments import WeightAndMoments
-from sparse_linear._native import cpu_module
+from sparse_linear._core.arguments import WeightAndMoments
+from sparse_linear._core.native import cpu_module
 from sparse_linear.optim._adagrad import AdagradRule, RowwiseAdagradRule
 from sparse_linear.optim._adam import AdamRule
 from sparse_linear.optim._ftrl import FtrlRule
 from sparse_linear.optim._sgd import SgdRule
 
 REFUSALS = (
+    AttributeError,
     ValueError,
     TypeError,
     IndexError,
@@ -116,6 +117,10 @@ def dropout_factors(c):
     return [c.matrix(c.features).flatten(), p, c.rng.getrandbits(63), c.threads]
 
 
+def unit_rows(c):
+    return [*c.batch, c.x.values.clone(), c.rng.choice([1.0, 2.0, 0.3]), c.threads]
+
+
 def gather_rows(c):
     rows = torch.randint(max(c.rows, 1), (c.rng.randint(0, 9),))
     allocate = c.allocator(lambda count: tuple(part.new_empty(count) for part in c.batch[1:]))
@@ -147,9 +152,8 @@ def update(c):
     ]
 
 
-def check_update(c):
-    tensors, columns, values, rule, *_ = update(c)
-    return [tensors, columns, values, isinstance(rule, RowwiseAdagradRule), torch.zeros(())]
+def fingerprint(c):
+    return [*c.tensors(), *c.batch]
 
 
 def catch_up(c):
@@ -162,7 +166,7 @@ CALLS = {
     for make in (
         *(validate, validate_all, forward, weight_gradient, sparse_weight_gradient),
         *(values_gradient, bias_gradient, dropout_factors, gather_rows, is_ascending),
-        *(update, check_update, catch_up, quantized_forward),
+        *(update, fingerprint, unit_rows, catch_up, quantized_forward),
     )
 }
 

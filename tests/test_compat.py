@@ -10,13 +10,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import sparse_linear as sl
-from sparse_linear import _compat as private
-
-
-def test_autocast_is_detected():
-    assert not private.is_any_autocast_enabled()
-    with torch.autocast("cpu"):
-        assert private.is_any_autocast_enabled()
+from sparse_linear._core import private
+from sparse_linear._deferred import views
+from sparse_linear.distributed._private import is_in_backward
+from sparse_linear.export._programs import sizes_not_specialized
 
 
 def test_transforms_are_detected():
@@ -87,7 +84,7 @@ def test_the_compiler_stays_out_of_marked_functions():
 
 def test_export_keeps_a_size_of_one_dynamic():
     sizes = [{0: torch.export.Dim.AUTO}]
-    with private.sizes_not_specialized():
+    with sizes_not_specialized():
         program = torch.export.export(torch.nn.ReLU(), (torch.ones(1),), dynamic_shapes=sizes)
     assert program.module()(torch.ones(3)).shape == (3,)
 
@@ -102,39 +99,38 @@ def test_tracers_are_detected():
 
 
 def test_a_backward_pass_is_detected():
-    x, seen = torch.ones((), requires_grad=True), [private.is_in_backward()]
-    x.register_hook(lambda _: seen.append(private.is_in_backward()))
+    x, seen = torch.ones((), requires_grad=True), [is_in_backward()]
+    x.register_hook(lambda _: seen.append(is_in_backward()))
     x.backward()
     assert seen == [False, True]
 
 
 def test_the_users_of_memory_are_counted():
     x = torch.ones(3)
-    alone = private.storage_users(x.untyped_storage())
-    views = [x[1:], x.numpy()]
-    assert private.storage_users(x.untyped_storage()) == alone + len(views)
+    alone = views.storage_users(x.untyped_storage()._cdata)
+    others = [x[1:], x.numpy()]
+    assert views.storage_users(x.untyped_storage()._cdata) == alone + len(others)
 
 
 @pytest.mark.parametrize("requires_grad", [False, True])
 def test_a_native_owner_is_detected(requires_grad):
     x = torch.ones(3, requires_grad=requires_grad)
-    assert not private.has_native_owner(x)
+    assert not views.has_native_owner(x)
     saving_graph = x * torch.ones(3, requires_grad=True)
-    assert private.has_native_owner(x)
+    assert views.has_native_owner(x)
     del saving_graph
-    assert not private.has_native_owner(x)
+    assert not views.has_native_owner(x)
 
 
 def test_lent_memory_is_told_from_pytorchs_own():
     own = torch.ones(3)
     array, address = own.numpy(), own.data_ptr()
-    assert private.is_allocated_by_pytorch(own)
+    assert views.is_allocated_by_pytorch(own)
     assert own.data_ptr() == address
-    assert not private.is_allocated_by_pytorch(torch.from_numpy(array))
+    assert not views.is_allocated_by_pytorch(torch.from_numpy(array))
 
 
 def test_memory_sent_to_another_process_is_known():
     sent, kept = torch.ones(3), torch.ones(3)
     ForkingPickler.dumps(sent)
-    assert private.was_sent_to_another_process(sent.untyped_storage())
-    assert not private.was_sent_to_another_process(kept.untyped_storage())
+    assert [views.is_private(tensor) for tensor in (sent, kept)] == [False, True]

@@ -99,9 +99,7 @@ def test_a_docstring_names_every_argument_and_has_an_example(name):
 
 def own_members(cls):
     """Without overrides of PyTorch's and scikit-learn's methods, whose docstrings still hold."""
-    ours = [
-        base for base in cls.__mro__ if re.match(r"sparse_linear\.(?!_compat)", base.__module__)
-    ]
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("sparse_linear")]
     theirs = {name for base in cls.__mro__ if base not in ours for name in vars(base)} - {"forward"}
     kinds = (types.FunctionType, classmethod, staticmethod, property, functools.cached_property)
     names = {n for base in ours for n, member in vars(base).items() if isinstance(member, kinds)}

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import sparse_linear as sl
-from sparse_linear import _backends
+from sparse_linear._core import kernels
 
 
 def assert_same_function(first, second):
@@ -139,7 +139,7 @@ def test_pruning_and_parametrization(wrap):
 
 
 def test_a_device_without_kernels_warns_once(monkeypatch):
-    monkeypatch.delitem(_backends.by_device, torch.device("cpu"))
+    monkeypatch.delitem(kernels.by_device, torch.device("cpu"))
     layer, x = sl.SparseLinear(6, 3), batch_of([4, 2], 6)
     with pytest.warns(UserWarning, match="on cpu: it has no kernels") as caught:  # noqa: PT031
         with torch.no_grad():

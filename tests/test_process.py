@@ -13,8 +13,8 @@ from support import ROOT, batch_of, computed, expected, operands, run_python
 from twins import behind
 
 import sparse_linear as sl
-from sparse_linear._native import cpu_module
-from sparse_linear._training.backlog import Backlog
+from sparse_linear._core.native import cpu_module
+from sparse_linear._deferred.backlog import Backlog
 
 
 def is_right(arguments, want, sparse_grad=False):
@@ -171,10 +171,10 @@ def test_a_child_forked_while_another_thread_catches_rows_up(defer_small_weights
     twins, x = behind(), sl.one_hot(torch.arange(23), 23)
     catch_up, is_within = Backlog.catch_up, threading.Event()
 
-    def slowly(backlog, indices):
+    def slowly(*arguments, **options):
         is_within.set()
         time.sleep(0.3)
-        catch_up(backlog, indices)
+        catch_up(*arguments, **options)
 
     monkeypatch.setattr(Backlog, "catch_up", slowly)
     predict = torch.no_grad()(lambda: twins.assert_same(twins.layer(x)))

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from twins import behind
 
 import sparse_linear as sl
-from sparse_linear._ops import quantized
+from sparse_linear._quantized import product as quantized
 
 pytestmark = COMPILER_WARNINGS
 from_float = sl.QuantizedSparseLinear.from_float

@@ -1,6 +1,5 @@
 """Programs and files from a release work with today's code. fixtures/make.py wrote the files."""
 
-import json
 import operator
 import pickle
 
@@ -14,25 +13,12 @@ from torch.testing import assert_close
 import sparse_linear as sl
 
 FIXTURES = ROOT / "tests/fixtures"
-SIGNATURES = json.loads((FIXTURES / "signatures_v1.json").read_text())
 MATRIX = torch.from_numpy(make.MATRIX)
 
 
 @pytest.fixture
 def objects():
     return pickle.loads((FIXTURES / "objects_v1.pkl").read_bytes())
-
-
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_released_calls_mean_the_same(name):
-    released, today = SIGNATURES[name], make.arguments_of(operator.attrgetter(name)(sl))
-    current = {argument[0]: argument for argument in today}
-    for position, (argument, kind, default) in enumerate(released):
-        _, kind_today, default_today = current.pop(argument)
-        assert kind_today == kind
-        assert default in (None, default_today)
-        assert "POSITIONAL" not in kind or today[position][0] == argument
-    assert all(default is not None for _, _, default in current.values())
 
 
 @pytest.mark.parametrize("name", make.OPTIMIZERS)

@@ -3,7 +3,7 @@
 import torch
 
 import sparse_linear as sl
-from sparse_linear._training import guard
+from sparse_linear._core.slots import memory_of
 
 
 def row_sparse(columns, rows, count):
@@ -55,4 +55,4 @@ def behind(device="cpu", shape=(23, 5), dtype=None):
 
 def raw(tensor):
     """A copy of what is in memory, however far behind."""
-    return guard.plain_of(tensor).detach().clone()
+    return memory_of(tensor).detach().clone()

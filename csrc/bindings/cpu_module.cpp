@@ -13,6 +13,7 @@
 #include "cpu/instruction_set.h"
 #include "cpu/operations.h"
 #include "cpu/tuner.h"
+#include "cpu/unit_rows.h"
 
 namespace py = pybind11;
 
@@ -49,6 +50,15 @@ void dropout_factors(handle out, double p, int64_t seed, int threads) {
   const Array factors = call.read.array(out, "out", view.type, view.width);
   require(p >= 0 && p < 1, "p", "be at least 0 and below 1");
   call.run([&](const auto& context) { cpu::dropout_factors(factors, p, seed, context); });
+}
+
+void unit_rows(handle offsets, handle indices, handle values, handle out, double p, int threads) {
+  const CpuCall call(threads);
+  const Type type = call.read.real_matrix(values, "values").type;
+  require(type == sum_type(type), "values", "be float32 or float64");
+  const Batch x = call.read.batch(offsets, indices, values, 0, type);
+  const Array scaled = call.read.array(out, "out", type, x.nnz());
+  call.run([&](const auto& context) { cpu::unit_rows(x, p, scaled, context); });
 }
 
 cpu::Bytes bytes_of(handle vector, const char* name) {
@@ -97,14 +107,31 @@ bool is_ascending(handle row_ids, int64_t rows) {
   return cpu::is_ascending(read.array(row_ids, "row_ids", Type::kInt64, count), rows);
 }
 
-// Throws unless `update` can take all these as they are.
-void check_update(const py::tuple& tensors, handle row_ids, handle values, bool is_rowwise,
-                  handle counter) {
-  const Rule rule = Rule::named(is_rowwise ? RowwiseAdagrad<double>::kName : Sgd<double>::kName);
-  const Update op = read_update(Arguments(), tensors, row_ids, values, rule, false);
-  require(row_ids.is_none() || cpu::is_ascending(op.gradient.row_ids, op.tensors.weight.rows),
-          "row_ids", "ascend");
-  read_counter(counter);
+// Equal for the same objects, of the same class, on the same memory and in the same form. It takes
+// tensors of any device, and runs none of their Python. Anything else counts by its identity.
+py::bytes fingerprint(const py::args& objects) {
+  std::string bytes;
+  const auto add = [&](const auto& part) {
+    bytes.append(reinterpret_cast<const char*>(&part), sizeof part);
+  };
+  for (const handle object : objects) {
+    add(reinterpret_cast<uintptr_t>(object.ptr()));
+    add(reinterpret_cast<uintptr_t>(Py_TYPE(object.ptr())));
+    if (PyObject_TypeCheck(object.ptr(), dlpack::torch_tensor) == 0) continue;
+    dlpack::Tensor tensor{};
+    if (dlpack::torch_exchange->lend(object.ptr(), &tensor) != 0) {
+      PyErr_Clear();  // it has no memory that a kernel could be given
+      continue;
+    }
+    add(reinterpret_cast<uintptr_t>(tensor.data) + tensor.byte_offset);
+    add(tensor.device);
+    add(tensor.type_code << 8 | tensor.type_bits);
+    for (int i = 0; i < tensor.dimensions; ++i) {
+      add(tensor.shape[i]);
+      add(tensor.strides != nullptr ? tensor.strides[i] : 0);
+    }
+  }
+  return bytes;
 }
 
 cpu::Block new_block(int64_t bytes) {
@@ -151,9 +178,10 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("validate_all", bindings::validate_all);
   module.def("bias_gradient", bindings::bias_gradient);
   module.def("dropout_factors", bindings::dropout_factors);
+  module.def("unit_rows", bindings::unit_rows);
   module.def("gather_rows", bindings::gather_rows);
   module.def("is_ascending", bindings::is_ascending);
-  module.def("check_update", bindings::check_update);
+  module.def("fingerprint", bindings::fingerprint);
 
   py::class_<History>(module, "History", py::buffer_protocol())
       .def(py::init())

@@ -28,7 +28,7 @@ inline Rule read_rule(const tuple& numbers) {
   return rule;
 }
 
-// As in sparse_linear/_backends/arguments.py.
+// As in sparse_linear/_core/arguments.py.
 inline WeightAndMoments read_weight_and_moments(const Arguments& read, const tuple& tensors,
                                                 bool is_rowwise = false) {
   const Matrix weight = read.real_matrix(tensors[0], "weight");

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from sparse_linear._batch.columnar import Lists, is_columnar, lists_in
 from sparse_linear._batch.dense import codes_of, is_column, is_missing
-from sparse_linear._batch.validation import check_offsets
-from sparse_linear._compat import never_entered_by_compiler
+from sparse_linear._core.private import never_entered_by_compiler
+from sparse_linear._core.validation import check_offsets
 
 _UNEVEN = "only the innermost lists may differ in length, and all must be as deep"
 

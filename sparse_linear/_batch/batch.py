@@ -3,31 +3,34 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn
 
+import numpy as np
 import scipy.sparse as sp
 import torch
 from torch import Tensor
+from torch.utils._pytree import GetAttrKey, register_pytree_node  # until pytrees are public
 
-from sparse_linear import _streams
 from sparse_linear._batch import traced
 from sparse_linear._batch.capacity import Buffers
-from sparse_linear._batch.coordinates import (
+from sparse_linear._batch.dense import as_tensor
+from sparse_linear._batch.gather import gather_rows
+from sparse_linear._batch.host import do_columns_ascend, is_readable
+from sparse_linear._batch.memory import may_borrow
+from sparse_linear._batch.parts import Array, compressed, owned, signed, values_for
+from sparse_linear._batch.selection import chosen_entries, chosen_rows, key_for_each_dim, takes_all
+from sparse_linear._core import streams
+from sparse_linear._core.coordinates import (
     add_up,
     flatten,
     offsets_of_rows,
     row_of_each_entry,
     unflatten,
 )
-from sparse_linear._batch.gather import gather_rows
-from sparse_linear._batch.guests import Guest
-from sparse_linear._batch.host import do_columns_ascend, is_readable
-from sparse_linear._batch.memory import may_borrow
-from sparse_linear._batch.parts import Array, compressed, owned, signed, values_for
-from sparse_linear._batch.selection import chosen_entries, chosen_rows, key_for_each_dim, takes_all
-from sparse_linear._batch.validation import (
-    TRACING_ADVICE,
+from sparse_linear._core.native import HAS_KERNELS, cpu_module
+from sparse_linear._core.private import is_exporting, is_tracing_by_mode, never_entered_by_compiler
+from sparse_linear._core.validation import (
     check_offset_count,
     check_real,
     check_structure,
@@ -35,19 +38,32 @@ from sparse_linear._batch.validation import (
     checked_shape,
     refuse_tracing,
 )
-from sparse_linear._compat import (
-    Caller,
-    GetAttrKey,
-    caller,
-    is_exporting,
-    is_tracing_by_mode,
-    register_pytree_node,
-)
 
 PARTS = ("offsets", "indices", "values")
 
 
-class SparseBatch(Guest):
+_CSR_TYPES = (sp.csr_array, sp.csr_matrix) if HAS_KERNELS else ()
+
+
+class NotAnArray:
+    """NumPy would otherwise take a batch for a nested list, and find it empty."""
+
+    __slots__ = ()
+    __array_ufunc__ = None
+
+    shape: torch.Size
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError(
+            "NumPy cannot work on a SparseBatch. Use its own methods, such as x.sum(dim), or "
+            "convert it with x.to_scipy() or x.to_dense()."
+        )
+
+    def __array_function__(self, function: Callable[..., Any], *_: object) -> tuple[int, ...]:
+        return tuple(self.shape) if function is np.shape else self.__array__()
+
+
+class SparseBatch(NotAnArray):
     """Sparse rows, compressed: row `r` holds the entries `offsets[r]` to `offsets[r + 1] - 1`.
 
     Entries of a row may come in any order, and repeated columns add up. The arrays are checked
@@ -122,9 +138,20 @@ class SparseBatch(Guest):
         x = self._without_spare_room() if all(map(takes_all, of_rows)) else self._take_rows(of_rows)
         return x._take_columns(of_columns)
 
-    if TYPE_CHECKING:  # _ops/addmm.py defines it
+    def __matmul__(self, dense: Any) -> Tensor:
+        """For a matrix or a vector. The result has the type of `dense`."""
+        from sparse_linear._ops.addmm import addmm  # which is built on this class
 
-        def __matmul__(self, dense: Any) -> Tensor: ...
+        if isinstance(dense, np.ndarray):
+            dense = as_tensor(dense, "the right side of @")
+            is_kept = torch.is_grad_enabled() and self.values.requires_grad
+            dense = dense.clone() if is_kept else dense  # the array may change
+        if not isinstance(dense, Tensor) or dense.layout != torch.strided:
+            got = dense.layout if isinstance(dense, Tensor) else type(dense).__name__
+            raise TypeError(f"the right side of @ must be a dense tensor or array, but is {got}")
+        if dense.dim() == 1:
+            return addmm(None, self, dense[:, None])[..., 0]
+        return addmm(None, self, dense)
 
     def sum(self, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
         """`Tensor.sum`, with a dense result. `x.sum(-1)` has the total of each row.
@@ -146,11 +173,9 @@ class SparseBatch(Guest):
         return sums.view(ones if keepdim else sizes)
 
     def __repr__(self) -> str:
-        # The tracer refuses an input of this class with a message that quotes this.
-        advice = f" <cannot be traced. {TRACING_ADVICE}>" if caller() is Caller.JIT_TRACE else ""
         return (
             f"SparseBatch(shape={tuple(self.shape)}, nnz={self.nnz}, dtype={self.dtype}, "
-            f"device='{self.device}'){advice}"
+            f"device='{self.device}')"
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -190,7 +215,7 @@ class SparseBatch(Guest):
                 f"the batch has shape {tuple(batch.shape)}, but this one is fixed at "
                 f"{tuple(self.shape)}. Drop a short last batch, or pass it to the model itself."
             )
-        if not _streams.is_on_gpu(batch.values):
+        if not streams.is_on_gpu(batch.values):
             check_structure(batch.offsets, batch.indices, batch.shape[-1])
         parts = self._buffers.fill(batch.offsets, batch.indices, batch.values, non_blocking)
         self.offsets, self.indices, self.values = parts
@@ -277,7 +302,7 @@ class SparseBatch(Guest):
 
     def _without_spare_room(self) -> SparseBatch:
         """Only a batch on a GPU can have any, and finding out waits. An export refuses it."""
-        if not _streams.is_on_gpu(self.offsets) or is_tracing_by_mode():
+        if not streams.is_on_gpu(self.offsets) or is_tracing_by_mode():
             return self._checked_if_exported()
         if not 0 <= (end := int(self.offsets[-1])) < self.nnz:
             return self
@@ -305,11 +330,16 @@ class SparseBatch(Guest):
         taken = trusted_batch(offsets, indices, self.values[entries], shape)
         return taken if width else taken.to_dense()[..., 0]
 
+    def _is_coalesced(self) -> bool:
+        """It says no where finding out would take long."""
+        if not is_readable(self.indices):
+            return False
+        check_structure(self.offsets, self.indices, self.shape[-1])
+        return do_columns_ascend(self.offsets, self.indices)
+
     def _has_repeats(self) -> bool:
-        if is_readable(self.indices):
-            check_structure(self.offsets, self.indices, self.shape[-1])
-            if do_columns_ascend(self.offsets, self.indices):
-                return False
+        if self._is_coalesced():
+            return False
         positions = self._rows() * self.shape[-1] + self.indices
         return not (positions.diff() > 0).all() and len(positions.unique()) < self.nnz
 
@@ -339,6 +369,26 @@ def trusted_batch(
     return batch
 
 
+@never_entered_by_compiler
+def batch_of_csr(x: Any, copies: bool = False) -> SparseBatch | None:
+    """SciPy's CSR matrix, if the kernels take it as it is. `as_batch` deals with the rest."""
+    if type(x) not in _CSR_TYPES:
+        return None
+    offsets, indices, values = x.indptr, x.indices, x.data
+    try:
+        rows, features = shape = x.shape
+        if copies:
+            offsets, indices, values = offsets.copy(), indices.copy(), values.copy()
+        elif not (offsets.flags.carray and indices.flags.carray and values.flags.carray):
+            return None
+        offsets, indices = torch.from_numpy(offsets), torch.from_numpy(indices)
+        values = torch.from_numpy(values)
+        cpu_module.validate_all(offsets, indices, values, rows, features, torch.get_num_threads())
+    except (AttributeError, TypeError, ValueError):
+        return None
+    return trusted_batch(offsets, indices, values, torch.Size(shape), not copies)
+
+
 def fixed_sizes(x: SparseBatch) -> tuple[int, ...]:
     """The shape, with -1 for a first dimension that the offsets determine and export may vary."""
     is_implied = len(x.shape) > 1 and math.prod(x.shape[1:-1]) > 0
@@ -365,5 +415,3 @@ register_pytree_node(
         fixed_sizes(x),
     ),
 )
-# Unpickling calls the constructor, which checks the arrays.
-torch.serialization.add_safe_globals([SparseBatch])

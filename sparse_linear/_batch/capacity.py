@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparse_linear import _streams
 from sparse_linear._batch.memory import note_reuse
-from sparse_linear._batch.validation import check_extent
+from sparse_linear._core import streams
+from sparse_linear._core.validation import check_extent
 
 
 class Buffers(NamedTuple):
@@ -40,14 +40,14 @@ class Buffers(NamedTuple):
         """Returns the parts of the batch: on a GPU the whole buffers, which a graph needs."""
         count = len(indices)
         self._check_fits(values)
-        if _streams.is_on_gpu(self.values):
-            _streams.record_use(*self)
+        if streams.is_on_gpu(self.values):
+            streams.record_use(*self)
         filled = Buffers(self.offsets, self.indices[:count], self.values.detach()[:count])
         # Nothing would wait for a copy to the host.
-        non_blocking = non_blocking and _streams.is_on_gpu(self.values)
+        non_blocking = non_blocking and streams.is_on_gpu(self.values)
         for part, source in zip(filled, (offsets, indices, values.detach()), strict=True):
             part.copy_(source, non_blocking)
-        if not _streams.is_on_gpu(self.values):
+        if not streams.is_on_gpu(self.values):
             return filled
         self.values.detach()[count:].zero_()
         return self
@@ -73,7 +73,7 @@ class Buffers(NamedTuple):
 
 
 def _refuse_capture(call: str) -> None:
-    if _streams.is_capturing():
+    if streams.is_capturing():
         raise RuntimeError(
             f"{call} cannot be captured, as every replay would copy this one batch. Call it "
             "before the capture, and copy_() between replays."

@@ -12,12 +12,19 @@ import torch
 from torch import Tensor
 
 from sparse_linear._batch import traced
-from sparse_linear._batch.batch import SparseBatch, trusted_batch
-from sparse_linear._batch.coordinates import flatten, offsets_of_rows, row_of_each_entry, unflatten
+from sparse_linear._batch.batch import SparseBatch, batch_of_csr, trusted_batch
 from sparse_linear._batch.gradient_order import keep_gradients_in_order
 from sparse_linear._batch.memory import note_reuse
 from sparse_linear._batch.parts import Array, index_vector, signed, values_for
-from sparse_linear._batch.validation import (
+from sparse_linear._core.coordinates import flatten, offsets_of_rows, row_of_each_entry, unflatten
+from sparse_linear._core.private import (
+    Function,
+    coo_indices,
+    coo_values,
+    never_entered_by_compiler,
+    not_compiled,
+)
+from sparse_linear._core.validation import (
     check_extent,
     check_indices,
     check_offset_count,
@@ -26,16 +33,7 @@ from sparse_linear._batch.validation import (
     checked_shape,
     refuse_tracing,
 )
-from sparse_linear._compat import (
-    Function,
-    coo_indices,
-    coo_values,
-    never_entered_by_compiler,
-    not_compiled,
-)
-from sparse_linear._native import cpu_module
 
-_CSR_TYPES = (sp.csr_array, sp.csr_matrix)
 _WAYS_IN = {
     "anndata": "Pass an AnnData's .X, through sl.data.SparseDataset if it is not in memory.",
     "builtins": "For lists of ids, use sl.multi_hot. For dense data, pass torch.as_tensor(x).",
@@ -66,8 +64,8 @@ def as_batch(x: Input) -> SparseBatch:
             check_real(x)
             return trusted_batch(*traced.of_dense(x), checked_shape(x.shape))
         return _eager_as_batch(x)
-    if type(x) in _CSR_TYPES and (batch := _shared_if_sound(x)) is not None:
-        return without_boolean_repeats(batch)
+    if (batch := batch_of_csr(x)) is not None:
+        return batch
     if isinstance(x, Tensor):
         return without_boolean_repeats(_from_torch(x))
     if sp.issparse(x):
@@ -90,33 +88,6 @@ def without_boolean_repeats(x: SparseBatch) -> SparseBatch:
         return x
     counts = x.coalesce()
     return counts.with_values(counts.values != 0)
-
-
-def as_private_batch(x: Input) -> SparseBatch:
-    """As `as_batch`, but it copies the usual SciPy matrix, which NumPy does fastest."""
-    if type(x) in _CSR_TYPES and not torch.compiler.is_compiling():
-        batch = _shared_if_sound(x, copies=True)
-        if batch is not None and batch.values.dtype is not torch.bool:
-            return batch
-    return as_batch(x)
-
-
-@never_entered_by_compiler
-def _shared_if_sound(x: Any, copies: bool = False) -> SparseBatch | None:
-    """The usual input, in few calls. Whatever is refused here is converted or explained later."""
-    offsets, indices, values = x.indptr, x.indices, x.data
-    try:
-        rows, features = shape = x.shape
-        if copies:
-            offsets, indices, values = offsets.copy(), indices.copy(), values.copy()
-        elif not (offsets.flags.carray and indices.flags.carray and values.flags.carray):
-            return None
-        offsets, indices = torch.from_numpy(offsets), torch.from_numpy(indices)
-        values = torch.from_numpy(values)
-        cpu_module.validate_all(offsets, indices, values, rows, features, torch.get_num_threads())
-    except (AttributeError, TypeError, ValueError):
-        return None
-    return trusted_batch(offsets, indices, values, torch.Size(shape), not copies)
 
 
 @never_entered_by_compiler

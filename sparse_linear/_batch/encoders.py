@@ -15,17 +15,17 @@ from sparse_linear._batch.bags import as_bags, packed_integers
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._batch.categories import MISSING, UNKNOWN, Categories, label_at
 from sparse_linear._batch.columnar import columns_of
-from sparse_linear._batch.coordinates import offsets_of_lengths, unflatten
 from sparse_linear._batch.dense import as_tensor, without_gaps
 from sparse_linear._batch.host import array_of, is_readable, new_vector
 from sparse_linear._batch.memory import from_numpy
-from sparse_linear._batch.validation import (
+from sparse_linear._core.coordinates import offsets_of_lengths, unflatten
+from sparse_linear._core.private import is_exporting, never_entered_by_compiler
+from sparse_linear._core.validation import (
     check_extent,
     check_real,
     checked_shape,
     refuse_tracing,
 )
-from sparse_linear._compat import is_exporting, never_entered_by_compiler
 
 Unknown: TypeAlias = Literal["error", "ignore"]
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparse_linear._batch.coordinates import offsets_of_lengths, row_of_each_entry
 from sparse_linear._batch.memory import from_numpy, plain
-from sparse_linear._batch.validation import check_extent, refuse_tracing
-from sparse_linear._compat import is_tracing_by_mode, is_transforming
-from sparse_linear._native import HAS_KERNELS, cpu_module
+from sparse_linear._core.coordinates import offsets_of_lengths, row_of_each_entry
+from sparse_linear._core.native import HAS_KERNELS, cpu_module
+from sparse_linear._core.private import is_tracing_by_mode, is_transforming
+from sparse_linear._core.validation import check_extent, refuse_tracing
 
 _BAD_OFFSETS = "offsets must ascend within the stored entries, but those of a chosen row do not"
 

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sparse_linear._compat import is_transforming, never_entered_by_compiler
+from sparse_linear._core.private import is_transforming, never_entered_by_compiler
 
 _TYPE_CODES = {torch.float32: "f4", torch.float64: "f8", torch.int64: "i8"}
 

@@ -5,13 +5,13 @@ from torch import Tensor
 
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._batch.parts import owned
-from sparse_linear._compat import (
+from sparse_linear._core.native import HAS_KERNELS, cpu_module
+from sparse_linear._core.private import (
     is_tracing,
     is_under_func,
     never_entered_by_compiler,
     outside_transforms,
 )
-from sparse_linear._native import HAS_KERNELS, cpu_module
 
 _NATIVE_TYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 

@@ -1,48 +1,35 @@
-"""Scaling rows to unit norm: in NumPy where that is possible, and otherwise in plain PyTorch."""
+"""Scaling rows to unit norm."""
 
-import itertools
 import math
-from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from sparse_linear._batch import traced
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
-from sparse_linear._batch.coordinates import add_up, row_of_each_entry
-from sparse_linear._batch.host import array_of, do_columns_ascend, is_readable, new_vector
+from sparse_linear._batch.host import is_readable
+from sparse_linear._batch.memory import plain
 from sparse_linear._batch.parts import owned
-from sparse_linear._batch.runtime import Runtime, is_for, zeros_to_scatter_into
-from sparse_linear._batch.validation import check_structure
-from sparse_linear._compat import never_entered_by_compiler
-
-_BLOCK_ENTRIES = 2**17  # few enough to stay in the cache from one pass to the next
+from sparse_linear._batch.runtime import Runtime, is_for
+from sparse_linear._core.coordinates import add_up, row_of_each_entry
+from sparse_linear._core.native import HAS_KERNELS, cpu_module
 
 
 def normalized(x: SparseBatch, p: float) -> SparseBatch:
     if torch.compiler.is_compiling():
         return _normalized_in_graph(x._checked_if_exported(), p)
-    x = x._without_spare_room()
-    values = x.values
-    is_at_hand = is_readable(x.indices) and x.nnz > 0
-    if is_at_hand:
-        check_structure(x.offsets, x.indices, x.shape[-1])
-    is_coalesced = is_at_hand and do_columns_ascend(x.offsets, x.indices)
-
-    needs_gradient = torch.is_grad_enabled() and values.requires_grad
-    if is_at_hand and is_readable(values) and not needs_gradient and not isinstance(p, Tensor):
-        wide = values.detach().to(torch.promote_types(values.dtype, torch.float32))
-        x = trusted_batch(x.offsets, x.indices, wide, x.shape)
-        x = x if is_coalesced else _coalesced_in_numpy(x)
-        scaled = _unit_rows_in_numpy(x, float(p))
+    x, dtype = x._without_spare_room(), x.dtype
+    # PyTorch adds one term at a time, so in float32 a long row would lose digits.
+    wide = torch.float32 if x.values.is_mps else torch.float64
+    x = x if x._is_coalesced() else x.to(wide).coalesce()
+    needs_gradient = torch.is_grad_enabled() and x.values.requires_grad
+    if HAS_KERNELS and is_readable(x.values) and not needs_gradient and not isinstance(p, Tensor):
+        values = plain(x.values).to(torch.promote_types(x.dtype, torch.float32))
+        scaled = torch.empty_like(values)
+        cpu_module.unit_rows(x.offsets, x.indices, values, scaled, p, torch.get_num_threads())
     else:
-        # PyTorch adds one term at a time, so in float32 a long row would lose digits.
-        x = x.to(torch.float32 if values.is_mps else torch.float64)
-        x = x if is_coalesced else x.coalesce()
-        scaled = _unit_rows(x, p)
-    return trusted_batch(owned(x.offsets), owned(x.indices), scaled.to(values.dtype), x.shape)
+        scaled = _unit_rows(x.to(wide), p)
+    return trusted_batch(owned(x.offsets), owned(x.indices), scaled.to(dtype), x.shape)
 
 
 def _normalized_in_graph(x: SparseBatch, p: float) -> SparseBatch:
@@ -59,7 +46,7 @@ def _unit_rows(x: SparseBatch, p: float) -> Tensor:
     # Dividing by the largest first keeps the powers from overflowing or vanishing. It cancels out
     # of the result, and so needs no gradient, unless it is itself the norm.
     magnitudes = (x.values if p == math.inf else x.values.detach()).abs()
-    largest = zeros_to_scatter_into(magnitudes, count).scatter_reduce(0, rows, magnitudes, "amax")
+    largest = magnitudes.new_zeros(count).scatter_reduce(0, rows, magnitudes, "amax")
     values = x.values / _for_each_entry(_ones_for_zeros(largest), rows)
     if p == math.inf:
         return values
@@ -78,77 +65,3 @@ def _for_each_entry(of_rows: Tensor, rows: Tensor) -> Tensor:
 
 def _ones_for_zeros(tensor: Tensor) -> Tensor:
     return tensor.masked_fill(tensor == 0, 1)
-
-
-@never_entered_by_compiler
-def _coalesced_in_numpy(x: SparseBatch) -> SparseBatch:
-    """If any columns repeat, the values become float64."""
-    offsets = array_of(x.offsets).astype(np.int64)
-    lengths = np.diff(offsets)
-    column_bits, place_bits = x.shape[-1].bit_length(), int(lengths.max()).bit_length()
-    if len(lengths).bit_length() + column_bits + place_bits > 63:
-        return x.to(torch.float64).coalesce()
-
-    # A key holds an entry's row, column and place in the row: sort is much quicker than argsort.
-    starts = offsets[:-1]
-    keys = np.left_shift(array_of(x.indices), place_bits, dtype=np.int64)
-    keys += np.arange(x.nnz)
-    keys += ((np.arange(len(starts)) << (column_bits + place_bits)) - starts).repeat(lengths)
-    keys.sort()
-    order = keys & ((1 << place_bits) - 1)
-    order += starts.repeat(lengths)
-    values = array_of(x.values).take(order)
-    keys >>= place_bits
-
-    (repeats,) = (keys[1:] == keys[:-1]).nonzero()
-    if len(repeats) > 0:
-        is_first = np.ones(x.nnz, np.bool_)
-        is_first[repeats + 1] = False
-        keys, terms, values = keys[is_first], values[repeats + 1], values[is_first].astype(float)
-        with np.errstate(all="ignore"):
-            np.add.at(values, repeats - np.arange(len(repeats)), terms.astype(float))
-        offsets -= repeats.searchsorted(offsets)
-    indices = torch.from_numpy(keys) & ((1 << column_bits) - 1)
-    return trusted_batch(torch.from_numpy(offsets), indices, torch.from_numpy(values), x.shape)
-
-
-@never_entered_by_compiler
-def _unit_rows_in_numpy(x: SparseBatch, p: float) -> Tensor:
-    offsets, values = array_of(x.offsets), array_of(x.values)
-    (filled,) = (offsets[1:] > offsets[:-1]).nonzero()  # reduceat cannot take an empty row
-    edges = np.append(offsets[filled], len(values))
-    cuts = np.unique(edges.searchsorted([*range(0, len(values), _BLOCK_ENTRIES), len(values)]))
-    tensor, out = new_vector(len(values), x.dtype)
-    with np.errstate(all="ignore"):
-        for first, last in itertools.pairwise(cuts.tolist()):
-            block = slice(edges[first], edges[last])
-            _scale_rows(values[block], edges[first : last + 1] - edges[first], p, out[block])
-    return tensor
-
-
-def _scale_rows(values: NDArray[Any], offsets: NDArray[Any], p: float, out: NDArray[Any]) -> None:
-    starts, lengths = offsets[:-1], offsets[1:] - offsets[:-1]
-    is_safe = np.zeros(len(starts), np.bool_)
-    if p in (1, 2, math.inf):  # other powers lose digits on numbers that are far from one
-        norms = _norms(values, starts, p, out)
-        # No square that counts toward such a norm has overflowed or vanished.
-        is_safe = (norms > np.finfo(values.dtype).tiny ** 0.25) & (norms < math.inf)
-    if not is_safe.all():
-        largest = _norms(values, starts, math.inf, out)
-        largest[is_safe | (largest == 0)] = 1
-        values = values / largest.repeat(lengths)
-        norms = _norms(values, starts, p, out)
-        norms[norms == 0] = 1
-    np.divide(values, norms.repeat(lengths), out=out)
-
-
-def _norms(
-    values: NDArray[Any], starts: NDArray[Any], p: float, scratch: NDArray[Any]
-) -> NDArray[Any]:
-    powers = np.square(values, out=scratch) if p == 2 else np.abs(values, out=scratch)
-    if p == math.inf:
-        return np.maximum.reduceat(powers, starts)
-    if p not in (1, 2):
-        powers **= p
-    sums = np.add.reduceat(powers, starts)  # in pairs, so a long row loses no digits
-    return sums if p == 1 else sums ** (1 / p)

@@ -9,19 +9,19 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from sparse_linear import _streams
 from sparse_linear._batch import traced
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._batch.conversion import Input, as_batch
-from sparse_linear._batch.coordinates import every_entry, is_stored, offsets_of_lengths
 from sparse_linear._batch.dense import as_tensor
 from sparse_linear._batch.frames import is_sparse_frame, matrix_of
 from sparse_linear._batch.gather import gather_rows
 from sparse_linear._batch.masks import dropped
 from sparse_linear._batch.norms import normalized
 from sparse_linear._batch.parts import WIDE_UNSIGNED, signed
-from sparse_linear._batch.validation import check_extent, check_real, checked_shape
-from sparse_linear._compat import is_exporting
+from sparse_linear._core import streams
+from sparse_linear._core.coordinates import every_entry, is_stored, offsets_of_lengths
+from sparse_linear._core.private import is_exporting
+from sparse_linear._core.validation import check_extent, check_real, checked_shape
 
 
 def cat(parts: Iterable[Any], dim: int = 0) -> SparseBatch:
@@ -55,7 +55,7 @@ def cat(parts: Iterable[Any], dim: int = 0) -> SparseBatch:
     offsets = offsets_of_lengths(torch.cat([x.offsets[1:] - x.offsets[:-1] for x in batches]))
     indices = torch.cat([x.indices.long() + by for x, by in zip(batches, shifts, strict=True)])
     values = torch.cat([x.values.to(dtype) for x in batches])
-    if _streams.is_on_gpu(values) and not is_exporting():  # spare room moves last, with no wait
+    if streams.is_on_gpu(values) and not is_exporting():  # spare room moves last, with no wait
         is_spare = torch.cat([~is_stored(x.offsets, x.nnz) for x in batches])
         order = is_spare.byte().argsort(stable=True)
         indices, values = indices.index_select(0, order), values.index_select(0, order)

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from sparse_linear._batch.memory import from_numpy, is_borrowed, is_shareable, plain
-from sparse_linear._batch.validation import check_extent, check_real, refuse_tracing
-from sparse_linear._compat import is_jit_tracing
+from sparse_linear._core.private import is_jit_tracing
+from sparse_linear._core.validation import check_extent, check_real, refuse_tracing
 
 Array = Tensor | ArrayLike
 

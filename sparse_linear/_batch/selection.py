@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparse_linear._batch.coordinates import offsets_of_lengths, row_of_each_entry
 from sparse_linear._batch.gather import row_numbers
-from sparse_linear._batch.validation import check_extent
+from sparse_linear._core.coordinates import offsets_of_lengths, row_of_each_entry
+from sparse_linear._core.validation import check_extent
 
 ALL = slice(None)
 

@@ -6,15 +6,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from sparse_linear._batch.coordinates import (
+from sparse_linear._batch.runtime import Runtime, is_for
+from sparse_linear._core.coordinates import (
     add_up,
     every_entry,
     offsets_of_lengths,
     row_of_each_entry,
 )
-from sparse_linear._batch.runtime import Runtime, is_for
-from sparse_linear._batch.validation import check_structure
-from sparse_linear._compat import assert_in_graph, is_exporting
+from sparse_linear._core.private import is_exporting
+from sparse_linear._core.validation import check_structure
+
+assert_in_graph = torch._assert_async  # until a public assertion takes a tensor
 
 Parts: TypeAlias = tuple[Tensor, Tensor, Tensor]  # offsets, indices and values
 
@@ -59,20 +61,9 @@ def has_sound_offsets(offsets: Tensor, nnz: int) -> Tensor:
 
 def kept_entries(offsets: Tensor, indices: Tensor, values: Tensor, is_kept: Tensor) -> Parts:
     kept_before = offsets_of_lengths(is_kept.long())
-    entries = (
-        _kept_places(is_kept, kept_before) if is_for(Runtime.MLIR) else is_kept.nonzero()[:, 0]
-    )
+    entries = is_kept.nonzero()[:, 0]
     offsets = kept_before.index_select(0, offsets)
     return offsets, indices.index_select(0, entries), values.index_select(0, entries)
-
-
-def _kept_places(is_kept: Tensor, kept_before: Tensor) -> Tensor:
-    """torch-mlir's own `nonzero` does not scatter into `zeros_to_scatter_into`."""
-    count, device = is_kept.shape[0], is_kept.device
-    places = add_up(torch.arange(count, device=device) * is_kept, kept_before[:-1], count)
-    kept = is_kept.long().sum().item()
-    torch.sym_constrain_range_for_size(kept)
-    return places.index_select(0, torch.arange(kept, device=device))
 
 
 def of_dense(dense: Tensor) -> Parts:

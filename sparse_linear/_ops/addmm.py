@@ -2,26 +2,19 @@
 
 import math
 from numbers import Real
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from sparse_linear._backends.reference import REFERENCE
-from sparse_linear._batch import SparseBatch
-from sparse_linear._batch.conversion import Input, as_batch, as_private_batch
-from sparse_linear._batch.dense import as_tensor
-from sparse_linear._batch.validation import check_real
-from sparse_linear._compat import is_any_autocast_enabled, is_jit_tracing
-from sparse_linear._ops import autograd, compiled, exported
-from sparse_linear._ops.checks import autocast_type, check_input, check_weight, device_error
-from sparse_linear._ops.native import try_forward
-from sparse_linear._ops.route import Route, choose_route
-from sparse_linear._ops.saved import snapshot
-from sparse_linear._training import views
-from sparse_linear._training.guard import plain_of
+from sparse_linear._batch.batch import SparseBatch, batch_of_csr
+from sparse_linear._batch.conversion import Input, as_batch
+from sparse_linear._core import streams
+from sparse_linear._core.arguments import WEIGHT_TYPES
+from sparse_linear._core.kernels import traced_kernels
+from sparse_linear._core.slots import memory_of, slots
+from sparse_linear._core.validation import check_real
+from sparse_linear._ops import autograd, checks
 
 
 def addmm(
@@ -43,7 +36,7 @@ def addmm(
         beta: multiplies the bias.
         alpha: multiplies the product.
         sparse_grad: give `weight` a COO gradient with one row for each distinct column of a
-            sparse `x`. A weight that is computed from other tensors may get a dense one.
+            sparse `x`. A weight that is computed from other tensors gets a dense one.
 
     Returns:
         A dense tensor, `(..., out_features)`, of the weight's type or else autocast's.
@@ -55,84 +48,69 @@ def addmm(
     """
     if type(alpha) is not int or type(beta) is not int:
         alpha, beta = _as_float("alpha", alpha), _as_float("beta", beta)
-    if not isinstance(weight, Tensor):
-        _check_weight(weight)
-    route = choose_route(weight, sparse_grad)
-    if (
-        route is Route.NATIVE
-        and type(x) is SparseBatch
-        and alpha == beta == 1
-        and not torch.is_grad_enabled()
-        and (out := try_forward(x, weight, bias)) is not None
-    ):
-        return out
+    if (traced := traced_kernels()) is not None:
+        checks.note_if_traced(weight)
+    slot = slots.get(id(weight)) if traced is None else None
+    like = weight if slot is None else slot.updater.memory_of(weight)
+    is_dense = isinstance(like, Tensor) and like.layout is torch.strided
+    if not (is_dense and like.ndim == 2 and (dtype := like.dtype) in WEIGHT_TYPES):
+        checks.check_weight(like, "(in_features, out_features)", _ORDER)
+    (features, width), device = like.shape, like.device
 
-    like = weight if is_compiling() else plain_of(weight)
-    _check_weight(like)
-    if route is Route.REFERENCE and is_jit_tracing():
-        views.note_tracing(weight)
     if isinstance(x, SparseBatch):
         batch = x
     elif not isinstance(x, Tensor):
-        is_kept = like.is_cpu and torch.is_grad_enabled()
-        batch = as_private_batch(x) if is_kept else as_batch(x)
+        # A matrix that the backward pass will read must be copied, which NumPy does fastest.
+        found = None if traced else batch_of_csr(x, torch.is_grad_enabled() and like.is_cpu)
+        batch = as_batch(x) if found is None else found
         if not like.is_cpu:
-            batch = batch.to(like.device, like.dtype)
+            batch = batch.to(device, dtype)
     elif x.layout != torch.strided or x.is_nested:
         batch = as_batch(x)
     else:
-        if not is_compiling():
-            views.note_if_capturing(like)
         return _dense_addmm(bias, x, weight, beta, alpha)
 
-    check_input(batch.shape, batch.values, like)
-    if batch.values.dtype != like.dtype:
-        batch = batch.to(dtype=like.dtype)
-    if bias is not None:
+    if batch.shape[-1] != features or batch.values.device != device:
+        checks.check_input(batch.shape, batch.values, like)
+    if batch.values.dtype != dtype:
+        batch = batch.to(dtype=dtype)
+    if bias is not None and not (
+        isinstance(bias, Tensor)
+        and (bias.layout, bias.device, bias.dtype) == (torch.strided, device, dtype)
+        and bias.shape == (width,)
+        and beta != 0
+    ):
         bias = _fitted_bias(bias, batch.shape, like, beta)
-    if batch._borrows and autograd.needs_graph(batch.values, weight):
-        batch = snapshot(batch, route)
-    if route is Route.NATIVE:
-        out = autograd.product(batch, weight, bias, beta, autograd.Options(alpha, sparse_grad))
-    elif route is Route.COMPILED:
-        out = compiled.product(batch, weight, bias, alpha, beta)
-    elif route is Route.EXPORTED:
-        out = exported.product(batch, weight, bias, alpha, beta)
+
+    if traced is None:
+        out = autograd.product(batch, weight, bias, alpha, beta, sparse_grad, slot)
+    elif autograd.must_leave_graph(traced, sparse_grad, weight):
+        out = autograd.eager_product(batch, weight, bias, alpha, beta, sparse_grad)
     else:
-        out = REFERENCE.forward(batch, weight, bias, alpha, beta)
+        batch = autograd.kept_safe(traced, batch, batch.values, weight)
+        out = traced.forward(batch, weight, bias, alpha, beta)
     # Casting the weight, as autocast does for nn.Linear, would cost more than the product.
-    lower = autocast_type(like) if is_any_autocast_enabled() else None
+    if like.is_cpu and not torch.is_autocast_enabled("cpu"):
+        return out
+    lower = checks.autocast_type(like)
     return out if lower is None else out.to(lower)
 
 
-def _matmul(x: SparseBatch, dense: Any) -> Tensor:
-    """`x @ dense`, for a matrix or a vector. The result has the type of `dense`."""
-    if isinstance(dense, np.ndarray):
-        dense = as_tensor(dense, "the right side of @")
-        dense = dense.clone() if autograd.needs_graph(x.values) else dense  # the array may change
-    if not isinstance(dense, Tensor) or dense.layout != torch.strided:
-        got = dense.layout if isinstance(dense, Tensor) else type(dense).__name__
-        raise TypeError(f"the right side of @ must be a dense tensor or array, but is {got}")
-    return addmm(None, x, dense[:, None])[..., 0] if dense.dim() == 1 else addmm(None, x, dense)
-
-
-SparseBatch.__matmul__ = _matmul  # type: ignore[method-assign]
+_ORDER = "The order is addmm(bias, x, weight)."
 
 
 def _dense_addmm(
     bias: Tensor | None, x: Tensor, weight: Tensor, beta: float, alpha: float
 ) -> Tensor:
     check_real(x)
-    check_input(x.shape, x, weight)
+    checks.check_input(x.shape, x, weight)
+    if not is_compiling():
+        streams.note_if_capturing(memory_of(weight))
     rows, width = math.prod(x.shape[:-1]), weight.shape[1]
     bias = weight.new_zeros(width) if bias is None else _fitted_bias(bias, x.shape, weight, beta)
     bias = bias if bias.dim() == 1 else bias.reshape(rows, width)
     matrix = x.reshape(rows, x.shape[-1]).to(weight.dtype)
     return torch.addmm(bias, matrix, weight, beta=beta, alpha=alpha).view(*x.shape[:-1], width)
-
-
-def _check_weight(weight: Tensor) -> None:
-    check_weight(weight, "(in_features, out_features)", "The order is addmm(bias, x, weight).")
 
 
 def _fitted_bias(bias: Tensor, input_shape: torch.Size, weight: Tensor, beta: float) -> Tensor:
@@ -141,9 +119,9 @@ def _fitted_bias(bias: Tensor, input_shape: torch.Size, weight: Tensor, beta: fl
         got = bias.layout if isinstance(bias, Tensor) else type(bias).__name__
         raise TypeError(f"bias must be a dense tensor or None, but is {got}")
     if bias.device != weight.device:
-        raise device_error("bias", bias, weight)
+        raise checks.device_error("bias", bias, weight)
     if bias.dtype != weight.dtype:
-        if not bias.is_floating_point() or autocast_type(weight) is None:
+        if not bias.is_floating_point() or checks.autocast_type(weight) is None:
             raise TypeError(
                 f"bias is {bias.dtype} but weight is {weight.dtype}. Cast one to the other's type."
             )

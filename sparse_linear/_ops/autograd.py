@@ -8,28 +8,22 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from sparse_linear import _streams
-from sparse_linear._backends import backend_for
-from sparse_linear._backends.arguments import RowSparse
-from sparse_linear._backends.reference import REFERENCE, valid_entries
-from sparse_linear._batch.batch import SparseBatch, trusted_batch
-from sparse_linear._compat import (
+from sparse_linear._batch.batch import trusted_batch
+from sparse_linear._core.arguments import Batch, Csr, RowSparse
+from sparse_linear._core.kernels import in_graphs, kernels_for, traced_kernels
+from sparse_linear._core.private import (
     Function,
-    direct_apply,
     is_zero_tensor,
     never_entered_by_compiler,
     not_compiled,
+    subclasses_ignored,
+    version_of,
 )
-from sparse_linear._ops import native
-from sparse_linear._ops.computed_weight import takes_sparse_gradient
+from sparse_linear._core.reference import REFERENCE, Kernels, valid_entries
+from sparse_linear._core.slots import Slot, current_rows, slots
 from sparse_linear._ops.half_gradient import summable
-from sparse_linear._ops.route import Route, choose_route
-from sparse_linear._ops.saved import save_with_weight, saved_with_weight
-from sparse_linear._training import accumulation
-from sparse_linear._training.own_gradients import as_gradient, touched_rows
-from sparse_linear._training.state import state_of
+from sparse_linear._ops.rows import as_gradient
 
 
 class Options(NamedTuple):
@@ -38,101 +32,87 @@ class Options(NamedTuple):
 
 
 def product(
-    x: SparseBatch, weight: Tensor, bias: Tensor | None, beta: float, options: Options
+    x: Batch,
+    weight: Tensor,
+    bias: Tensor | None,
+    alpha: float,
+    beta: float,
+    sparse_grad: bool,
+    slot: Slot | None,
 ) -> Tensor:
-    if is_compiling():
-        return _outside_the_graph(x, weight, bias, beta, options)
-    if needs_graph(bias, x.values, weight):
-        if options.sparse_grad and not asks_sparse(weight):
-            options = options._replace(sparse_grad=False)
-        return _apply_product(x.values, weight, bias, x, beta, options)
-    return native.forward(x, weight, bias, options.alpha, beta)
+    is_recorded = torch.is_grad_enabled() and needs_graph(bias, x.values, weight)
+    memory = weight if slot is None else slot.updater.current_rows(weight, x.indices, is_recorded)
+    kernels = kernels_for(memory, x.values, bias)
+    if not is_recorded:
+        return kernels.forward(x, memory, bias, alpha, beta)
+    if x._borrows:
+        x = kept_safe(kernels, x, x.values, weight)
+    options = Options(alpha, sparse_grad and takes_rows(weight, slot))
+    return _Product.apply(x.values, weight, bias, (kernels, x, memory, beta, options))
 
 
-_outside_the_graph = not_compiled(product)
-
-
-def asks_sparse(weight: Tensor) -> bool:
-    """Notes that the weight is about to get a sparse gradient, unless it cannot take one."""
-    if (state := state_of(weight)) is None:
-        return takes_sparse_gradient(weight)
-    state.expects_sparse_gradient = True
-    return True
-
-
-def before_adding(gradient: Tensor, ctx: Any, position: int) -> None:
-    """For the gradient of the weight that is a Function's input at this position."""
-    is_watched = _streams.is_on_gpu(gradient) and gradient.is_sparse
-    if (
-        is_watched
-        and (leaf := getattr(ctx.next_functions[position][0], "variable", None)) is not None
-    ):
-        accumulation.before_adding(gradient, leaf)
-
-
-def gradient_product(x: SparseBatch, weight: Tensor, options: Options, route: Route) -> Tensor:
-    if route is not Route.NATIVE:
-        return REFERENCE.forward(x, weight, None, options.alpha, 0.0)
-    return product(x, weight, None, 0.0, options)
-
-
-def weight_gradient(
-    x: SparseBatch, upstream: Tensor, options: Options, route: Route, is_vector: bool = False
+@not_compiled
+def eager_product(
+    x: Batch, weight: Tensor, bias: Tensor | None, alpha: float, beta: float, sparse_grad: bool
 ) -> Tensor:
-    """With `is_vector`, `upstream` has one column and the result has no such dimension."""
-    is_recorded = needs_graph(x.values, upstream)
-    if route is not Route.NATIVE:
-        dense = REFERENCE.weight_gradient(x, upstream, options.alpha)
-    elif options.sparse_grad:
-        rows = (_recorded_rows if is_recorded else touched_rows)(x, upstream, options.alpha)
-        shape = (x.shape[-1],) if is_vector else (x.shape[-1], upstream.shape[-1])
-        return summable(as_gradient(rows, shape))
-    elif is_recorded:
-        dense = _WeightGradient.apply(x.values, upstream, x, options)
-    else:
-        dense = backend_for(upstream, x.values).weight_gradient(x, upstream, options.alpha)
-    return dense.squeeze(1) if is_vector else dense
+    return product(x, weight, bias, alpha, beta, sparse_grad, slots.get(id(weight)))
 
 
-def _recorded_rows(x: SparseBatch, upstream: Tensor, alpha: float) -> RowSparse:
-    """The dense gradient of the batch without its untouched columns, which is differentiable."""
-    valid = valid_entries(x)
-    columns = x.indices[valid].long().unique()
-    slots = torch.where(valid, torch.searchsorted(columns, x.indices.long()), -1)
-    compact = trusted_batch(x.offsets, slots, x.values, torch.Size((*x.shape[:-1], len(columns))))
-    dense = Options(alpha, sparse_grad=False)
-    return RowSparse(columns[None], _WeightGradient.apply(x.values, upstream, compact, dense))
+def must_leave_graph(traced: Kernels, sparse_grad: bool, weight: Tensor) -> bool:
+    """A compiled graph cannot add sparse gradients."""
+    is_compiled = traced is not REFERENCE and traced is in_graphs["compile"]
+    return is_compiled and sparse_grad and torch.is_grad_enabled() and weight.requires_grad
 
 
-def _values_gradient(
-    x: SparseBatch, upstream: Tensor, weight: Tensor, options: Options, route: Route
-) -> Tensor:
-    if route is not Route.NATIVE:
-        return REFERENCE.values_gradient(x, upstream, weight, options.alpha)
-    if needs_graph(upstream, weight):
-        return _ValuesGradient.apply(upstream, weight, x, options)
-    return native.values_gradient(x, upstream, weight, options.alpha)
-
-
-def _bias_gradient(upstream: Tensor, beta: float, route: Route) -> Tensor:
-    differentiable = route is not Route.NATIVE or needs_graph(upstream)
-    return (REFERENCE if differentiable else backend_for(upstream)).bias_gradient(upstream, beta)
+def takes_rows(weight: Tensor, slot: Slot | None) -> bool:
+    """Most derivatives refuse a sparse gradient, so a computed weight must not be given one."""
+    if slot is not None:
+        slot.gets_rows = True
+    return slot is not None or weight.is_leaf
 
 
 def needs_graph(*tensors: Tensor | None) -> bool:
     if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor is not None and tensor.requires_grad:
-                return True
+        with subclasses_ignored():
+            for tensor in tensors:
+                if tensor is not None and tensor.requires_grad:
+                    return True
     return False
 
 
-def _save(ctx: Any, x: SparseBatch, first: Tensor, second: Tensor, options: Options) -> None:
+def kept_safe(kernels: Kernels, x: Batch, *inputs: Tensor | None) -> Batch:
+    """A borrowed array may change before the backward pass, and autograd would not see that."""
+    if not (x._borrows and needs_graph(*inputs)):
+        return x
+    offsets, indices, values = kernels.copies(x.offsets, x.indices, x.values)
+    return trusted_batch(offsets, indices, values, x.shape)
+
+
+def save(
+    ctx: Any, x: Batch, first: Tensor, second: Tensor, options: Any, *others: Tensor | None
+) -> None:
     """Keeps each factor only if the other, an input in the same order, needs a gradient."""
     wants_first, wants_second = ctx.needs_input_grad[:2]
-    others = (x.offsets, x.indices, first if wants_second else None)
-    save_with_weight(ctx, *others, weight=second if wants_first else None)
-    ctx.shape, ctx.options = x.shape, options
+    tensors = (x.offsets, x.indices, *others, first if wants_second else None)
+    ctx.shape, ctx.options, ctx.kept = x.shape, options, None
+    if wants_first and id(second) in slots:
+        # Hooks for checkpointing and offloading read what is saved, which would end a deferral.
+        ctx.kept = second, version_of(second)
+        ctx.save_for_backward(*tensors)
+    else:
+        ctx.save_for_backward(*tensors, second if wants_first else None)
+
+
+def saved(ctx: Any) -> tuple[Any, ...]:
+    if ctx.kept is None:
+        return ctx.saved_tensors  # type: ignore[no-any-return]
+    weight, version = ctx.kept
+    if version_of(weight) != version:
+        raise RuntimeError(
+            f"a weight of shape {tuple(weight.shape)}, which is needed for gradient computation, "
+            "has been modified by an inplace operation. Call backward() before step()."
+        )
+    return *ctx.saved_tensors, weight
 
 
 def materialized(upstream: Tensor) -> Tensor:
@@ -142,83 +122,121 @@ def materialized(upstream: Tensor) -> Tensor:
     return upstream.clone() if is_zero_tensor(upstream) else upstream
 
 
+def gradient_product(x: Batch, weight: Tensor, options: Options, traced: Kernels | None) -> Tensor:
+    if traced is not None:
+        return REFERENCE.forward(x, weight, None, options.alpha, 0.0)
+    return eager_product(x, weight, None, options.alpha, 0.0, options.sparse_grad)
+
+
+def weight_gradient(
+    x: Batch,
+    upstream: Tensor,
+    options: Options,
+    traced: Kernels | None,
+    node: Any = None,
+    is_vector: bool = False,
+) -> Tensor:
+    """`node` is where autograd will send it. With `is_vector`, the result is its one column."""
+    is_recorded = torch.is_grad_enabled() and needs_graph(x.values, upstream)
+    kernels = kernels_for(upstream, x.values) if traced is None else REFERENCE
+    if traced is None and options.sparse_grad:
+        find_rows = _recorded_rows if is_recorded else kernels.touched_rows
+        shape = (x.shape[-1],) if is_vector else (x.shape[-1], upstream.shape[-1])
+        gradient = as_gradient(find_rows(x, upstream, options.alpha), shape, kernels, node)
+        return summable(gradient) if gradient.dtype is torch.float16 else gradient
+    if traced is None and is_recorded:
+        dense = _WeightGradient.apply(x.values, upstream, x, options)
+    else:
+        dense = kernels.weight_gradient(x, upstream, options.alpha)
+    return dense.squeeze(1) if is_vector else dense
+
+
+def _recorded_rows(x: Batch, upstream: Tensor, alpha: float) -> RowSparse:
+    """The dense gradient of the batch without its untouched columns, which is differentiable."""
+    valid = valid_entries(x)
+    columns = x.indices[valid].long().unique()
+    places = torch.where(valid, torch.searchsorted(columns, x.indices.long()), -1)
+    compact = Csr(x.offsets, places, x.values, (*x.shape[:-1], len(columns)))
+    dense = Options(alpha, sparse_grad=False)
+    return RowSparse(columns[None], _WeightGradient.apply(x.values, upstream, compact, dense))
+
+
+def _values_gradient(
+    x: Batch, upstream: Tensor, weight: Tensor, options: Options, traced: Kernels | None
+) -> Tensor:
+    if traced is not None:
+        return REFERENCE.values_gradient(x, upstream, weight, options.alpha)
+    if needs_graph(upstream, weight):
+        return _ValuesGradient.apply(upstream, weight, x, options)
+    weight = current_rows(weight, x.indices)
+    return kernels_for(upstream, weight).values_gradient(x, upstream, weight, options.alpha)
+
+
 class _Product(Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        values: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        x: SparseBatch,
-        beta: float,
-        options: Options,
-    ) -> Tensor:
-        _save(ctx, x, values, weight, options)
-        ctx.beta = beta
-        ctx.bias_is_one_row = bias is not None and bias.dim() == 1
-        return native.forward(x, weight, bias, options.alpha, beta, is_training=True)
+    def forward(ctx: Any, values: Tensor, weight: Tensor, bias: Tensor | None, rest: Any) -> Tensor:
+        kernels, x, memory, ctx.beta, options = rest
+        save(ctx, x, values, weight, options)
+        ctx.bias_is_one_row = bias is not None and bias.ndim == 1
+        return kernels.forward(x, memory, bias, options.alpha, ctx.beta)  # type: ignore[no-any-return]
 
     @staticmethod
     @never_entered_by_compiler
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        route = choose_route(upstream, is_backward=True)
-        offsets, indices, values, weight = saved_with_weight(ctx)
-        x, upstream = trusted_batch(offsets, indices, values, ctx.shape), materialized(upstream)
+        traced, upstream = traced_kernels(upstream), materialized(upstream)
+        offsets, indices, values, weight = saved(ctx)
+        x = Csr(offsets, indices, values, ctx.shape)
+        wants_values, wants_weight, wants_bias, _ = ctx.needs_input_grad
         of_values = of_weight = of_bias = None
-        if ctx.needs_input_grad[0]:
-            of_values = _values_gradient(x, upstream, weight, ctx.options, route)
-        if ctx.needs_input_grad[1]:
-            of_weight = weight_gradient(x, upstream, ctx.options, route)
-            before_adding(of_weight, ctx, 1)
-        if ctx.needs_input_grad[2]:
-            one_row = ctx.bias_is_one_row
-            of_bias = _bias_gradient(upstream, ctx.beta, route) if one_row else upstream * ctx.beta
-        return of_values, of_weight, of_bias, None, None, None
-
-
-_apply_product = direct_apply(_Product)
+        if wants_values:
+            of_values = _values_gradient(x, upstream, weight, ctx.options, traced)
+        if wants_weight:
+            of_weight = weight_gradient(x, upstream, ctx.options, traced, ctx.next_functions[1][0])
+        if wants_bias and not ctx.bias_is_one_row:
+            of_bias = upstream * ctx.beta
+        elif wants_bias:
+            is_seen = traced is not None or (torch.is_grad_enabled() and upstream.requires_grad)
+            kernels = REFERENCE if is_seen else kernels_for(upstream)
+            of_bias = kernels.bias_gradient(upstream, ctx.beta)
+        return of_values, of_weight, of_bias, None
 
 
 class _WeightGradient(Function):
     @staticmethod
-    def forward(
-        ctx: Any, values: Tensor, upstream: Tensor, x: SparseBatch, options: Options
-    ) -> Tensor:
-        _save(ctx, x, values, upstream, options)
-        return backend_for(upstream, values).weight_gradient(x, upstream, options.alpha)
+    def forward(ctx: Any, values: Tensor, upstream: Tensor, x: Batch, options: Options) -> Tensor:
+        save(ctx, x, values, upstream, options)
+        return kernels_for(upstream, values).weight_gradient(x, upstream, options.alpha)
 
     @staticmethod
     @never_entered_by_compiler
     def backward(ctx: Any, like_weight: Tensor) -> tuple[Tensor | None, ...]:
-        route = choose_route(like_weight, is_backward=True)
-        offsets, indices, values, upstream = saved_with_weight(ctx)
-        x = trusted_batch(offsets, indices, values, ctx.shape)
-        like_weight = materialized(like_weight)
+        traced, like_weight = traced_kernels(like_weight), materialized(like_weight)
+        offsets, indices, values, upstream = saved(ctx)
+        x = Csr(offsets, indices, values, ctx.shape)
         of_values = of_upstream = None
         if ctx.needs_input_grad[0]:
-            of_values = _values_gradient(x, upstream, like_weight, ctx.options, route)
+            of_values = _values_gradient(x, upstream, like_weight, ctx.options, traced)
         if ctx.needs_input_grad[1]:
-            of_upstream = gradient_product(x, like_weight, ctx.options, route)
+            of_upstream = gradient_product(x, like_weight, ctx.options, traced)
         return of_values, of_upstream, None, None
 
 
 class _ValuesGradient(Function):
     @staticmethod
-    def forward(
-        ctx: Any, upstream: Tensor, weight: Tensor, x: SparseBatch, options: Options
-    ) -> Tensor:
-        _save(ctx, x, upstream, weight, options)
-        return native.values_gradient(x, upstream, weight, options.alpha)
+    def forward(ctx: Any, upstream: Tensor, weight: Tensor, x: Batch, options: Options) -> Tensor:
+        save(ctx, x, upstream, weight, options)
+        weight = current_rows(weight, x.indices)
+        return kernels_for(upstream, weight).values_gradient(x, upstream, weight, options.alpha)
 
     @staticmethod
     @never_entered_by_compiler
     def backward(ctx: Any, like_values: Tensor) -> tuple[Tensor | None, ...]:
-        route = choose_route(like_values, is_backward=True)
-        offsets, indices, upstream, weight = saved_with_weight(ctx)
-        x = trusted_batch(offsets, indices, materialized(like_values), ctx.shape)
+        traced = traced_kernels(like_values)
+        offsets, indices, upstream, weight = saved(ctx)
+        x = Csr(offsets, indices, materialized(like_values), ctx.shape)
         of_upstream = of_weight = None
         if ctx.needs_input_grad[0]:
-            of_upstream = gradient_product(x, weight, ctx.options, route)
+            of_upstream = gradient_product(x, weight, ctx.options, traced)
         if ctx.needs_input_grad[1]:
-            of_weight = weight_gradient(x, upstream, ctx.options, route)
+            of_weight = weight_gradient(x, upstream, ctx.options, traced)
         return of_upstream, of_weight, None, None

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-from sparse_linear._backends.arguments import WEIGHT_TYPES
+from sparse_linear._core.arguments import WEIGHT_TYPES
+from sparse_linear._core.private import is_jit_tracing
+from sparse_linear._core.slots import settle, traced_ids
 
 
 def check_dense(name: str, tensor: object, advice: str) -> None:
@@ -52,3 +54,11 @@ def device_error(name: str, tensor: Tensor, weight: Tensor) -> ValueError:
         f"the {name} is on {tensor.device} but the weight is on {weight.device}. "
         f"Move it with .to('{weight.device}')."
     )
+
+
+def note_if_traced(*parameters: Tensor | None) -> None:
+    """A module from torch.jit.trace keeps them, and reads them from C++."""
+    if not torch.compiler.is_compiling() and is_jit_tracing():
+        for parameter in parameters:
+            settle(parameter, "torch.jit.trace")
+            traced_ids.add(id(parameter))

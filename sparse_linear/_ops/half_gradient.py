@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_linear._compat import Function, dispatch_ignored, no_torch_function, with_class
+from sparse_linear._core.private import Function, dispatch_ignored, no_torch_function, with_class
 
 _aten = torch.ops.aten
 

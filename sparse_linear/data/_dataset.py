@@ -6,11 +6,11 @@ from typing import Any, TypeAlias
 
 import torch
 from torch.utils.data import Dataset, default_collate
+from torch.utils.data._utils.collate import default_collate_fn_map  # until it is public
 
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._batch.gather import row_numbers
 from sparse_linear._batch.operations import cat
-from sparse_linear._compat import default_collate_fn_map
 from sparse_linear.data._sources import source_of
 
 Sample: TypeAlias = tuple[Any, ...]

@@ -20,7 +20,7 @@ from sparse_linear._batch.gather import gather_rows
 from sparse_linear._batch.memory import from_numpy, is_shareable
 from sparse_linear._batch.operations import cat
 from sparse_linear._batch.parts import check_one_value_each
-from sparse_linear._batch.validation import (
+from sparse_linear._core.validation import (
     check_extent,
     check_offset_count,
     check_offsets,

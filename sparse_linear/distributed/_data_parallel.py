@@ -10,18 +10,17 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.join import JoinHook
 from torch.utils.hooks import unserializable_hook
 
-from sparse_linear._backends.arguments import RowSparse
-from sparse_linear._compat import (
+from sparse_linear._core.arguments import RowSparse
+from sparse_linear._ops.rows import as_gradient, rows_of
+from sparse_linear.distributed import _join
+from sparse_linear.distributed._dtensor import group_of
+from sparse_linear.distributed._late import LateReduction
+from sparse_linear.distributed._private import (
     DataParallelWithSparse,
     after_backward,
     is_in_backward,
     tensors_within,
 )
-from sparse_linear._training.own_gradients import as_gradient
-from sparse_linear._training.row_gradient import rows_of
-from sparse_linear._training.shards import group_of
-from sparse_linear.distributed import _join
-from sparse_linear.distributed._late import LateReduction
 from sparse_linear.distributed._rows import sum_over_ranks
 
 
@@ -55,7 +54,7 @@ class DistributedDataParallel(DataParallelWithSparse):
 
     def __getstate__(self) -> Any:
         state = super().__getstate__()  # type: ignore[no-untyped-call]
-        made_again = ("_comm_hooks", "_mean", "_late")
+        made_again = ("_comm_hooks", "_mean", "_late", "sharded_weights")
         return {name: value for name, value in state.items() if name not in made_again}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -115,6 +114,7 @@ class DistributedDataParallel(DataParallelWithSparse):
         return _join.Hook(stock, self, self._mean.check_shadow, self._mean.options)
 
     def _install_hook(self) -> None:
+        self.sharded_weights = _ask(self.module, "_sharded_weights")
         weights = [weight for weight in self.sparse_parameters() if weight.requires_grad]
         self._mean = mean = _Mean(self.process_group, weights)
         super().register_comm_hook(None, lambda _, bucket: mean.of(bucket))

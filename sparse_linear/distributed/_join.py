@@ -1,5 +1,6 @@
 """What `Join` needs beyond PyTorch's hook, when some ranks run out of batches before others."""
 
+import gc
 import numbers
 import weakref
 import zlib
@@ -15,10 +16,10 @@ from torch.distributed.algorithms.join import JoinHook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils._pytree import tree_map_only  # until pytrees are public
 
-from sparse_linear._compat import is_in_backward, tree_map_only
-from sparse_linear._training import guard
-from sparse_linear.distributed._holders import alive
+from sparse_linear._core.slots import settle
+from sparse_linear.distributed._private import is_in_backward
 
 
 class OptionsCheck:
@@ -86,7 +87,7 @@ class Hook(JoinHook):
 
         parameters = dict.fromkeys(self._model.parameters())
         for parameter in parameters:
-            guard.interrupt(parameter, "the end of Join")
+            settle(parameter, "the end of Join")
         self._options.watch(trainers := _trainers(self._model))
         for trainer in _single(trainers):
             if isinstance(trainer, Optimizer):
@@ -108,7 +109,9 @@ def _trainers(model: DistributedDataParallel) -> list[list[Any]]:
     """
     places = {id(parameter): place for place, parameter in enumerate(model.parameters())}
     found = defaultdict(list)
-    for one in alive(Optimizer | LRScheduler | GradScaler):  # type: ignore[arg-type]
+    gc.collect()  # nothing leads from a model to its schedulers and scalers but the collector
+    kinds = (Optimizer, LRScheduler, GradScaler)
+    for one in (each for each in gc.get_objects() if issubclass(type(each), kinds)):
         optimizer = getattr(one, "optimizer", one) if isinstance(one, LRScheduler) else one
         groups = getattr(optimizer, "param_groups", ())
         held = tuple(tuple(places.get(id(p), -1) for p in group["params"]) for group in groups)

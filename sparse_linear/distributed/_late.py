@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from sparse_linear._compat import after_backward, tensors_within
+from sparse_linear.distributed._private import after_backward, tensors_within
 
 
 class LateReduction:

@@ -6,11 +6,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparse_linear import _streams
-from sparse_linear._batch.coordinates import offsets_of_lengths
-from sparse_linear._training.own_gradients import as_gradient
-from sparse_linear._training.row_gradient import rows_of, sum_by_row_id
-from sparse_linear._training.state import state_of
+from sparse_linear._core import streams
+from sparse_linear._core.coordinates import offsets_of_lengths
+from sparse_linear._core.slots import Slot, slots
+from sparse_linear._ops.rows import as_gradient, rows_of, sum_by_row_id
 
 
 def sum_over_ranks(
@@ -20,19 +19,20 @@ def sum_over_ranks(
 
     Each rank gathers all the rows and adds them in rank order, so all get the same bits.
     """
-    if _streams.is_capturing():
+    if streams.is_capturing():
         raise RuntimeError(
             "the exchange of a sparse gradient cannot be captured, since the ranks must wait for "
             "its size. Use sparse_grad=False, or do not capture the step."
         )
     (row_ids,), rows = rows_of(gradient)[:2]
-    state = state_of(parameter)
-    is_in_step = state is not None and state.is_in_step_with_other_ranks(row_ids)
+    slot = slots.get(id(parameter), Slot())
+    slot.is_replicated = True
+    is_in_step = slot.updater.is_in_step_with_other_ranks(row_ids)
     header = row_ids.new_tensor([len(row_ids), is_in_step, is_used])
     counts, are_in_step, are_used = _all_gather(header, 3, group).T
-    if state is not None and not are_in_step.all():
+    if not are_in_step.all():
         # One rank evaluated or saved. Drift applied at the same step rounds the same on all.
-        state.interrupt("a use of it on one of the ranks")
+        slot.updater.settle("a use of it on one of the ranks")
 
     most = max(int(counts.max()), 1)
     is_real = (torch.arange(most, device=counts.device) < counts[:, None]).flatten()
@@ -40,7 +40,7 @@ def sum_over_ranks(
     all_rows = _all_gather(rows, most, group).flatten(0, 1)
 
     offsets = offsets_of_lengths(is_real)  # padding has no id
-    total = sum_by_row_id(offsets, all_ids, all_rows, len(gradient), scale)
+    total = sum_by_row_id(all_ids, all_rows, len(gradient), scale, offsets)
     return as_gradient(total, gradient.shape), bool(are_used.any())
 
 

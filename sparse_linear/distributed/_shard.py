@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
 
-from sparse_linear._backends.devices import on_huge_pages
-from sparse_linear._compat import as_parameter, dtensor_around, is_dtensor
-from sparse_linear._layer import SparseLinear
-from sparse_linear._ops.exchange import Call
-from sparse_linear._training.shards import local_of, part_sizes
-from sparse_linear.distributed._holders import alive, holds
+from sparse_linear._core.kernels import on_huge_pages
+from sparse_linear._core.slots import slots
+from sparse_linear._layers.convert import retire
+from sparse_linear._layers.linear import SparseLinear
+from sparse_linear.distributed._dtensor import local_of, part_sizes
+from sparse_linear.distributed._private import as_parameter, dtensor_around, is_dtensor
+from sparse_linear.distributed._product import Call
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -51,9 +51,7 @@ def shard(layer: SparseLinear, mesh: "DeviceMesh", dim: int = 0) -> SparseLinear
     number = _agree(layer, dim, group)
     shape = list(weight.shape)
     shape[dim] = part_sizes(shape[dim], group.size())[group.rank()]
-    part = torch.empty(shape, dtype=weight.dtype, device=mesh.device_type)
-    if part.is_cpu:
-        on_huge_pages(part)
+    part = on_huge_pages(torch.empty(shape, dtype=weight.dtype, device=mesh.device_type))
     if not weight.is_meta:
         part.copy_(local_of(distribute_tensor(weight.detach(), mesh, [Shard(dim)])))
 
@@ -66,6 +64,11 @@ def shard(layer: SparseLinear, mesh: "DeviceMesh", dim: int = 0) -> SparseLinear
         layer.reset_parameters()
     if layer.bias is not None:
         dist.broadcast(layer.bias.detach(), group=group, group_src=0)
+    retire(
+        weight,
+        "sl.distributed.shard has replaced this weight, so training the old one would do nothing. "
+        "Shard a layer that is not tied to another, and then make the optimizer.",
+    )
     return layer
 
 
@@ -85,26 +88,13 @@ def _check_arguments(layer: SparseLinear, mesh: "DeviceMesh", dim: int) -> None:
 
 
 def _obstacle(layer: SparseLinear) -> str | None:
-    """The parameter will be replaced, so whatever keeps the old one would train or use that."""
     if is_dtensor(weight := layer.weight):
         return "it is sharded already"
     if "weight" not in dict(layer.named_parameters(recurse=False)):
         return "its weight is computed from other tensors"
-    holders = alive(torch.optim.Optimizer | nn.Module)  # type: ignore[arg-type]
-    for holder in holders:
-        if isinstance(holder, torch.optim.Optimizer):
-            if holds(holder, weight):
-                return "an optimizer has its weight. Make the optimizer afterwards"
-        elif isinstance(holder, nn.parallel.DistributedDataParallel):
-            if any(layer is module for module in holder.modules()):
-                return "DistributedDataParallel has its weight. Wrap the model afterwards"
-        elif holder is not layer and _has_parameter(holder, weight):
-            return f"its weight is tied to that of a {type(holder).__name__}"
+    if id(weight) in slots:
+        return "an optimizer has its weight. Make the optimizer afterwards"
     return None
-
-
-def _has_parameter(module: nn.Module, parameter: Tensor) -> bool:
-    return any(held is parameter for held in vars(module).get("_parameters", {}).values())
 
 
 def _agree(layer: SparseLinear, dim: int, group: dist.ProcessGroup) -> int:

@@ -7,19 +7,11 @@ from torch import Tensor
 from torch.optim.adagrad import adagrad
 from torch.optim.optimizer import ParamsT
 
-from sparse_linear._backends import trial
-from sparse_linear._backends.arguments import Schedule, WeightAndMoments, slope
-from sparse_linear._training.shards import group_of, sharded_dim
-from sparse_linear.optim._by_torch import (
-    OptimizerLikeTorchs,
-    gradients_of,
-    implementation,
-    options_of,
-    states_of,
-)
-from sparse_linear.optim._optimizer import Names
-from sparse_linear.optim._options import UPDATES_DOC, Group, Updates, arguments_of, rate_of, sign_of
-from sparse_linear.optim._state import is_by_parts
+from sparse_linear._core.arguments import WeightAndMoments, slope
+from sparse_linear.optim._by_torch import options_of, params_and_defaults, tensors_of
+from sparse_linear.optim._optimizer import Optimizer, Schedule, rate_of
+from sparse_linear.optim._options import UPDATES_DOC, Group, Updates
+from sparse_linear.optim._updaters import Names
 
 _LEAST_EPS = 1e-20  # float32 may round a smaller one to zero, and 0 / 0 is a change
 
@@ -53,27 +45,7 @@ class RowwiseAdagradRule(AdagradRule):
         return WeightAndMoments(x.weight - self.rate * direction, None, sums)
 
 
-class SplitRowsAdagradRule(RowwiseAdagradRule):
-    """Each rank has a slice of every row, so they add up their squares: one number for each row."""
-
-    has_no_kernel = True
-    weight: Tensor  # the DTensor
-
-    def step(self, x: WeightAndMoments, gradient: Tensor) -> WeightAndMoments:
-        assert x.second is not None
-        gradient = slope(gradient, self.sign, x.weight, self.decay)
-        squares = gradient.square().sum(1)
-        torch.distributed.all_reduce(squares, group=group_of(self.weight))
-        sums = x.second + squares.view_as(x.second) / max(self.weight.shape[1:].numel(), 1)
-        direction = gradient / (sums.view(-1, 1).sqrt() + self.eps)
-        return WeightAndMoments(x.weight - self.rate * direction, None, sums)
-
-
-trial.include(AdagradRule(0.1, 1, 0.1, 0.01), "second")
-trial.include(RowwiseAdagradRule(0.1, 1, 0.1, 0.01), "second", is_rowwise=True)
-
-
-class Adagrad(OptimizerLikeTorchs):
+class Adagrad(Optimizer):
     __doc__ = f"""Adagrad for a model that has both dense and row-sparse gradients.
 
     It takes the arguments of `torch.optim.Adagrad`, except `differentiable=True`, and these.
@@ -108,53 +80,28 @@ class Adagrad(OptimizerLikeTorchs):
         rowwise: bool = False,
         capturable: bool = False,
     ) -> None:
-        super().__init__(torch.optim.Adagrad, **arguments_of(locals()))
+        super().__init__(*params_and_defaults(torch.optim.Adagrad, locals()))
 
     def share_memory(self) -> None:
         """Moves the accumulators to shared memory, for processes that train one shared model."""
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                if parameter.is_complex():
-                    self._prepare_state(group, parameter, None)
-                else:
-                    self._prepared(group, parameter, None)
-                self.state[parameter]["sum"].share_memory_()
+        self._make_state(self._parameters())
+        for parameter in self._parameters():
+            self.state[parameter]["sum"].share_memory_()
 
     def _moment_names(self, group: Group) -> Names:
         return None, "sum", None
 
-    def _initial_moment(self, group: Group) -> float:
-        return float(group["initial_accumulator_value"])
-
     def _schedule(self, group: Group, is_lazy: bool) -> Schedule:
         return Schedule(lr_decay=group["lr_decay"], eps=group["eps"])
 
-    def _rule(self, group: Group, parameter: Tensor, step: int, is_lazy: bool) -> AdagradRule:
+    def _rule(self, group: Group, step: int, is_lazy: bool, is_rowwise: bool) -> AdagradRule:
         rate, _, eps = self._schedule(group, is_lazy).at(rate_of(group), step)
-        kind = RowwiseAdagradRule if self._is_rowwise(group, parameter) else AdagradRule
-        rule = kind(rate, sign_of(group), float(group["weight_decay"]), eps)
-        if kind is RowwiseAdagradRule and sharded_dim(parameter):
-            rule = SplitRowsAdagradRule(*rule)
-            rule.weight = parameter
-        return rule
+        kind = RowwiseAdagradRule if is_rowwise else AdagradRule
+        return kind(rate, -1.0 if group["maximize"] else 1.0, float(group["weight_decay"]), eps)
 
-    def _is_rowwise(self, group: Group, parameter: Tensor) -> bool:
-        return bool(group["rowwise"]) and parameter.dim() > 1
-
-    def _check_state(self, group: Group, parameter: Tensor, gradient: Tensor) -> None:
-        super()._check_state(group, parameter, gradient)
-        if group["rowwise"] and is_by_parts(parameter) and sharded_dim(parameter) is None:
-            raise ValueError(
-                "rowwise=True takes a 16-bit DTensor only if it is sharded over a mesh of one "
-                "dimension. Give this parameter a group with rowwise=False."
-            )
-
-    def _is_known_to_torch(self, group: Group) -> bool:
-        return not group["rowwise"]
-
-    def _call_torch(self, group: Group, parameters: list[Tensor], fused: bool | None) -> None:
-        sums, steps = (states_of(self, parameters, name) for name in ("sum", "step"))
-        tensors = (parameters, gradients_of(parameters), sums, steps)
+    def _step_by_torch(self, group: Group, parameters: list[Tensor], fused: bool | None) -> None:
+        tensors = tensors_of(self, parameters, "sum", "step")
         options = options_of(group, "lr_decay", "weight_decay", "eps")
-        options |= implementation(group, parameters, fused)
-        adagrad(*tensors, **options)
+        adagrad(
+            *tensors, **options, fused=fused, has_complex=any(map(torch.is_complex, parameters))
+        )

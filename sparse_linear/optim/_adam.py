@@ -7,17 +7,11 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.optimizer import ParamsT
 
-from sparse_linear._backends import trial
-from sparse_linear._backends.arguments import Schedule, WeightAndMoments, slope
-from sparse_linear.optim._by_torch import (
-    OptimizerLikeTorchs,
-    gradients_of,
-    implementation,
-    options_of,
-    states_of,
-)
-from sparse_linear.optim._optimizer import Names
-from sparse_linear.optim._options import UPDATES_DOC, Group, Updates, arguments_of, rate_of, sign_of
+from sparse_linear._core.arguments import WeightAndMoments, slope
+from sparse_linear.optim._by_torch import options_of, params_and_defaults, tensors_of
+from sparse_linear.optim._optimizer import Optimizer, Schedule, rate_of
+from sparse_linear.optim._options import UPDATES_DOC, Group, Updates
+from sparse_linear.optim._updaters import Names
 
 # Catching up flushes a denormal second moment to zero, so eps must dwarf its root.
 _LEAST_EPS = 2e-17
@@ -52,10 +46,9 @@ class AdamRule(NamedTuple):
         return WeightAndMoments(weight, first, second, largest)
 
 
-trial.include(AdamRule(0.1, 1, 0, 0.9, 0.8, 0.2, 0.9, 0.1, 0.01), "first", "second")
+class _Adam(Optimizer):
+    _FUSED_DEVICES = ("cpu", "cuda")
 
-
-class _Adam(OptimizerLikeTorchs):
     def _moment_names(self, group: Group) -> Names:
         return "exp_avg", "exp_avg_sq", "max_exp_avg_sq" if group["amsgrad"] else None
 
@@ -65,26 +58,19 @@ class _Adam(OptimizerLikeTorchs):
         # SparseAdam adds eps before the bias correction, and Adam after it.
         return Schedule(0.0, beta1, beta2, decay, group["eps"], not is_lazy)
 
-    def _rule(self, group: Group, parameter: Tensor, step: int, is_lazy: bool) -> AdamRule:
+    def _rule(self, group: Group, step: int, is_lazy: bool, is_rowwise: bool) -> AdamRule:
         schedule = self._schedule(group, is_lazy)
         rate, shrink, eps = schedule.at(rate_of(group), step)
         beta1, beta2 = schedule.first_keep, schedule.second_keep
         decay = 0.0 if group["decoupled_weight_decay"] else float(group["weight_decay"])
-        return AdamRule(
-            rate, sign_of(group), decay, shrink, beta1, 1 - beta1, beta2, 1 - beta2, eps
-        )
+        sign = -1.0 if group["maximize"] else 1.0
+        return AdamRule(rate, sign, decay, shrink, beta1, 1 - beta1, beta2, 1 - beta2, eps)
 
-    def _call_torch(self, group: Group, parameters: list[Tensor], fused: bool | None) -> None:
-        first, second, step = (
-            states_of(self, parameters, n) for n in ("exp_avg", "exp_avg_sq", "step")
-        )
-        largest = states_of(self, parameters, "max_exp_avg_sq") if group["amsgrad"] else []
-        tensors = (parameters, gradients_of(parameters), first, second, largest, step)
-        options = options_of(group, "weight_decay", "eps", "amsgrad")
+    def _step_by_torch(self, group: Group, parameters: list[Tensor], fused: bool | None) -> None:
+        tensors = tensors_of(self, parameters, *self._moment_names(group), "step")
+        options = options_of(group, "weight_decay", "eps", "amsgrad", "decoupled_weight_decay")
         options["beta1"], options["beta2"] = map(float, group["betas"])
-        decoupled = group["decoupled_weight_decay"]
-        options |= implementation(group, parameters, fused)
-        adam(*tensors, **options, decoupled_weight_decay=decoupled)
+        adam(*tensors, **options, fused=fused, has_complex=any(map(torch.is_complex, parameters)))
 
 
 class Adam(_Adam):
@@ -117,7 +103,7 @@ class Adam(_Adam):
         decoupled_weight_decay: bool = False,
         updates: Updates = "dense",
     ) -> None:
-        super().__init__(torch.optim.Adam, **arguments_of(locals()))
+        super().__init__(*params_and_defaults(torch.optim.Adam, locals()))
 
 
 class AdamW(_Adam):
@@ -149,7 +135,7 @@ class AdamW(_Adam):
         fused: bool | None = None,
         updates: Updates = "dense",
     ) -> None:
-        super().__init__(torch.optim.AdamW, **arguments_of(locals()))
+        super().__init__(*params_and_defaults(torch.optim.AdamW, locals()))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from sparse_linear._training.layouts import in_by_out_ids
+from sparse_linear._layers.transposed import in_by_out_ids
 from sparse_linear.optim._options import Group
-from sparse_linear.optim._state import State
+from sparse_linear.optim._updaters import Settings, State, moment_shape
 
 # A square weight's shape cannot show which way round its moments are. This entry of a state dict
 # lists the square parameters that are `(in_features, out_features)`.
@@ -21,8 +22,42 @@ def with_keys(groups: list[Group], saved: dict[str, Any]) -> Iterator[tuple[Tens
             yield parameter, key, saved_group
 
 
-def note_layouts(groups: list[Group], saved: dict[str, Any]) -> None:
-    squares = {key: p for p, key, _ in with_keys(groups, saved) if _is_square(p)}
+def check_moments(
+    state: State, settings: Settings, parameter: Tensor, device: torch.device | None = None
+) -> None:
+    for name in filter(None, settings.keys[:3]):
+        if (moment := state.get(name)) is None or nn.parameter.is_lazy(parameter):
+            continue
+        shape = moment_shape(settings, parameter)
+        if moment.shape != shape or device not in (None, moment.device):
+            raise ValueError(
+                f"a parameter needs state of shape {tuple(shape)} on {device or 'any device'}, but "
+                f"its {name} is {tuple(moment.shape)} on {moment.device}. Make the optimizer after "
+                "moving the model, list the parameters in the same order, and keep `rowwise` as it "
+                "was."
+            )
+
+
+def is_step_to_see_the_state(groups: list[Group]) -> bool:
+    """torch.distributed.checkpoint steps on zeros at a rate of zero, which must not count."""
+    gradients = (p.grad for group in groups for p in group["params"] if p.grad is not None)
+    return all(map(_has_no_rate, groups)) and all(map(_is_dense_zeros, gradients))
+
+
+def _has_no_rate(group: Group) -> bool:
+    lr = group["lr"]
+    return (not isinstance(lr, Tensor) or lr.is_cpu) and bool(lr == 0)  # a GPU would mean a wait
+
+
+def _is_dense_zeros(gradient: Any) -> bool:
+    if gradient.layout != torch.strided:
+        return False
+    size = torch.linalg.vector_norm(gradient, 1)
+    return not (size.full_tensor() if hasattr(size, "full_tensor") else size)
+
+
+def note_layouts(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    squares = {key: p for p, key, _ in with_keys(optimizer.param_groups, saved) if _is_square(p)}
     if squares:
         ours = in_by_out_ids()
         saved[_LAYOUT_KEY] = [key for key, parameter in squares.items() if id(parameter) in ours]

@@ -6,13 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_linear._backends.arguments import PaddedRows, Rows
-from sparse_linear._batch.validation import refuse_tracing
-from sparse_linear._compat import coo_indices, coo_values, is_dtensor
-from sparse_linear._training import guard, views
-from sparse_linear._training.own_gradients import as_gradient
-from sparse_linear._training.row_gradient import rows_of
-from sparse_linear._training.shards import group_of, local_of, part_sizes, sharded_dim
+from sparse_linear._core.arguments import Rows
+from sparse_linear._core.kernels import kernels_for
+from sparse_linear._core.validation import refuse_tracing
+from sparse_linear._ops.rows import as_gradient, rows_of
 
 
 @torch.no_grad()
@@ -65,60 +62,42 @@ def clip_grad_value_(
         gradient.change(torch.clamp, -float(clip_value), float(clip_value))
 
 
-class _Gradient:
-    """The stored values of a parameter's gradient, with repeated rows added up."""
+class StoredValues:
+    """Those of a parameter's gradient, with repeated rows added up."""
 
-    def __init__(self, parameter: Tensor, is_by_parts: bool) -> None:
-        gradient: Any = parameter.grad
-        self.shard = gradient if is_by_parts and sharded_dim(gradient) is not None else None
-        gradient = gradient if self.shard is None else local_of(gradient)
+    def __init__(self, parameter: Tensor, gradient: Tensor) -> None:
         self.parameter, self.gradient, self.values = parameter, gradient, gradient
         self.rows: Rows | None = None
         if gradient.is_sparse:
             refuse_tracing("clipping a sparse gradient")
             self.rows = rows_of(gradient)
             self.values = self.rows.values.view(len(self.rows.values), *gradient.shape[1:])
-        self.has_gaps = self.values.shape != gradient.shape
 
     def terms_of_norm(self, norm_type: float) -> list[Tensor]:
         terms = [self.values] if self.values.numel() > 0 else []
-        terms += [self.values.new_zeros(1)] if self.has_gaps else []
-        if self.shard is None:
-            return terms
-        group, dim = group_of(self.shard), sharded_dim(self.shard)
-        own = torch.nn.utils.get_total_norm(terms, norm_type).to(self.values.real)
-        of_ranks = own.new_empty(group.size())
-        torch.distributed.all_gather(list(of_ranks.split(1)), own[None], group)
-        holders = sum(size > 0 for size in part_sizes(self.shard.shape[dim], group.size()))
-        return [of_ranks[:holders]] if self.shard.numel() > 0 else []
+        has_gaps = self.values.shape != self.gradient.shape
+        return [*terms, self.values.new_zeros(1)] if has_gaps else terms
 
     def change(self, operation: Callable[..., Tensor], *arguments: object) -> None:
-        """A gradient that a graph writes keeps its memory, where the next replay will write."""
         if self.rows is None:
             operation(self.values, *arguments, out=self.values)
             return
-        # Not in place if it can be helped: the gradients of two embeddings may share their values.
-        out = self.values.data if isinstance(self.rows, PaddedRows) else None
-        rows = self.rows._replace(values=operation(self.values, *arguments, out=out))
-        is_replayed = views.was_captured(guard.plain_of(self.parameter))
-        if self.shard is not None:
-            self.shard.local = as_gradient(rows, self.gradient.shape)
-        elif out is None and is_replayed and self.gradient.sparse_dim() == 1:
-            _overwrite(self.gradient, rows)
-        else:
-            self.parameter.grad = as_gradient(rows, self.parameter.shape)
+        # Not in place: the gradients of two embeddings may share their values.
+        rows = self.rows._replace(values=operation(self.values, *arguments))
+        if not kernels_for(self.values).overwrite_if_replayed(self.parameter, self.gradient, rows):
+            self.replace(as_gradient(rows, self.gradient.shape))
+
+    def replace(self, gradient: Tensor) -> None:
+        self.parameter.grad = gradient
 
 
-def _overwrite(gradient: Tensor, rows: Rows) -> None:
-    """The first entry of each row takes the row's values, and its repeats become padding."""
-    ids, order = coo_indices(gradient)[0].sort(stable=True)
-    firsts = order[torch.searchsorted(ids, rows.row_ids[0])]
-    coo_values(gradient).data.fill_(-0.0).index_copy_(0, firsts, rows.values)
+# Leaves put theirs in front. Each is given a parameter and all of them, and may return None.
+kinds: list[Callable[[Any, list[Tensor]], StoredValues | None]] = [
+    lambda parameter, _: StoredValues(parameter, parameter.grad)
+]
 
 
-def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[_Gradient]:
+def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[StoredValues]:
     parameters = [parameters] if isinstance(parameters, Tensor) else parameters
     trained = [parameter for parameter in parameters if parameter.grad is not None]
-    # PyTorch takes DTensors by themselves, as under FSDP2, but not beside other tensors.
-    is_by_parts = not all(is_dtensor(parameter.grad) for parameter in trained)
-    return [_Gradient(parameter, is_by_parts) for parameter in trained]
+    return [next(filter(None, (kind(p, trained) for kind in kinds))) for p in trained]

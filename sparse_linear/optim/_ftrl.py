@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from sparse_linear._backends import trial
-from sparse_linear._backends.arguments import WeightAndMoments
-from sparse_linear.optim._optimizer import Names, Optimizer
-from sparse_linear.optim._options import Group, rate_of
+from sparse_linear._core.arguments import WeightAndMoments
+from sparse_linear.optim._optimizer import Optimizer, rate_of
+from sparse_linear.optim._options import Group
+from sparse_linear.optim._updaters import Names
 
 
 class FtrlRule(NamedTuple):
@@ -45,9 +45,6 @@ class FtrlRule(NamedTuple):
         is_still = square == 0
         pull = torch.where(is_still, x.first, z.clamp(-l1, l1))
         return WeightAndMoments(torch.where(is_still, weight, moved), pull, n)
-
-
-trial.include(FtrlRule(0.1, 1, 0.5, 0.1, 1), "first", "second")
 
 
 class FTRL(Optimizer):
@@ -95,7 +92,7 @@ class FTRL(Optimizer):
     def _moment_names(self, group: Group) -> Names:
         return "z", "n", None
 
-    def _rule(self, group: Group, parameter: Tensor, step: int, is_lazy: bool) -> FtrlRule:
+    def _rule(self, group: Group, step: int, is_lazy: bool, is_rowwise: bool) -> FtrlRule:
         rate, beta, l1 = rate_of(group), float(group["beta"]), float(group["l1"])
         negligible = rate * l1 / max(beta, 1) if step == 1 else 0.0
         return FtrlRule(rate, beta, l1, float(group["l2"]), negligible)

@@ -3,10 +3,12 @@
 import signal
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
+
+_Result = TypeVar("_Result")
 
 
-def run_whole(work: Callable[[], None]) -> None:
+def run_whole(work: Callable[[], _Result]) -> _Result:
     """A Ctrl-C that comes during the work takes effect after it."""
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():

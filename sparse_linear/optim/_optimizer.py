@@ -1,280 +1,91 @@
-"""What the optimizers share: routing each parameter, its state, and checkpoints."""
+"""What the optimizers share. A step is two loops: check every parameter, then apply all."""
 
+import functools
+import math
+import operator
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy as has_no_shape_yet
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import (
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+)
 
-from sparse_linear import _streams
-from sparse_linear._backends import ORDINARY_TYPES
-from sparse_linear._backends.arguments import (
-    Clock,
-    DenseGradient,
-    Gradient,
-    RowSparse,
-    Rule,
-    Schedule,
-    WeightAndMoments,
-)
-from sparse_linear._backends.devices import on_huge_pages
-from sparse_linear._batch.validation import refuse_tracing
-from sparse_linear._compat import (
-    coo_indices,
-    coo_values,
-    is_step_for_a_checkpoint,
-    quiet_unless_observed,
-)
-from sparse_linear._native import cpu_module
-from sparse_linear._training import guard, views
-from sparse_linear._training.row_gradient import dense_rows, rows_of
-from sparse_linear._training.shards import local_of, spread_like
-from sparse_linear._training.state import WeightState, state_of, track
-from sparse_linear._training.update import update_now
-from sparse_linear.optim import _capture, _checkpoint
-from sparse_linear.optim._capture import CapturableGroup
+from sparse_linear._core.arguments import Rule
+from sparse_linear._core.kernels import traced_kernels
+from sparse_linear._core.private import not_compiled, subclasses_ignored
+from sparse_linear._core.slots import Slot, settle, slots
+from sparse_linear._core.validation import refuse_tracing
+from sparse_linear.optim import _checkpoint
 from sparse_linear.optim._interrupts import run_whole
-from sparse_linear.optim._options import Group, check_mode, check_numbers
-from sparse_linear.optim._state import (
+from sparse_linear.optim._options import Group, can_change_unseen, check_mode, check_numbers
+from sparse_linear.optim._updaters import (
     HALVES,
+    Held,
+    Names,
+    ParameterUpdater,
+    Request,
+    Settings,
     State,
-    check_moment,
-    is_by_parts,
-    is_counter,
-    memory_of,
-    moment_type,
-    part_for,
-    step_counter,
-    suits_kernels,
+    make_updater,
 )
 
-Names: TypeAlias = tuple[str | None, str | None, str | None]
+_Work: TypeAlias = tuple[ParameterUpdater, Held, Any, Group]  # with the checked gradient
 
-_CPU = torch.device("cpu")
-
-
-class _Update(NamedTuple):
-    """Checked work for the kernels."""
-
-    tensors: WeightAndMoments
-    gradient: Gradient
-    is_sparse: bool
-    is_ready: bool = False  # or else the state has yet to be made or converted
-    lr: Tensor | None = None  # on the GPU, if the step is capturable
-    counter: Tensor | None = None  # of the steps taken, if it is ready
+# Leaves add to these. An observer is told the name of the method that is about to run, or "groups".
+observers: list[Callable[["Optimizer", str], None]] = []
+before_step: list[Callable[[list[Group]], None]] = []
 
 
-_Work: TypeAlias = tuple[Group, list[_Update], list[Tensor]]  # ours, and torch.optim's
+class Schedule(NamedTuple):
+    """How a rule's `rate`, `shrink` and `eps` follow from the learning rate and the step's number.
+
+    Its twin is in csrc/cuda/clock.h.
+    """
+
+    lr_decay: float = 0.0
+    first_keep: float = 0.0
+    second_keep: float = 0.0
+    weight_decay: float = 0.0  # only if it is decoupled
+    eps: float = 0.0
+    corrects_eps: bool = False
+
+    def at(self, lr: float, step: int) -> tuple[float, float, float]:
+        lr_decay, first_keep, second_keep, weight_decay, eps, corrects_eps = self
+        correction = math.sqrt(1 - second_keep**step)
+        rate = lr * correction / (1 - first_keep**step) / (1 + (step - 1) * lr_decay)
+        return rate, 1 - lr * weight_decay, eps * correction if corrects_eps else eps
+
+
+def rate_of(group: Group) -> float:
+    return max(float(group["lr"]), 0.0)  # the history of missed steps needs rates of one sign
 
 
 class Optimizer(torch.optim.Optimizer):
-    """Checks every parameter's work, and then hands it to the kernels as a Rule."""
-
     _COUNTS_STEPS: ClassVar[bool] = True
     _OWN_OPTIONS: ClassVar[tuple[str, ...]] = ()  # torch.optim has none of these, which is False
-
-    def __init__(self, params: ParamsT, defaults: Group) -> None:
-        self._weight_states: dict[Tensor, WeightState] = {}
-        super().__init__(params, defaults)
+    _FUSED_DEVICES: ClassVar[tuple[str, ...]] = ()  # torch.optim's. If none, it has no such class
 
     def _moment_names(self, group: Group) -> Names:
         """The keys, in a parameter's state, of the moments of `WeightAndMoments`."""
         raise NotImplementedError
 
-    def _rule(self, group: Group, parameter: Tensor, step: int, is_lazy: bool) -> Rule:
+    def _rule(self, group: Group, step: int, is_lazy: bool, is_rowwise: bool) -> Rule:
         """Step number `step`, counted from 1."""
         raise NotImplementedError
 
     def _schedule(self, group: Group, is_lazy: bool) -> Schedule:
         return Schedule()
 
-    def _initial_moment(self, group: Group) -> float:
-        return 0.0
-
-    def _is_rowwise(self, group: Group, parameter: Tensor) -> bool:
-        return False
+    def _step_by_torch(self, group: Group, parameters: list[Tensor], fused: bool | None) -> None:
+        raise NotImplementedError
 
     def _check_options(self, group: Group) -> None:
         check_mode(group)
         check_numbers(group)
-
-    def _counts_steps(self, parameter: Tensor) -> bool:
-        """A 16-bit parameter's rounding is drawn from the step's number."""
-        return self._COUNTS_STEPS or parameter.dtype in HALVES
-
-    def _is_known_to_torch(self, group: Group) -> bool:
-        return False
-
-    def _step_by_torch(self, group: Group, parameters: list[Tensor]) -> None:
-        raise NotImplementedError
-
-    def flush(self) -> None:
-        """Brings every deferred row up to date now, rather than when it is next used."""
-        self._interrupt("flush()")
-
-    def pending_steps(self, weight: Tensor) -> int:
-        """The number of steps since all the rows of the parameter `weight` were last up to date."""
-        if not isinstance(weight, Tensor):
-            raise TypeError(f"expected a parameter, but got {type(weight).__name__}")
-        if not any(weight is parameter for parameter in self._parameters()):
-            raise ValueError(
-                f"this tensor of shape {tuple(weight.shape)} is not one of the optimizer's "
-                "parameters. Pass the parameter itself, such as layer.weight."
-            )
-        state = state_of(local_of(weight))
-        return 0 if state is None or id(weight) not in guard.posts else state.pending_steps
-
-    def _parameters(self) -> Iterator[Tensor]:
-        return (parameter for group in self.param_groups for parameter in group["params"])
-
-    def _interrupt(self, cause: str) -> None:
-        for parameter in self._parameters():
-            guard.interrupt(parameter, cause)
-
-    def _weight_state(self, parameter: Tensor) -> WeightState:
-        part = local_of(parameter)
-        if (state := self._weight_states.get(parameter)) is None or state is not state_of(part):
-            state = self._weight_states[parameter] = track(part)
-        return state
-
-    def add_param_group(self, param_group: Group) -> None:
-        if isinstance(param_group, dict):
-            check_mode(self.defaults | param_group)
-        _capture.warn_if_captured(self.param_groups, "add_param_group()")
-        super().add_param_group(param_group)
-        _capture.adopt(self.param_groups)
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        if not set_to_none:
-            _capture.warn_if_replays_lose_a_gradient(self._parameters())
-        super().zero_grad(set_to_none)
-
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Takes one step. If it raises because of an option or a gradient, nothing has changed."""
-        refuse_tracing("a step of sl.optim")
-        if not self.state and is_step_for_a_checkpoint():
-            return self._make_state_to_load_into()
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        _capture.adopt(self.param_groups)
-        if _streams.is_capturing():
-            _capture.begin(self.param_groups, self._is_prepared)
-        work = [self._checked_work(group) for group in self.param_groups]
-        if all(not torchs and all(u.is_ready for u in ours) for _, ours, torchs in work):
-            self._apply(work)  # one native call a parameter, which autograd does not see
-        else:
-            run_whole(lambda: self._apply_without_grad(work))
-        for weight, state in self._weight_states.items():  # last, as a warning may be raised
-            state.warn_if_off(weight)
-        return loss
-
-    step = quiet_unless_observed(step)
-
-    def _apply(self, work: list[_Work]) -> None:
-        for group, ours, torchs in work:
-            changed = [update.tensors.weight for update in ours] + torchs
-            torch.autograd.graph.increment_version(changed)  # no fused kernel does
-            for update in ours:
-                self._update(group, update)
-            if torchs:
-                self._step_by_torch(group, torchs)
-
-    def _apply_without_grad(self, work: list[_Work]) -> None:
-        with torch.no_grad():
-            self._apply(work)
-
-    def _make_state_to_load_into(self) -> None:
-        """A step on dense zeros would count."""
-        for group in self.param_groups:
-            for parameter in (p for p in group["params"] if p.grad is not None):
-                parameter.grad = None  # as large as the weight
-                if parameter.is_complex():
-                    self._prepare_state(group, parameter, None)
-                else:
-                    self._prepared(group, parameter, None)
-
-    def _prepare_state(self, group: Group, parameter: Tensor, fused: bool | None) -> None:
-        raise TypeError(f"a parameter must be real floats, but is {parameter.dtype}")
-
-    def _checked_work(self, group: Group) -> _Work:
-        clocked = group if isinstance(group, CapturableGroup) and group.is_in_use() else None
-        self._check_options(group if clocked is None else clocked.on_host())
-        names, ours, torchs = self._moment_names(group), [], []
-        for parameter in group["params"]:
-            if (gradient := parameter.grad) is None:
-                continue
-            if update := self._ready_update(group, names, parameter, gradient):
-                ours.append(update)
-                continue
-            gradient = gradient.detach() if gradient.requires_grad else gradient
-            self._check_state(group, parameter, gradient)
-            lr = None if clocked is None else clocked.lr_for(guard.plain_of(parameter))
-            # PyTorch would keep a 16-bit parameter's moments in 16 bits, and round to the nearest.
-            is_half = parameter.dtype in HALVES
-            is_ours = is_half or lr is not None or not self._is_known_to_torch(group)
-            if is_by_parts(parameter):
-                gradient = part_for(parameter, gradient)
-                is_ours = is_ours or parameter.dtype in (torch.float32, torch.float64)
-            if (is_sparse := gradient.layout != torch.strided) or is_ours:
-                rows = rows_of(gradient) if is_sparse else dense_rows(gradient)
-                ours.append(_Update(WeightAndMoments(parameter), rows, is_sparse, lr=lr))
-            else:
-                torchs.append(parameter)
-        return group, ours, torchs
-
-    def _ready_update(
-        self, group: Group, names: Names, parameter: Tensor, gradient: Tensor
-    ) -> _Update | None:
-        """The usual case, where the CPU kernels take everything as it is. They check that."""
-        like, state = guard.plain_of(parameter), self.state.get(parameter, {})
-        if not (type(like) in ORDINARY_TYPES and type(gradient) is Tensor) or _streams.is_on_gpu(
-            gradient
-        ):
-            return None
-        counts_steps = self._counts_steps(like)
-        for name in (*names, "step") if counts_steps else names:
-            if name is not None and state.get(name) is None:
-                return None
-        rows: RowSparse | DenseGradient
-        if is_sparse := gradient.is_sparse:
-            if like.dim() != 2:
-                return None
-            rows = RowSparse(coo_indices(gradient), coo_values(gradient))
-        elif group.get("fused") is None and group.get("foreach") is None:
-            rows = DenseGradient(None, gradient)
-        else:
-            return None
-        is_rowwise = self._is_rowwise(group, like)
-        tensors, shape = WeightAndMoments(parameter, *map(state.get, names)), like.shape
-        # The kernels see no negation bit, and all dimensions but the last as one.
-        if gradient.shape != shape or rows.values.is_neg() or like.is_neg():
-            return None
-        if len(shape) > 2 and any(t is not None and t.shape != shape for t in tensors):
-            return None
-        counter = state["step"] if counts_steps else None
-        try:
-            cpu_module.check_update(tensors, rows.row_ids, rows.values, is_rowwise, counter)
-        except (BufferError, RuntimeError, TypeError, ValueError):
-            return None
-        return _Update(tensors, rows, is_sparse, is_ready=True, counter=counter)
-
-    def _check_state(self, group: Group, parameter: Tensor, gradient: Tensor) -> None:
-        like, state = memory_of(parameter, parameter), self.state.get(parameter, {})
-        # The third moment can start late, since it is a running maximum.
-        self._check_complete(state, self._moment_names(group)[:2])
-        for name in self._moment_names(group):
-            if (moment := state.get(name)) is not None:
-                moment = memory_of(moment, parameter)
-                check_moment(name, moment, self._moment_shape(group, like), like.device)
-        if gradient.shape != parameter.shape or gradient.dtype != like.dtype:
-            raise ValueError(
-                f"a {like.dtype} parameter of shape {tuple(parameter.shape)} has a "
-                f"{gradient.dtype} gradient of shape {tuple(gradient.shape)}"
-            )
 
     def _check_complete(self, state: State, names: Iterable[str | None]) -> None:
         """Part of a state, with zeros for the rest, would make huge steps."""
@@ -286,88 +97,193 @@ class Optimizer(torch.optim.Optimizer):
                 f"{missing}. Give it all of that state, or none of it to start afresh."
             )
 
-    def _update(self, group: Group, update: _Update) -> None:
-        tensors, gradient, is_sparse, is_ready, lr, counter = update
-        parameter, mode, has_started = tensors.weight, group["updates"], True
-        if not is_ready:
-            tensors, counter, has_started = self._prepared(group, parameter, lr)
-        is_lazy, wrappers = is_sparse and mode == "lazy", []
-        if not is_ready and is_by_parts(parameter):
-            wrappers = [tensor for tensor in tensors if tensor is not None]
-            tensors = WeightAndMoments(*(t if t is None else local_of(t) for t in tensors))  # type: ignore[arg-type]
-        if lr is not None and isinstance(group, CapturableGroup):
-            options = group.on_host()
-            rule = self._rule(options, parameter, has_started + 1, is_lazy)
-            clock = Clock(lr, counter, self._schedule(options, is_lazy))
-            update_now(tensors, gradient, rule, clock, is_lazy)
-            return
+    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if traced_kernels() is not None:
+            refuse_tracing("a step of sl.optim")
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        for check in before_step:
+            check(self.param_groups)
+        if not self.state and _checkpoint.is_step_to_see_the_state(self.param_groups):
+            return self._make_state(p for p in self._parameters() if p.grad is not None)
 
-        # Read only now, as a parameter may be listed twice.
-        taken = counter.item() if counter is not None and self._COUNTS_STEPS else has_started
-        rule = self._rule(group, parameter, int(taken) + 1, is_lazy)
-        if not is_sparse:
-            self._before_dense_step(group, parameter)
-        if mode == "deferred" and not isinstance(gradient, DenseGradient):
-            self._weight_state(parameter).step(tensors, gradient, rule, counter, wrappers)
+        work: list[_Work] = []
+        new_states: dict[Tensor, State] = {}
+        is_atomic = True
+        for group in self.param_groups:
+            settings = self._settings_of(group)
+            for parameter in group["params"]:
+                with subclasses_ignored():
+                    if (gradient := parameter.grad) is None:
+                        continue
+                state = new_states.get(parameter) or self.state.get(parameter) or {}
+                held = (parameter, *map(state.get, settings.keys))  # type: ignore[arg-type]
+                updater: Any = self._slots[parameter].updater if parameter in self._slots else None
+                is_ours = updater is not None and updater.settings == settings
+                if not is_ours or (checked := updater.checked(held, gradient)) is None:
+                    request = self._request(settings, group, parameter, state, gradient)
+                    updater = request.slot.updater = make_updater(request)
+                    new_states[parameter], held = request.state, request.held()
+                    checked = updater.checked(held, gradient)
+                is_atomic = is_atomic and updater.is_atomic
+                work.append((updater, held, checked, group))
+
+        if is_atomic and not new_states:
+            complaints = self._apply(work)
         else:
-            update_now(tensors, gradient, rule, counter, is_lazy)
+            complaints = run_whole(functools.partial(self._save_and_apply, new_states, work))
+        for complaint in complaints:  # last, as a warning may be raised
+            warnings.warn(complaint, stacklevel=3)
+        return loss
 
-    def _before_dense_step(self, group: Group, parameter: Tensor) -> None:
-        if group["updates"] == "deferred" and parameter.dim() == 2:
-            self._weight_state(parameter).before_dense_step(local_of(parameter))
-        elif id(parameter) in guard.posts:
-            guard.interrupt(parameter, "a step that is not deferred")
+    _observed_step = torch.optim.Optimizer.profile_hook_step(_step)
+    _uncompiled_step = not_compiled(_observed_step)
 
-    def _prepared(
-        self, group: Group, parameter: Tensor, lr: Tensor | None
-    ) -> tuple[WeightAndMoments, Tensor | None, bool]:
-        """The state as the kernels take it, its counter, and whether it had a first moment."""
-        state, names = self.state[parameter], self._moment_names(group)
-        device = _CPU if lr is None else lr.device
-        counter = step_counter(state, device) if self._counts_steps(parameter) else None
-        has_started = state.get(names[0]) is not None
-        like = memory_of(parameter, parameter)
-        moments = [
-            None if name is None else self._moment(group, state, name, parameter) for name in names
-        ]
-        if _streams.is_on_gpu(like) and type(like) in ORDINARY_TYPES:
-            kept = [memory_of(moment, parameter) for moment in moments if moment is not None]
-            _streams.record_use(*kept, lr, None if lr is None else counter)
-        return WeightAndMoments(parameter, *moments), counter, has_started
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Takes one step. If it raises because of an option or a gradient, nothing has changed."""
+        if torch.compiler.is_compiling():
+            return self._uncompiled_step(closure)
+        # PyTorch's wrapper is slow. These private names end when it is cheap with nobody watching.
+        is_observed = (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_post_hooks
+            or len(_global_optimizer_pre_hooks) > 1  # one is ours, and is only for Muon
+            or torch._C._autograd._profiler_enabled()
+        )
+        step = self._observed_step if is_observed else self._step
+        return step() if closure is None else step(closure=closure)
 
-    def _is_prepared(self, group: Group, parameter: Tensor) -> bool:
-        """Whether a capturable step would take the state as it is."""
-        state, like = self.state.get(parameter, {}), guard.plain_of(parameter)
-        moments = [state.get(name) for name in self._moment_names(group) if name is not None]
-        has_counter = not self._counts_steps(like) or is_counter(state.get("step"), like.device)
-        return has_counter and all(m is not None and suits_kernels(m, like) for m in moments)
+    step.hooked = True  # type: ignore[attr-defined]  # tells PyTorch not to wrap it
 
-    def _moment_shape(self, group: Group, parameter: Tensor) -> torch.Size:
-        return parameter.shape[:1] if self._is_rowwise(group, parameter) else parameter.shape
+    def _apply(self, work: list[_Work]) -> list[str]:
+        self._rules: dict[tuple[int, int, bool, bool], Rule] = {}
+        complaints: list[str] = []
+        by_torch: dict[tuple[int, bool | None], tuple[Group, list[Tensor]]] = {}
+        for updater, held, gradient, group in work:
+            torch.autograd.graph.increment_version(held[0])  # no fused kernel does
+            if (fused := updater.torch_fuses) is not NotImplemented:
+                by_torch.setdefault((id(group), fused), (group, []))[1].append(held[0])
+            elif complaint := updater.apply(held, gradient, group, self):
+                complaints.append(complaint)
+        for (_, fused), (group, parameters) in by_torch.items():
+            self._step_by_torch(group, parameters, fused)
+        return complaints
 
-    def _moment(self, group: Group, state: State, name: str, parameter: Tensor) -> Tensor:
-        weight = memory_of(parameter, parameter)
-        dtype = moment_type(weight)
-        moment: Tensor | None = state.get(name)
-        if moment is None:
-            moment = weight.new_empty(self._moment_shape(group, weight), dtype=dtype)
-            if moment.is_cpu and type(moment) is Tensor and moment.dim() > 0:
-                on_huge_pages(moment)
-            moment.fill_(self._initial_moment(group))
-            moment = state[name] = (
-                spread_like(parameter, moment) if is_by_parts(parameter) else moment
+    @torch.no_grad()
+    def _save_and_apply(self, new_states: dict[Tensor, State], work: list[_Work]) -> list[str]:
+        for parameter, state in new_states.items():
+            if state:
+                self.state[parameter].update(state)
+        return self._apply(work)
+
+    def _settings_of(self, group: Group) -> Settings:
+        """Checks the options, unless they are the very objects that passed last time."""
+        values, settings = self._checked_groups.get(id(group), ((), None))
+        if (
+            settings
+            and len(values) == len(group)
+            and all(map(operator.is_, values, group.values()))
+        ):
+            return settings
+        self._check_options(group)
+        settings = self._read_settings(group)
+        if not can_change_unseen(group):
+            self._checked_groups[id(group)] = tuple(group.values()), settings
+        return settings
+
+    def _read_settings(self, group: Group) -> Settings:
+        is_rowwise = bool(group.get("rowwise"))
+        return Settings(
+            id(group),
+            (*self._moment_names(group), "step"),
+            group["updates"],
+            group.get("fused"),
+            group.get("foreach"),
+            bool(group.get("capturable")),
+            is_rowwise,
+            float(group.get("initial_accumulator_value", 0)),
+            self._COUNTS_STEPS,
+            bool(self._FUSED_DEVICES) and not is_rowwise,
+            self._FUSED_DEVICES,
+        )
+
+    def _request(
+        self, settings: Settings, group: Group, parameter: Tensor, state: State, gradient: Any
+    ) -> Request:
+        for tensor in (parameter, *state.values()):
+            settle(tensor, "another optimizer's step, or a change of state or options")
+        self._check_complete(state, settings.keys[:2])  # the third, a maximum, can start late
+        _checkpoint.check_moments(state, settings, parameter, parameter.device)
+        if parameter not in self._slots:
+            self._hold_parameters()
+        slot = self._slots[parameter]
+        return Request(settings, self.param_groups, group, slot, parameter, dict(state), gradient)
+
+    def _make_state(self, parameters: Iterable[Tensor]) -> None:
+        wanted = set(parameters)
+        for group in self.param_groups:
+            for parameter in filter(wanted.__contains__, group["params"]):
+                state = self.state[parameter]
+                request = self._request(self._settings_of(group), group, parameter, state, None)
+                make_updater(request._replace(needs_kernels=not parameter.is_complex()))
+                state.update(request.state)
+
+    def _parameters(self) -> Iterator[Tensor]:
+        return (parameter for group in self.param_groups for parameter in group["params"])
+
+    def _hold_parameters(self) -> None:
+        """Called whenever the groups or their parameters have changed."""
+        self._slots = {p: slots.setdefault(id(p), Slot()) for p in self._parameters()}
+        self._checked_groups: dict[int, tuple[tuple[Any, ...], Settings | None]] = {}
+        self._tell("groups")
+
+    def _tell(self, event: str) -> None:
+        for observer in observers:
+            observer(self, event)
+
+    def _settle(self, cause: str) -> None:
+        for parameter in self._parameters():
+            settle(parameter, cause)
+
+    def flush(self) -> None:
+        """Brings every deferred row up to date now, rather than when it is next used."""
+        self._settle("flush()")
+
+    def pending_steps(self, weight: Tensor) -> int:
+        """The number of steps since all the rows of the parameter `weight` were last up to date."""
+        if not isinstance(weight, Tensor):
+            raise TypeError(f"expected a parameter, but got {type(weight).__name__}")
+        if not any(weight is parameter for parameter in self._parameters()):
+            raise ValueError(
+                f"this tensor of shape {tuple(weight.shape)} is not one of the optimizer's "
+                "parameters. Pass the parameter itself, such as layer.weight."
             )
-        elif not suits_kernels(moment, weight):
-            moment = state[name] = moment.to(dtype).contiguous()
-        return moment
+        return slots.get(id(weight), Slot()).updater.pending_steps()
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict):
+            check_mode(self.defaults | param_group)
+        self._tell("add_param_group")
+        super().add_param_group(param_group)
+        self._hold_parameters()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if not set_to_none:
+            self._tell("zero_grad")
+            return super().zero_grad(False)
+        with subclasses_ignored():
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None
+        return None
 
     def state_dict(self) -> dict[str, Any]:
-        self._interrupt("state_dict()")
-        with self.register_state_dict_post_hook(Optimizer._note_layouts, prepend=True):
+        self._settle("state_dict()")
+        with self.register_state_dict_post_hook(_checkpoint.note_layouts, prepend=True):
             return super().state_dict()
-
-    def _note_layouts(self: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-        _checkpoint.note_layouts(self.param_groups, saved)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also takes the state of the same optimizer in torch.optim."""
@@ -376,8 +292,8 @@ class Optimizer(torch.optim.Optimizer):
 
         def before(_: object, saved: dict[str, Any]) -> dict[str, Any]:
             loaded.update(saved, state=self._checked_state(saved))
-            _capture.warn_if_captured(groups, "load_state_dict()")
-            self._interrupt("load_state_dict()")
+            self._tell("load_state_dict")
+            self._settle("load_state_dict()")
             return loaded
 
         # These run after the user's pre-hooks, and before the user's post-hooks.
@@ -393,37 +309,27 @@ class Optimizer(torch.optim.Optimizer):
         states = _checkpoint.in_layout_of_parameters(self.param_groups, saved)
         for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=False):
             check_mode(options := group | dict.fromkeys(self._OWN_OPTIONS, False) | saved_group)
-            names = self._moment_names(options)
+            settings = self._read_settings(options)
             for parameter, key in zip(group["params"], saved_group["params"], strict=False):
-                self._check_complete(state := states.get(key, {}), names)
-                for name in filter(None, names):
-                    if (moment := state.get(name)) is not None and not has_no_shape_yet(parameter):
-                        check_moment(name, moment, self._moment_shape(options, parameter))
+                self._check_complete(state := states.get(key, {}), settings.keys[:3])
+                _checkpoint.check_moments(state, settings, parameter)
         return states
 
     def _finish_loading(self, groups_before: list[Group], saved: dict[str, Any]) -> None:
         for group, before in zip(self.param_groups, groups_before, strict=True):
             group.update(before | group)
-        _capture.adopt(self.param_groups)
         for parameter, key, _ in _checkpoint.with_keys(self.param_groups, saved):
             # The base class has rounded the moments to the parameter's type.
             for name, moment in saved["state"].get(key, {}).items():
                 is_moment = name != "step" and isinstance(moment, Tensor)
                 if is_moment and parameter.dtype in HALVES:
                     self.state[parameter][name] = moment.to(parameter.device, torch.float32)
-        for group in self.param_groups:
-            if group["updates"] == "deferred":
-                self._take_over_moments(group)
-
-    def _take_over_moments(self, group: Group) -> None:
-        """Memory that a file or another library lends could be seen past the guard."""
-        for parameter in group["params"]:
-            state = self.state.get(parameter, {})
-            for name in self._moment_names(group):
-                if type(moment := state.get(name)) is Tensor and not views.is_own(moment):
-                    state[name] = moment.clone()
+        self._hold_parameters()
+        self._tell("loaded")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.__dict__.setdefault("_weight_states", {})
-        _capture.adopt(self.param_groups)
+        for options in (self.defaults, *self.param_groups):
+            for name in self._OWN_OPTIONS:  # torch.optim's and the first format's have none
+                options.setdefault(name, False)
+        self._hold_parameters()

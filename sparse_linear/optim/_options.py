@@ -3,6 +3,10 @@
 import math
 from typing import Any, Literal, TypeAlias
 
+from torch import Tensor
+
+from sparse_linear._core import streams
+
 Group: TypeAlias = dict[str, Any]
 Updates: TypeAlias = Literal["dense", "deferred", "lazy"]
 
@@ -24,18 +28,6 @@ _SCHEDULED = ("lr", "weight_decay", "momentum", "lr_decay")
 _LEAST = dict.fromkeys(_SCHEDULED, -_ROUNDING) | dict.fromkeys(("eps", "beta", "l1", "l2"), 0.0)
 
 
-def arguments_of(local_names: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in local_names.items() if name not in ("self", "__class__")}
-
-
-def rate_of(group: Group) -> float:
-    return max(float(group["lr"]), 0.0)  # the history of missed steps needs rates of one sign
-
-
-def sign_of(group: Group) -> float:
-    return -1.0 if group["maximize"] else 1.0
-
-
 def check_mode(group: Group) -> None:
     if group["updates"] not in _UPDATES:
         raise ValueError(f"updates must be one of {_UPDATES}, but is {group['updates']!r}")
@@ -50,9 +42,17 @@ def check_mode(group: Group) -> None:
         )
 
 
+def can_change_unseen(group: Group) -> bool:
+    numbers = [group.get(name) for name in _LEAST] + [*(betas := group.get("betas", ()))]
+    return type(betas) is not tuple or not all(isinstance(n, float | int | None) for n in numbers)
+
+
 def check_numbers(group: Group) -> None:
     """A scheduler or the user may have changed any of them."""
     for name, least in _LEAST.items():
+        is_for_a_graph = group.get("capturable") and isinstance(group.get(name), Tensor)
+        if is_for_a_graph and streams.is_on_gpu(group[name]):  # reading it would wait
+            continue
         if name in group and not least <= group[name] < math.inf:
             raise ValueError(f"{name} must be finite and not negative, but is {group[name]}")
     if "betas" in group:

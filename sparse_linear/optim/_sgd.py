@@ -8,17 +8,11 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from torch.optim.sgd import sgd
 
-from sparse_linear._backends import trial
-from sparse_linear._backends.arguments import WeightAndMoments, slope
-from sparse_linear.optim._by_torch import (
-    OptimizerLikeTorchs,
-    gradients_of,
-    options_of,
-    states_of,
-)
-from sparse_linear.optim._optimizer import Names
-from sparse_linear.optim._options import UPDATES_DOC, Group, Updates, arguments_of, rate_of, sign_of
-from sparse_linear.optim._state import State
+from sparse_linear._core.arguments import WeightAndMoments, slope
+from sparse_linear.optim._by_torch import options_of, params_and_defaults, tensors_of
+from sparse_linear.optim._optimizer import Optimizer, rate_of
+from sparse_linear.optim._options import UPDATES_DOC, Group, Updates
+from sparse_linear.optim._updaters import Names, State
 
 
 class SgdRule(NamedTuple):
@@ -42,10 +36,7 @@ class SgdRule(NamedTuple):
         return WeightAndMoments(x.weight - self.rate * direction, first)
 
 
-trial.include(SgdRule(0.1, 1, 0.1, 0.9, 1, True), "first")
-
-
-class SGD(OptimizerLikeTorchs):
+class SGD(Optimizer):
     __doc__ = f"""SGD for a model that has both dense and row-sparse gradients.
 
     It takes the arguments of `torch.optim.SGD`, except `differentiable=True`, and these.
@@ -59,6 +50,7 @@ class SGD(OptimizerLikeTorchs):
     """
 
     _COUNTS_STEPS = False
+    _FUSED_DEVICES = ("cpu", "cuda")
     _OWN_OPTIONS = ("capturable",)
 
     def __init__(
@@ -77,7 +69,7 @@ class SGD(OptimizerLikeTorchs):
         updates: Updates = "dense",
         capturable: bool = False,
     ) -> None:
-        super().__init__(torch.optim.SGD, **arguments_of(locals()))
+        super().__init__(*params_and_defaults(torch.optim.SGD, locals()))
 
     def _moment_names(self, group: Group) -> Names:
         return "momentum_buffer" if group["momentum"] != 0 else None, None, None
@@ -91,26 +83,20 @@ class SGD(OptimizerLikeTorchs):
                 "into the kind of optimizer that saved it."
             )
 
-    def _rule(self, group: Group, parameter: Tensor, step: int, is_lazy: bool) -> SgdRule:
+    def _rule(self, group: Group, step: int, is_lazy: bool, is_rowwise: bool) -> SgdRule:
         momentum = float(group["momentum"])
         is_damped = momentum != 0 and step > 1
         gain = 1 - float(group["dampening"]) if is_damped else 1.0
         decay, nesterov = float(group["weight_decay"]), bool(group["nesterov"])
-        return SgdRule(rate_of(group), sign_of(group), decay, momentum, gain, nesterov)
+        sign = -1.0 if group["maximize"] else 1.0
+        return SgdRule(rate_of(group), sign, decay, momentum, gain, nesterov)
 
-    def _call_torch(self, group: Group, parameters: list[Tensor], fused: bool | None) -> None:
-        buffers = states_of(self, parameters, "momentum_buffer")
+    def _step_by_torch(self, group: Group, parameters: list[Tensor], fused: bool | None) -> None:
+        *tensors, buffers = tensors_of(self, parameters, "momentum_buffer")
         if fused and len({buffer is None for buffer in buffers}) > 1:
             fused = False  # the fused kernel starts every buffer or none
         options = options_of(group, "momentum", "dampening", "weight_decay", "nesterov")
-        sgd(
-            parameters,
-            gradients_of(parameters),
-            buffers,
-            fused=fused,
-            foreach=group["foreach"],
-            **options,
-        )
+        sgd(*tensors, buffers, **options, fused=fused)  # type: ignore[call-arg]
         if group["momentum"] != 0:
             for parameter, buffer in zip(parameters, buffers, strict=True):
                 self.state[parameter]["momentum_buffer"] = buffer

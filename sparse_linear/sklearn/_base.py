@@ -15,7 +15,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
-from sparse_linear._batch.validation import MAX_EXTENT, check_extent
+from sparse_linear._core.validation import MAX_EXTENT, check_extent
 from sparse_linear.sklearn._fitting import Outcome, require_finite, train, train_once
 from sparse_linear.sklearn._model import Model
 from sparse_linear.sklearn._network import Array, Layers, Network, first_layers, own_modes

@@ -11,12 +11,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from sparse_linear._backends.devices import on_huge_pages
 from sparse_linear._batch import SparseBatch
 from sparse_linear._batch.conversion import Input
 from sparse_linear._batch.memory import from_numpy
-from sparse_linear._compat import coo_indices, coo_values
-from sparse_linear._layer import SparseLinear
+from sparse_linear._core.kernels import on_huge_pages
+from sparse_linear._core.private import coo_indices, coo_values
+from sparse_linear._layers.linear import SparseLinear
 from sparse_linear._ops.addmm import addmm
 from sparse_linear.optim import Adam
 

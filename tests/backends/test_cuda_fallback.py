@@ -10,10 +10,10 @@ import pytest
 import torch
 from support import ROOT
 
-from sparse_linear import _backends, _streams
-from sparse_linear._backends import devices, self_check, trial
-from sparse_linear._backends.reference import REFERENCE
-from sparse_linear._native import cpu_module
+from sparse_linear._core import kernels, streams
+from sparse_linear._core.native import cpu_module
+from sparse_linear._gpu import kernels as devices
+from sparse_linear._gpu import self_check, trial
 
 GPU = torch.device("cuda", 0)
 
@@ -22,33 +22,35 @@ GPU = torch.device("cuda", 0)
 def backend(monkeypatch):
     """What the first use of a GPU will be given, in place of real kernels."""
     emulated = emulation.backend()
-    monkeypatch.setattr(_backends, "by_device", {})
+    monkeypatch.setattr(kernels, "by_device", table := {})
+    monkeypatch.setattr(self_check, "by_device", table)
     check = self_check.check
-    monkeypatch.setattr(_backends, "NativeBackend", lambda device: emulated)
+    monkeypatch.setattr(self_check, "GpuKernels", lambda *_: emulated)
     monkeypatch.setattr(self_check, "check", lambda backend, _: check(backend, torch.device("cpu")))
-    monkeypatch.setitem(sys.modules, "sparse_linear._cuda", emulated.kernels)
-    monkeypatch.setattr(emulated.kernels, "__file__", cpu_module.__file__)
+    monkeypatch.setitem(sys.modules, "sparse_linear._cuda", emulated.module)
+    monkeypatch.setattr(emulated.module, "__file__", cpu_module.__file__)
     return emulated
 
 
 def assert_falls_back(cause):
     with pytest.warns(UserWarning, match=f"plain PyTorch on cuda:0: .*{cause}"):
-        assert _backends._first_use(GPU) is REFERENCE
-    assert _backends.by_device[GPU] is REFERENCE  # so it warns only once
+        chosen = self_check.first_use(GPU)
+    assert type(chosen) is devices.GpuReference
+    assert kernels.by_device[GPU] is chosen  # so it warns only once
 
 
 def test_working_kernels_are_kept_and_draw_no_random_numbers(backend):
     state = torch.get_rng_state()
     with torch.autocast("cpu"), torch.device("meta"):
-        assert _backends._first_use(GPU) is _backends.by_device[GPU] is backend
+        assert self_check.first_use(GPU) is kernels.by_device[GPU] is backend
     assert torch.equal(state, torch.get_rng_state())
 
 
 def test_the_check_is_put_off_during_a_capture(backend, monkeypatch):
-    monkeypatch.setattr(_streams, "is_capturing", lambda: True)
+    monkeypatch.setattr(streams, "is_capturing", lambda: True)
     monkeypatch.delattr(self_check, "check")
-    assert _backends._first_use(GPU) is backend
-    assert GPU not in _backends.by_device
+    assert self_check.first_use(GPU) is backend
+    assert GPU not in kernels.by_device
 
 
 def test_not_built(backend, monkeypatch):
@@ -58,7 +60,7 @@ def test_not_built(backend, monkeypatch):
 
 
 def test_built_from_other_sources(backend, monkeypatch):
-    monkeypatch.setattr(backend.kernels, "source_digest", "0")
+    monkeypatch.setattr(backend.module, "source_digest", "0")
     assert_falls_back("other sources .* `pip install")
 
 
@@ -84,7 +86,7 @@ def refuse_with(error):
     ],
 )
 def test_a_build_that_does_not_suit_the_machine(backend, cause):
-    backend.device.run = refuse_with(RuntimeError(f"CUDA error: {cause}"))
+    backend.launch = refuse_with(RuntimeError(f"CUDA error: {cause}"))
     assert_falls_back(cause)
 
 
@@ -102,18 +104,18 @@ def test_a_build_that_does_not_suit_the_machine(backend, cause):
     ids=str,
 )
 def test_a_passing_error_decides_nothing(backend, error):
-    backend.device.run = refuse_with(error)
+    backend.launch = refuse_with(error)
     with pytest.raises(type(error)):
-        _backends._first_use(GPU)
-    assert GPU not in _backends.by_device
+        self_check.first_use(GPU)
+    assert GPU not in kernels.by_device
 
 
 def test_the_check_is_tried_again_after_a_passing_error(backend):
-    backend.device.run = refuse_with(RuntimeError("CUDA error: out of memory"))
+    backend.launch = refuse_with(RuntimeError("CUDA error: out of memory"))
     with pytest.raises(RuntimeError):
-        _backends._first_use(GPU)
-    del backend.device.run
-    assert _backends._first_use(GPU) is backend
+        self_check.first_use(GPU)
+    del backend.launch
+    assert self_check.first_use(GPU) is backend
 
 
 @pytest.mark.parametrize("operation", ["forward", "weight_gradient", "values_gradient"])
@@ -138,14 +140,14 @@ def test_a_fault_that_only_cubs_sort_for_large_batches_has(backend, operation):
 
 @pytest.mark.parametrize("kernel", ["update", "update_by_clock", "catch_up"])
 def test_an_optimizer_kernel_that_does_nothing(backend, monkeypatch, kernel):
-    monkeypatch.setattr(backend.kernels, kernel, lambda *arguments: None)
+    monkeypatch.setattr(backend.module, kernel, lambda *arguments: None)
     assert_falls_back("wrong answer in the self-check of .*Rule")
 
 
 def test_the_check_has_every_rule():
     text = "".join(file.read_text() for file in (ROOT / "csrc/core/optim/rules").iterdir())
     names = re.findall(r'kName = "(\w+)"', text)
-    assert sorted(type(rule).__name__ for rule, *_ in trial._rules) == sorted(names)
+    assert sorted(type(rule).__name__ for rule in trial.RULES) == sorted(names)
 
 
 @pytest.mark.parametrize("current", [0, 1])
@@ -161,6 +163,6 @@ def test_kernels_get_the_stream_of_their_device_under_a_guard(monkeypatch, curre
     monkeypatch.setattr(torch.cuda, "current_device", lambda: state.current)
     monkeypatch.setattr(torch.cuda, "device", guard)
     monkeypatch.setattr(devices, "current_stream_handle", lambda index: 100 + index)
-    gpu = devices.Gpu(None, torch.device("cuda", 1))
-    assert gpu.run(lambda place: (state.current, *place[:2])) == (1, 1, 101)
+    gpu = devices.GpuKernels(None, torch.device("cuda", 1))
+    assert gpu.launch(lambda place: (state.current, *place[:2])) == (1, 1, 101)
     assert state.current == current

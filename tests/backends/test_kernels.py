@@ -17,8 +17,8 @@ from support import (
 )
 
 import sparse_linear as sl
-from sparse_linear._backends import backend_for
-from sparse_linear._native import cpu_module
+from sparse_linear._core.kernels import kernels_for
+from sparse_linear._core.native import cpu_module
 
 HALVES = [torch.float16, torch.bfloat16]
 
@@ -160,7 +160,7 @@ def test_sparse_gradient_costs_nothing_per_feature(kernel_device, features):
     columns = torch.cat([torch.randint(features, (60,)), torch.tensor([0, features - 1] * 2)])
     x = batch_of([16] * 4, features, columns=columns).to(kernel_device)
     upstream = integers(4, 3, device=kernel_device)
-    (touched,), rows = backend_for(upstream).sparse_weight_gradient(x, upstream, 1.0)
+    (touched,), rows = kernels_for(upstream).sparse_weight_gradient(x, upstream, 1.0)
     distinct, slots = columns.unique(return_inverse=True)
     compact = sl.SparseBatch(x.offsets.cpu(), slots, x.values.cpu(), (4, len(distinct)))
     assert_equal(touched, distinct)
@@ -211,5 +211,5 @@ def test_sorted_rows_give_the_sparse_gradient_of_unsorted_ones(instruction_set, 
         upstream, gradients = torch.randn(230, width).to(dtype), []
         for batch, threads in ((backwards, 2), (x, 1), (x, 2), (x, 5)):
             torch.set_num_threads(threads)
-            gradients.append(backend_for(upstream).sparse_weight_gradient(batch, upstream, 0.3))
+            gradients.append(kernels_for(upstream).sparse_weight_gradient(batch, upstream, 0.3))
             torch.testing.assert_close(gradients[-1], gradients[0], rtol=0, atol=0)

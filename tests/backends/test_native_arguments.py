@@ -4,7 +4,7 @@ import pytest
 import torch
 from fuzz import CALLS, fuzz
 
-from sparse_linear._native import cpu_module
+from sparse_linear._core.native import cpu_module
 
 
 def forward(**changes):

@@ -8,8 +8,8 @@ import torch
 from support import assert_equal, batch_of, computed, expected, operands, run_python
 
 import sparse_linear as sl
-from sparse_linear import _strategies
-from sparse_linear._native import cpu_module
+from sparse_linear._core import strategies
+from sparse_linear._core.native import cpu_module
 
 SWITCHES = ["serial,cached,reach=0", "parallel,streamed,reach=1", "parallel,cached,reach=3"]
 PINS = [",".join(pin) for pin in itertools.product(cpu_module.methods, SWITCHES)]
@@ -32,7 +32,7 @@ def test_each_strategy(instruction_set, width, dtype, is_sorted):
     real = operands(x.with_values(torch.randn(x.nnz).to(dtype)), width, "cpu", torch.randn)
     want, first, methods = expected(*exact), computed(*real), set()
     for pin in PINS:
-        _strategies.pin(cpu_module, pin)
+        strategies.pin(cpu_module, pin)
         for arguments, answers in ((exact, want), (real, first)):
             for got, answer in zip(computed(*arguments), answers, strict=True):
                 assert_equal(got, answer, pin)
@@ -47,14 +47,14 @@ def test_the_int8_product_has_the_same_bits_under_each(instruction_set, width):
     x = batch_of([0, 1, 3, 400, 9], 900)
     want = layer(x)
     for pin in PINS:
-        _strategies.pin(cpu_module, pin)
+        strategies.pin(cpu_module, pin)
         assert_equal(layer(x), want, pin)
 
 
 @pytest.mark.parametrize("column", [-1, 900])
 @pytest.mark.parametrize("pin", PINS)
 def test_none_trusts_a_batch_that_changes_before_backward(pin, column):
-    _strategies.pin(cpu_module, pin)
+    strategies.pin(cpu_module, pin)
     x, weight = batch_of([40] * 9, 900).coalesce(), torch.ones(900, 24, requires_grad=True)
     out = sl.addmm(None, x, weight)
     x.indices.data[100] = column
@@ -78,7 +78,7 @@ def test_the_table_is_bounded_and_shared_by_threads():
 @pytest.mark.parametrize("setting", ["fastest", "serial,parallel", "reach=4"])
 def test_a_wrong_pin_is_refused(setting):
     with pytest.raises(ValueError, match=r"SPARSE_LINEAR_STRATEGY .* blocks"):
-        _strategies.pin(cpu_module, setting)
+        strategies.pin(cpu_module, setting)
 
 
 @pytest.mark.slow

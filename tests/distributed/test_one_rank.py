@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import sparse_linear as sl
-from sparse_linear import _streams
+from sparse_linear._core import streams
 
 FEATURES = 50
 LENGTHS = [[3, 0, 4], [2], [], [5, 5], [], [], [1, 9], [4]]  # of the rows of each batch
@@ -75,6 +75,6 @@ def test_dense_gradients_in_the_stock_wrapper(rank_device):
 def test_the_exchange_refuses_to_be_captured(rank_device, monkeypatch):
     model = sl.distributed.DistributedDataParallel(model_of(True).to(rank_device))
     loss = model(batch_of([3, 1], FEATURES).to(rank_device)).sum()
-    monkeypatch.setattr(_streams, "is_capturing", lambda: True)
+    monkeypatch.setattr(streams, "is_capturing", lambda: True)
     with pytest.raises(RuntimeError, match="exchange of a sparse gradient cannot be captured"):
         loss.backward()

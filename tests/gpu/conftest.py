@@ -8,8 +8,8 @@ import warnings
 import pytest
 import torch
 
-from sparse_linear import _backends
-from sparse_linear._backends.native import NativeBackend
+from sparse_linear._core import kernels
+from sparse_linear._core.kernels import NativeKernels
 
 HAS_GPU = torch.cuda.is_available()
 collect_ignore = [] if HAS_GPU else ["test_cuda_streams.py"]
@@ -18,7 +18,7 @@ collect_ignore = [] if HAS_GPU else ["test_cuda_streams.py"]
 class RealRuntime:
     def __init__(self):
         self.device = torch.device("cuda", torch.cuda.current_device())
-        assert isinstance(_backends.backend_for(torch.empty(0, device=self.device)), NativeBackend)
+        assert isinstance(kernels.kernels_for(torch.empty(0, device=self.device)), NativeKernels)
 
     @contextlib.contextmanager
     def counting(self):

@@ -7,8 +7,8 @@ from trainer import Trainer
 from twins import Twins, row_sparse
 
 import sparse_linear as sl
-from sparse_linear._training.deferral import is_cheaper_to_defer
-from sparse_linear._training.own_gradients import known_rows
+from sparse_linear._deferred.costs import most_touched_rows
+from sparse_linear._gpu.gradients import record_of
 
 MODES = ["dense", "lazy", "deferred"]
 CLIPS = [None, sl.optim.clip_grad_norm_, sl.optim.clip_grad_value_]
@@ -98,7 +98,7 @@ def test_launches_and_allocations(emulator, options, launches, allocations):
 def test_autograd_keeps_the_memory_by_which_we_know_a_gradient(gpu):
     trainer = Trainer(gpu)
     trainer.backward()
-    assert known_rows(trainer.layer.weight.grad) is not None
+    assert record_of(trainer.layer.weight.grad) is not None
 
 
 def test_clipping_launches_nothing_of_ours(emulator):
@@ -165,5 +165,5 @@ def test_a_read_that_brings_rows_up_to_date_waits_for_them(emulator):
 
 def test_a_gpu_defers_only_larger_weights(gpu):
     small, large = (torch.empty(rows, 256, device=gpu.device) for rows in (4_000, 40_000))
-    assert [is_cheaper_to_defer(weight, 100, False) for weight in (small, large)] == [False, True]
-    assert is_cheaper_to_defer(small.to("meta"), 100, False)
+    assert [most_touched_rows(weight, False) > 100 for weight in (small, large)] == [False, True]
+    assert most_touched_rows(small.to("meta"), False) > 100

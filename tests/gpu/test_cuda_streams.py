@@ -8,9 +8,9 @@ from support import assert_equal, batch_of, computed, expected, operands
 from twins import behind
 
 import sparse_linear as sl
-from sparse_linear import _backends
-from sparse_linear._backends.native import NativeBackend
-from sparse_linear._compat import current_stream_handle
+from sparse_linear._core import kernels
+from sparse_linear._core.kernels import NativeKernels
+from sparse_linear._core.private import current_stream_handle
 
 LENGTHS = [3, 0, 2000, 40]
 
@@ -18,7 +18,7 @@ LENGTHS = [3, 0, 2000, 40]
 @pytest.fixture
 def arguments():
     arguments = operands(batch_of(LENGTHS, 50), 24, "cuda")
-    assert isinstance(_backends.backend_for(arguments[1]), NativeBackend)
+    assert isinstance(kernels.kernels_for(arguments[1]), NativeKernels)
     return arguments
 
 
@@ -57,7 +57,7 @@ def test_a_captured_graph_runs_other_batches(arguments, monkeypatch, is_first_us
     x, *dense = arguments
     computed(*arguments)
     if is_first_use:
-        monkeypatch.delitem(_backends.by_device, x.device)
+        monkeypatch.delitem(kernels.by_device, x.device)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         got = computed(*arguments)
     other = batch_of(LENGTHS[::-1], 20)

@@ -10,9 +10,9 @@ from trainer import Trainer, batches
 from twins import raw
 
 import sparse_linear as sl
-from sparse_linear import _backends
-from sparse_linear._backends.reference import REFERENCE
 from sparse_linear._batch import masks
+from sparse_linear._core import kernels
+from sparse_linear._gpu.kernels import GpuReference
 
 OPTIMIZERS = [
     ("AdamW", {"weight_decay": 0.3}),
@@ -262,14 +262,14 @@ def test_a_scheduler_or_a_copy_within_the_capture_is_refused(gpu):
 
 def test_the_fallback_is_refused(gpu, monkeypatch):
     trainer = Trainer(gpu, capturable=True, sparse_grad=False).warm_up()
-    monkeypatch.setitem(_backends.by_device, gpu.device, REFERENCE)
+    monkeypatch.setitem(kernels.by_device, gpu.device, GpuReference())
     assert_refused(trainer, trainer.step, "where the CUDA kernels are in use")
     trainer.layer.sparse_grad = True
     assert_refused(trainer, trainer.step, "where the CUDA kernels are in use")
 
 
 def test_a_capturable_optimizer_steps_eagerly_on_the_fallback(gpu, monkeypatch):
-    monkeypatch.setitem(_backends.by_device, gpu.device, REFERENCE)
+    monkeypatch.setitem(kernels.by_device, gpu.device, GpuReference())
     data, trainers = batches(), [Trainer(gpu, capturable=flag).warm_up() for flag in (True, False)]
     torch.testing.assert_close(*(train(trainer, trainer.step, data) for trainer in trainers))
 

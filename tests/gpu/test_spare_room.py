@@ -8,8 +8,8 @@ import torch
 from support import Results, assert_equal, batch_of, computed, densified, expected, operands
 
 import sparse_linear as sl
-from sparse_linear import _backends
-from sparse_linear._backends.reference import REFERENCE
+from sparse_linear._core import kernels
+from sparse_linear._gpu.kernels import GpuReference
 
 
 def roomy(x, device, spare=300):
@@ -25,7 +25,7 @@ def roomy(x, device, spare=300):
 @pytest.mark.parametrize("lengths", [[3, 0, 2], [5, 400], [400, 0], [0, 0]])
 def test_products_and_gradients(gpu, monkeypatch, lengths, sparse_grad, is_reference):
     if is_reference:
-        monkeypatch.setitem(_backends.by_device, gpu.device, REFERENCE)
+        monkeypatch.setitem(kernels.by_device, gpu.device, GpuReference())
     x, weight, *others = operands(batch_of(lengths, 600), 8, gpu.device)
     want = expected(x, weight, *others)
     want = want._replace(of_values=torch.nn.functional.pad(want.of_values, (0, 300)))

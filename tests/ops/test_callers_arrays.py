@@ -5,9 +5,9 @@ import pytest
 import scipy.sparse as sp
 import torch
 from support import COMPILER_WARNINGS, assert_equal, batch_of, integers
+from torch.utils._pytree import tree_map_only
 
 import sparse_linear as sl
-from sparse_linear._compat import tree_map_only
 
 SHAPE = (2, 3)
 DENSE = torch.tensor([[2.0, 0, 1], [0, 3, 0]])

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import sparse_linear as sl
-from sparse_linear._ops import compiled as operators
+from sparse_linear._tracing import compiled as operators
 
 pytestmark = COMPILER_WARNINGS
 

@@ -8,12 +8,10 @@ from torch import nn
 import sparse_linear as sl
 
 MASK = torch.arange(36.0).view(6, 6) % 3 + 1
-STAY_SPARSE = {
+COMPUTED = {
     "scaled": lambda w, a, b: -w * 2 / 3,
     "masked": lambda w, a, b: w.clone() * MASK + MASK,
     "squared": lambda w, a, b: 1 - w.exp() ** 2 - w.abs(),
-}
-BECOME_DENSE = {
     "lora": lambda w, a, b: w + a @ b,
     "transposed": lambda w, a, b: w.T,
     "cast": lambda w, a, b: w.double(),
@@ -23,9 +21,9 @@ BECOME_DENSE = {
 }
 
 
-@pytest.mark.parametrize("name", STAY_SPARSE | BECOME_DENSE)
+@pytest.mark.parametrize("name", COMPUTED)
 def test_gradients_reach_the_parameters(name):
-    compute, x = (STAY_SPARSE | BECOME_DENSE)[name], batch_of([2, 0, 1], 6)
+    compute, x = COMPUTED[name], batch_of([2, 0, 1], 6)
     leaves = [torch.randn(shape, requires_grad=True) for shape in ((6, 6), (6, 1), (1, 6))]
     sl.addmm(None, x, compute(*leaves), sparse_grad=True).sum().backward()
     dense = (densified(x) @ compute(*leaves).double()).sum()
@@ -33,7 +31,7 @@ def test_gradients_reach_the_parameters(name):
         leaves, torch.autograd.grad(dense, leaves, allow_unused=True), strict=True
     ):
         torch.testing.assert_close(leaf.grad if want is None else leaf.grad.to_dense(), want)
-    assert leaves[0].grad.is_sparse == (name in STAY_SPARSE)
+    assert not leaves[0].grad.is_sparse
 
 
 # Dynamo looks at .grad of what crosses a graph break, and hides only the printing of the warning.

@@ -7,7 +7,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.utils.checkpoint import checkpoint
 
 import sparse_linear as sl
-from sparse_linear import _backends
+from sparse_linear._core import kernels
 
 OFFSETS, SORTED, UNSORTED = [0, 2, 2, 5], [0, 3, 1, 2, 3], [3, 0, 2, 1, 2]
 ROWS = [0, 0, 2, 2, 2]
@@ -110,7 +110,7 @@ def test_values_of_another_type_get_their_gradient(device):
 @pytest.mark.parametrize("wanted", ["values", "weight", "bias"])
 def test_only_the_gradient_asked_for_is_computed(monkeypatch, wanted):
     for name in {"values", "weight", "bias"} - {wanted}:
-        monkeypatch.setattr(_backends.NATIVE_CPU, f"{name}_gradient", None)
+        monkeypatch.setattr(kernels.CPU, f"{name}_gradient", None)
     x, weight, bias, upstream = operands(batch_of([2, 3], 4), 2, "cpu")
     leaf = {"values": x.values, "weight": weight, "bias": bias}[wanted].requires_grad_()
     sl.addmm(bias, x, weight).backward(upstream)

@@ -105,8 +105,6 @@ def test_work_that_a_graph_would_miss_is_refused(tracer, name):
 @pytest.mark.parametrize(
     "attempt",
     [
-        lambda layer: torch.jit.trace(layer, X),
-        lambda layer: torch.jit.trace(layer, (X,)),
         lambda layer: torch.jit.trace(layer, X.to_torch()),
         lambda layer: torch.jit.trace(product_of_parts, parts(X)),
         lambda layer: torch.jit.script(torch.nn.Sequential(layer)),
@@ -116,7 +114,12 @@ def test_work_that_a_graph_would_miss_is_refused(tracer, name):
 def test_the_way_out_is_named(attempt):
     with pytest.raises(RuntimeError, match=r"sl\.export\.to_program"):
         attempt(sl.SparseLinear(6, 3))
-    assert "export" not in repr(X)
+
+
+@pytest.mark.parametrize("example", [X, (X,)])
+def test_jit_trace_refuses_a_batch(example):
+    with pytest.raises(RuntimeError, match="SparseBatch"):
+        torch.jit.trace(sl.SparseLinear(6, 3), example)
 
 
 def test_symbolic_trace_records_one_call():

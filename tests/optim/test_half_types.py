@@ -8,8 +8,8 @@ from support import assert_equal, batch_of
 from twins import random_gradient
 
 import sparse_linear as sl
-from sparse_linear._backends.arguments import DenseGradient, WeightAndMoments
-from sparse_linear._backends.reference import REFERENCE
+from sparse_linear._core.arguments import DenseGradient, WeightAndMoments
+from sparse_linear._core.reference import REFERENCE
 from sparse_linear.optim._sgd import SgdRule
 
 halves = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

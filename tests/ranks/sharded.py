@@ -21,8 +21,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import sparse_linear as sl
-from sparse_linear._training import deferral
-from sparse_linear.distributed import DistributedDataParallel, _holders, shard
+from sparse_linear._deferred import costs
+from sparse_linear.distributed import DistributedDataParallel, shard
 
 EVERY_RANK = range(RANKS)
 OPTIMIZERS = [
@@ -37,14 +37,12 @@ OPTIMIZERS = [
     functools.partial(sl.optim.Adagrad, rowwise=True, weight_decay=0.1),
     functools.partial(sl.optim.FTRL, l1=0.01),
 ]
-deferral.is_cheaper_to_defer = lambda *_: True
+costs.most_touched_rows = lambda *_: float("inf")
 
 
 @functools.cache
 def mesh():
-    made = init_device_mesh("cpu", (RANKS,))
-    _holders.gc.freeze()  # each call of shard() searches what is not frozen
-    return made
+    return init_device_mesh("cpu", (RANKS,))
 
 
 def sharded(model, dim, **options):
@@ -305,16 +303,17 @@ def misuse_is_refused():
     ]:
         with pytest.raises(error, match=message):
             shard(*arguments)
-    holders = {
-        "an optimizer has": lambda: torch.optim.SGD(layer.parameters()) if RANK == 1 else None,
-        "Wrap the model afterwards": lambda: DistributedDataParallel(layer),
-        "tied": lambda: nn.ParameterList([layer.weight]),
-    }
-    for message, make in holders.items():
-        holder = make()
-        with pytest.raises(ValueError, match=message):
-            shard(layer, mesh())
-        del holder
+    optimizer = sl.optim.SGD(layer.parameters()) if RANK == 1 else None
+    with pytest.raises(ValueError, match="an optimizer has"):
+        shard(layer, mesh())
+    del optimizer
+    early = sl.SparseLinear(layer.in_features, 3)
+    optimizer, wrapper = torch.optim.SGD(early.parameters()), DistributedDataParallel(early)
+    tied = nn.ParameterList([early.weight])
+    shard(early, mesh())
+    for use in (optimizer.step, tied[0].sum().backward, lambda: wrapper(batch(0, 0))):
+        with pytest.raises(ValueError, match=r"has replaced this weight|after it was wrapped"):
+            use()
     with pytest.warns(UserWarning, match="sl.distributed.shard"), pytest.raises(RuntimeError):
         sl.addmm(None, batch(0, 0), distribute_tensor(layer.weight, mesh(), [Shard(0)]))
     shard(layer, mesh())

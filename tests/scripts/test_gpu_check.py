@@ -13,7 +13,7 @@ import pytest
 from packaging.requirements import Requirement
 from support import ROOT
 
-from sparse_linear._native import cpu_module
+from sparse_linear._core.native import cpu_module
 
 NEEDED = ["torch", "numpy", "scipy", "pytest", "pybind11"]
 NOT_NEEDED = ["hypothesis", "matplotlib", "pandas", "psutil", "setuptools", "sklearn"]

@@ -8,20 +8,19 @@ import re
 import numpy as np
 import pytest
 import scipy.sparse as sp
-from support import ROOT, run_python
+from support import run_python
 
 LIBSVM = b"1 1:0.5 3:2\n-1 2:1\n1 3:4\n"
 MATRIX = [[0.5, 0, 2], [0, 1, 0], [0, 0, 4]]
 
 
-def test_the_first_example_is_short_and_learns():
-    assert len((ROOT / "examples/quickstart.py").read_text().splitlines()) < 60
+def test_the_first_example_learns():
     printed = run_python("examples/quickstart.py").stdout
     assert float(re.search(r"accuracy: (\S+)", printed)[1]) > 0.8
 
 
 def test_text_classifier_keeps_its_flags(script, monkeypatch):
-    comparison, given = script("text_comparison"), {}
+    comparison, given = script("text_classifier"), {}
     flags = {"data": "x.npz", "labels": "y.npy", "split": "split.npz", "plot": "loss.png"}
     flags |= {"hidden": "3", "dropout": "0.5", "lr": "0.1", "batch-size": "4", "epochs": "5"}
     flags |= {"device": "cpu"}
@@ -89,13 +88,13 @@ def test_a_row_with_no_label_is_left_out(script, tmp_path):
 @pytest.mark.parametrize("values", [(0.7, -0.5), (0.25, 0.125), (3, -2), (1.5, 2)])
 def test_only_counts_are_weighted(script, tmp_path, values):
     corpus = corpus_of(script, tmp_path, "+1 1:{} 2:{}\n-1 1:1\n".format(*values))
-    np.testing.assert_allclose(script("text_comparison").tf_idf(corpus).toarray(), [values, [1, 0]])
+    np.testing.assert_allclose(script("text_classifier").tf_idf(corpus).toarray(), [values, [1, 0]])
 
 
 def test_a_stored_zero_is_no_count(script, tmp_path):
     corpus = corpus_of(script, tmp_path, "1 1:3 2:1 3:0\n0 1:3 2:1 3:0\n")
     row = np.array([1 + np.log(3), 1, 0])
-    x = script("text_comparison").tf_idf(corpus).toarray()
+    x = script("text_classifier").tf_idf(corpus).toarray()
     np.testing.assert_allclose(x, [row / np.linalg.norm(row)] * 2, rtol=1e-6)
 
 

@@ -14,7 +14,7 @@ from torch.nn.utils import prune
 from twins import Twins, behind, random_gradient, raw, row_sparse
 
 import sparse_linear as sl
-from sparse_linear._training import guard
+from sparse_linear._core.slots import memory_of
 
 pytestmark = pytest.mark.usefixtures("defer_small_weights")
 
@@ -187,7 +187,7 @@ def test_drift_outlives_the_optimizer_and_the_parameter():
 
 def test_a_dropped_model_frees_its_memory_without_the_collector():
     twins = behind()
-    memory = [weakref.ref(t) for t in (twins.weight, guard.plain_of(twins.weight))]
+    memory = [weakref.ref(t) for t in (twins.weight, memory_of(twins.weight))]
     del twins.ours, twins.layer, twins.weight
     assert [reference() for reference in memory] == [None, None]
 

@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from twins import behind
 
 import sparse_linear as sl
-from sparse_linear._training.uses import MAKES_ONE_LIKE_IT, NEEDS_NO_ELEMENTS, UNANNOUNCED_METHODS
+from sparse_linear._deferred.uses import MAKES_ONE_LIKE_IT, NEEDS_NO_ELEMENTS, UNANNOUNCED_METHODS
 
 pytestmark = [
     pytest.mark.usefixtures("defer_small_weights"),
@@ -110,7 +110,6 @@ USES = {
     "captured by vmap": lambda w: func.vmap(lambda x: x * w)(torch.ones(2)),
     "forward AD": dual,
     "make_fx": lambda w: make_fx(lambda w: w.sin())(w)(ones()) * w,
-    "jit.trace": lambda w: torch.jit.trace(lambda x: (h := torch.ones(5)) * x + h, w)(w),
     "checkpoint": lambda w: checkpoint(torch.sin, w, use_reentrant=False),
     "compile": lambda w: torch.compile(lambda w: w.sin(), backend="aot_eager")(w),
     "clamp_": lambda w: w.clamp_(-0.02, 0.02),
@@ -163,6 +162,14 @@ def test_another_process_gets_current_rows_from_then_on(place):
     received = pickle.loads(ForkingPickler.dumps(ours))
     assert twins.train(3).pending == 0
     assert_near(received, theirs)
+
+
+def test_jit_trace_asks_for_a_flush():
+    twins = behind(dtype=torch.float64)
+    with pytest.raises(RuntimeError, match=r"Call optimizer\.flush"):
+        torch.jit.trace(lambda x: x * 2, twins.weight)
+    twins.train(2).ours.flush()
+    assert_near(torch.jit.trace(lambda x: x * 2, twins.weight)(twins.weight), twins.oracle * 2)
 
 
 def test_copies_have_the_plain_class():

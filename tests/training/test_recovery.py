@@ -18,7 +18,7 @@ from support import batch_of
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sparse_linear as sl
-from sparse_linear._native import cpu_module
+from sparse_linear._core.native import cpu_module
 
 PACKAGE = str(Path(sl.__file__).parent)
 

@@ -152,7 +152,7 @@ def test_a_habit_turns_deferral_off_until_it_ends(name):
             pending.append(twins.train(1).pending)
 
     assert f"every step needs all of it, for {name}" in the_one_warning(train_with_habit)
-    assert pending == [1, 1] + [0] * 48
+    assert pending == [1, 1] + ([0] * 16 + [1]) * 2 + [0] * 14
     assert twins.train(LONGEST_WAIT).pending > 0
     twins.assert_same()
 

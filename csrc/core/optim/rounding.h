@@ -1,5 +1,5 @@
 // Stochastic rounding of a 16-bit weight. Rounding to the nearest would lose every update that is
-// less than half the gap between neighbours. Its twin is sparse_linear/_backends/rounding.py.
+// less than half the gap between neighbours. Its twin is sparse_linear/_core/rounding.py.
 #pragma once
 
 #include "core/element.h"

@@ -1,0 +1,202 @@
+"""The kernels object of each device: it allocates results, and calls native code."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+from sparse_linear._core import private
+from sparse_linear._core.arguments import (
+    ORDINARY_TYPES,
+    Batch,
+    Gradient,
+    MissedSteps,
+    QuantizedWeight,
+    RowSparse,
+    Rule,
+    WeightAndMoments,
+)
+from sparse_linear._core.native import HAS_KERNELS, cpu_module
+from sparse_linear._core.reference import REFERENCE, Kernels
+from sparse_linear._core.validation import check_structure
+
+_HUGE_PAGES_FROM = 4 << 20
+_REUSED_FROM = 256 << 10
+
+
+class NativeKernels(Kernels):
+    """Native code takes contiguous tensors, and cannot see a negation bit."""
+
+    module: Any  # its operations are in csrc/bindings/operations.h
+
+    def new_result(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
+        return like.new_empty(shape)
+
+    def new_gradient(self, like: Tensor, shape: tuple[int, ...], is_dense: bool) -> Tensor:
+        raise NotImplementedError
+
+    def run(self, kernel: Callable[..., Any], x: Batch | None, *arguments: object) -> Any:
+        """Passes the offsets and indices of `x` first, and the place to run last."""
+        raise NotImplementedError
+
+    def forward(
+        self, x: Batch, weight: Tensor, bias: Tensor | None, alpha: float, beta: float
+    ) -> Tensor:
+        out = self.new_result(weight, (*x.shape[:-1], weight.shape[1]))
+        values, weight = x.values.resolve_neg().contiguous(), weight.resolve_neg().contiguous()
+        bias = bias if bias is None else bias.resolve_neg().contiguous()
+        self.run(self.module.forward, x, values, weight, bias, out, alpha, beta)
+        return out
+
+    def quantized_forward(self, x: Batch, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+        out = self.new_result(x.values, (*x.shape[:-1], weight.width))
+        values, packed = x.values.resolve_neg().contiguous(), weight.packed.contiguous()
+        bias = bias if bias is None else bias.resolve_neg().contiguous()
+        self.run(self.module.quantized_forward, x, values, packed, bias, out)
+        return out
+
+    def weight_gradient(self, x: Batch, upstream: Tensor, alpha: float) -> Tensor:
+        out = self.new_gradient(upstream, (x.shape[-1], upstream.shape[-1]), True)
+        values, upstream = x.values.resolve_neg().contiguous(), upstream.resolve_neg().contiguous()
+        self.run(self.module.weight_gradient, x, values, x.shape[-1], upstream, out, alpha)
+        return out
+
+    def sparse_weight_gradient(self, x: Batch, upstream: Tensor, alpha: float) -> RowSparse:
+        def allocate(count: int) -> RowSparse:
+            rows = self.new_gradient(upstream, (count, upstream.shape[-1]), False)
+            return RowSparse(upstream.new_empty(1, count, dtype=torch.int64), rows)
+
+        values, upstream = x.values.resolve_neg().contiguous(), upstream.resolve_neg().contiguous()
+        arguments = (values, x.shape[-1], upstream, allocate, alpha)
+        gradient: RowSparse = self.run(self.module.sparse_weight_gradient, x, *arguments)
+        return gradient
+
+    def values_gradient(
+        self, x: Batch, upstream: Tensor, weight: Tensor, alpha: float, bias: Tensor | None = None
+    ) -> Tensor:
+        out = self.new_result(weight, x.indices.shape)
+        dense = (t if t is None else t.resolve_neg().contiguous() for t in (upstream, weight, bias))
+        self.run(self.module.values_gradient, x, *dense, out, alpha)
+        return out
+
+    def update(
+        self,
+        tensors: WeightAndMoments,
+        gradient: Gradient,
+        rule: Rule,
+        every_row: bool,
+        clock: Any = None,
+        history: Any = None,
+    ) -> bool:
+        arguments = (tensors, gradient.row_ids, gradient.values, rule, every_row, clock, history)
+        return bool(self.run(self.module.update, None, *arguments))
+
+    def catch_up(
+        self, tensors: WeightAndMoments, indices: Tensor | None, missed: MissedSteps, mark: int
+    ) -> None:
+        self.run(self.module.catch_up, None, tensors, indices, *missed, mark)
+
+
+class CpuKernels(NativeKernels):
+    module = cpu_module
+    touched_rows = NativeKernels.sparse_weight_gradient
+
+    def new_result(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
+        out = like.new_empty(shape)
+        return out if out.nbytes < _HUGE_PAGES_FROM else on_huge_pages(out)
+
+    def new_gradient(self, like: Tensor, shape: tuple[int, ...], is_dense: bool) -> Tensor:
+        """A training loop frees and needs one on every step, so large ones are reused."""
+        if (size := shape[0] * shape[1] * like.itemsize) < _REUSED_FROM:
+            return like.new_empty(shape)
+        return torch.frombuffer(cpu_module.Block(size), dtype=like.dtype).resize_(shape)
+
+    def run(self, kernel: Callable[..., Any], x: Batch | None, *arguments: object) -> Any:
+        if x is None:
+            return kernel(*arguments, torch.get_num_threads())
+        try:
+            return kernel(x.offsets, x.indices, *arguments, torch.get_num_threads())
+        except cpu_module.MalformedBatch as error:
+            unexplained = error
+        check_structure(x.offsets, x.indices, x.shape[-1])
+        raise unexplained
+
+    def bias_gradient(self, upstream: Tensor, beta: float) -> Tensor:
+        out, upstream = upstream.new_empty(upstream.shape[-1]), upstream.resolve_neg().contiguous()
+        cpu_module.bias_gradient(upstream, out, beta, torch.get_num_threads())
+        return out
+
+    def is_ascending(self, row_ids: Tensor, count: int) -> bool:
+        return cpu_module.is_ascending(row_ids, count)
+
+
+def on_huge_pages(unwritten: Tensor) -> Tensor:
+    """Asks for huge pages under a new CPU tensor, which spares it most page faults."""
+    is_in_memory = HAS_KERNELS and type(unwritten) is Tensor and unwritten.is_cpu
+    if is_in_memory and unwritten.nbytes >= _HUGE_PAGES_FROM:
+        cpu_module.advise_huge_pages(unwritten)
+    return unwritten
+
+
+CPU = CpuKernels()
+
+by_device: dict[torch.device, Kernels] = {
+    torch.device("cpu"): CPU if HAS_KERNELS else REFERENCE,
+    torch.device("meta"): REFERENCE,
+}
+
+# Leaves add to these. The first has, for a type of device, the function that meets a new one.
+on_first_use: dict[str, Callable[[torch.device], Kernels]] = {}
+in_graphs: dict[str, Kernels] = {"compile": REFERENCE, "export": REFERENCE}
+
+
+def kernels_for(*tensors: Tensor | None) -> Kernels:
+    """For tensors that share a device. At least one is not None."""
+    for tensor in tensors:
+        if tensor is not None:
+            if type(tensor) not in ORDINARY_TYPES:
+                if hasattr(tensor, "device_mesh"):
+                    warnings.warn(_DTENSOR_ADVICE, stacklevel=2)
+                return REFERENCE
+            present = tensor
+    device = present.device
+    return by_device.get(device) or on_first_use.get(device.type, fall_back)(device)
+
+
+def fall_back(
+    device: torch.device,
+    cause: str = "it has no kernels for that kind of device",
+    kernels: Kernels = REFERENCE,
+) -> Kernels:
+    by_device[device] = kernels
+    if HAS_KERNELS:  # or else the import has warned
+        message = f"sparse_linear will use slower plain PyTorch on {device}: {cause}"
+        warnings.warn(message, stacklevel=2)
+    return kernels
+
+
+def traced_kernels(upstream: Tensor | None = None) -> Kernels | None:
+    """None in plain eager code. Otherwise differentiable kernels, whose work a tracer can see."""
+    if is_compiling():
+        if private.is_exporting():
+            return in_graphs["export"]
+        # A registered operator would give tangents of zero.
+        return REFERENCE if private.is_under_func() else in_graphs["compile"]
+    is_traced = (
+        private.is_functorch_active()
+        or forward_ad._current_level >= 0  # as in private.is_under_func, without the call
+        or private.is_jit_tracing()
+        or (upstream is not None and private.is_batched_gradient(upstream))
+    )
+    has_modes = private.count_dispatch_modes() or private.has_function_mode()
+    return REFERENCE if is_traced or (has_modes and private.is_tracing_by_mode()) else None
+
+
+_DTENSOR_ADVICE = (
+    "sparse_linear's kernels take a DTensor only in a layer that sl.distributed.shard has sharded. "
+    "This one goes to slower plain PyTorch, which raises unless the other tensors are DTensors too."
+)

@@ -1,0 +1,228 @@
+"""Every operation in plain PyTorch: the definition of the results, and the fallback.
+
+It runs on any device and under any transform, and needs memory for stored entries x width. It
+cannot raise on a bad index without waiting for the device, so that entry's output row is NaN.
+Entries after the last row are spare room, and count for nothing.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparse_linear._core.arguments import (
+    Batch,
+    Clock,
+    Gradient,
+    MissedSteps,
+    PaddedRows,
+    QuantizedWeight,
+    Rows,
+    RowSparse,
+    Rule,
+    WeightAndMoments,
+)
+from sparse_linear._core.coordinates import add_up, is_stored, row_of_each_entry
+from sparse_linear._core.rounding import count_after, rounded
+
+
+class Kernels:
+    """Arguments are checked: shapes fit, and real tensors share one type and one device."""
+
+    has_streams = False  # if so, it has the further methods of _gpu/kernels.py
+    note_gradient: Callable[[Tensor, Rows, Any], None]
+    distinct_rows: Callable[[Tensor, RowSparse], Rows]
+
+    def forward(
+        self, x: Batch, weight: Tensor, bias: Tensor | None, alpha: float, beta: float
+    ) -> Tensor:
+        """`alpha * x @ weight + beta * bias`, for a bias of one row or of the result's shape."""
+        out = _product(x, lambda columns: _widen(weight.index_select(0, columns))) * alpha
+        if bias is not None:
+            out = out + _widen(bias) * beta
+        return out.to(weight.dtype)
+
+    def quantized_forward(self, x: Batch, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+        """`x @ weight + bias`, where the values, the bias and the result are float32."""
+        out = _product(x, weight.rows)
+        return out if bias is None else out + bias
+
+    def weight_gradient(self, x: Batch, upstream: Tensor, alpha: float) -> Tensor:
+        """`alpha * x.T @ upstream`."""
+        rows, columns, valid = _entries(x)
+        terms = torch.where(valid[:, None], _gradient_terms(x.values, upstream, rows), 0)
+        return (add_up(terms, columns, x.shape[-1]) * alpha).to(upstream.dtype)
+
+    def sparse_weight_gradient(self, x: Batch, upstream: Tensor, alpha: float) -> RowSparse:
+        """The rows of the weight gradient for the distinct columns of `x`."""
+        rows, columns, valid = _entries(x)
+        touched, slots = columns[valid].unique(return_inverse=True)
+        terms = _gradient_terms(x.values[valid], upstream, rows[valid])
+        sums = add_up(terms, slots, len(touched))
+        return RowSparse(touched[None], (sums * alpha).to(upstream.dtype))
+
+    def touched_rows(self, x: Batch, upstream: Tensor, alpha: float) -> Rows:
+        """The same, but padded where the work must not wait for their number."""
+        return self.sparse_weight_gradient(x, upstream, alpha)
+
+    def is_ascending(self, row_ids: Tensor, count: int) -> bool:
+        """Whether they are distinct, in order, and all in [0, count)."""
+        ends = (row_ids.new_full((1,), -1), row_ids.flatten(), row_ids.new_full((1,), count))
+        return bool((torch.cat(ends).diff() > 0).all())
+
+    def copies(self, offsets: Tensor, indices: Tensor, values: Tensor) -> tuple[Tensor, ...]:
+        return offsets.clone(), indices.clone(), values.clone()
+
+    def overwrite_if_replayed(self, weight: Tensor, gradient: Tensor, rows: Rows) -> bool:
+        """A COO gradient that a graph writes must keep its memory. Returns whether this is one."""
+        return False
+
+    def values_gradient(
+        self,
+        x: Batch,
+        upstream: Tensor,
+        weight: Tensor,
+        alpha: float,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        """`alpha * upstream @ weight.T + bias` at the entries of `x`, whose values are unused."""
+        rows, columns, valid = _entries(x)
+        terms = _widen(_as_matrix(upstream).index_select(0, rows)) * _widen(
+            weight.index_select(0, columns)
+        )
+        sums = terms.sum(1) * alpha
+        if bias is not None:
+            sums = sums + _widen(bias.index_select(0, columns))
+        return _without_spare_room(x, torch.where(valid, sums, math.nan)).to(weight.dtype)
+
+    def bias_gradient(self, upstream: Tensor, beta: float) -> Tensor:
+        """`beta` times the sum of the rows of `upstream`."""
+        wide = torch.promote_types(upstream.dtype, torch.float32)
+        sums = _as_matrix(upstream).sum(0, dtype=wide)
+        return (sums if beta == 1 else sums * beta).to(upstream.dtype)
+
+    def update(
+        self,
+        tensors: WeightAndMoments,
+        gradient: Gradient,
+        rule: Rule,
+        every_row: bool,
+        clock: Clock | Tensor | None = None,
+        history: Any = None,
+    ) -> bool:
+        """Steps the gradient's rows or, with zeros for the others, every row.
+
+        `clock` counts the steps: a tensor on the CPU, or a Clock, which also sets the numbers of
+        the rule that change from step to step. A `history` records the step for the other rows. If
+        it refuses, nothing changes and the result is False.
+        """
+        if history is not None and not history.record(rule):
+            return False
+        if isinstance(gradient, PaddedRows):
+            gradient = gradient.without_padding(len(tensors.weight))
+        counter = clock.steps if isinstance(clock, Clock) else clock
+        step = 1 if counter is None else int(counter) + 1
+        if isinstance(clock, Clock):
+            rule = _at_step(rule, clock, step)
+        row_ids = None if gradient.row_ids is None else gradient.row_ids[0]
+        values = _widen(gradient.values)
+        chosen = slice(None) if every_row or row_ids is None else row_ids
+        before = _rows_of(tensors, chosen)
+        if every_row and row_ids is not None:
+            values = torch.zeros_like(before.weight).index_copy_(0, row_ids, values)
+        after = rule.step(before, values)
+        weight = rounded(after.weight, tensors.weight, chosen, step)
+        _put_rows(tensors, chosen, after._replace(weight=weight))
+        if counter is not None:
+            counter.fill_(count_after(step, tensors.weight))
+        return True
+
+    def catch_up(
+        self, tensors: WeightAndMoments, indices: Tensor | None, missed: MissedSteps, mark: int
+    ) -> None:
+        """Applies their drift, once, to the indexed rows or to all, and stamps them `mark`."""
+        count = len(missed.stamps)
+        rows = (
+            torch.arange(count, device=missed.stamps.device)
+            if indices is None
+            else indices.unique()
+        )
+        rows = rows[(rows >= 0) & (rows < count)]
+        due = rows[missed.stamps[rows] < missed.steps]
+        weight, first, second, _ = _rows_of(tensors, due)
+        drifts = missed.drifts[missed.stamps[due]].to(weight.dtype).T[:, :, None]
+        keep, from_first, from_weight, first_keep, second_keep = drifts[:5]
+        if first is None:
+            weight = keep * weight
+        elif second is None:
+            weight, first = (
+                keep * weight + from_first * first,
+                torch.where(from_weight == 0, 0, from_weight * weight) + first_keep * first,
+            )
+        else:
+            pull = (drifts[5:7] / (second.sqrt() + drifts[7:9])).sum(0)
+            weight, first, second = (
+                keep * weight - pull * first,
+                first_keep * first,
+                second_keep * second,
+            )
+        _put_rows(tensors, due, WeightAndMoments(weight, first, second))
+        missed.stamps.data[rows] = mark
+
+
+REFERENCE = Kernels()
+
+
+def _product(x: Batch, rows_of_weight: Callable[[Tensor], Tensor]) -> Tensor:
+    _, columns, valid = _entries(x)
+    values = torch.where(valid, _widen(x.values), math.nan)
+    terms = _without_spare_room(x, values)[:, None] * rows_of_weight(columns)
+    # Spare room goes to a row of its own, which is dropped.
+    count = x.offsets.shape[0] - 1
+    sums = add_up(terms, row_of_each_entry(x.offsets, x.indices.shape[0]), count + 1)[:count]
+    return sums.view(*x.shape[:-1], terms.shape[1])
+
+
+def _at_step(rule: Any, clock: Clock, step: int) -> Any:
+    pace = zip(("rate", "shrink", "eps"), clock.schedule.at(float(clock.lr), step), strict=True)
+    return rule._replace(**{name: number for name, number in pace if name in rule._fields})
+
+
+def _rows_of(tensors: WeightAndMoments, rows: Tensor | slice) -> WeightAndMoments:
+    moments = (None if moment is None else moment[rows] for moment in tensors[1:])
+    return WeightAndMoments(_widen(tensors.weight.data[rows]), *moments)
+
+
+def _put_rows(tensors: WeightAndMoments, rows: Tensor | slice, results: WeightAndMoments) -> None:
+    for whole, result in zip(tensors, results, strict=True):
+        if whole is not None and result is not None:
+            whole.data[rows] = result.to(whole.dtype)  # as in native code, the version stays
+
+
+def _entries(x: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    """The row and column of each entry, both safe to index with, and whether it was valid."""
+    rows = row_of_each_entry(x.offsets, x.indices.shape[0]).clamp(max=x.offsets.shape[0] - 2)
+    valid = valid_entries(x)
+    return rows, torch.where(valid, x.indices, 0).long(), valid
+
+
+def valid_entries(x: Batch) -> Tensor:
+    return (x.indices >= 0) & (x.indices < x.shape[-1]) & is_stored(x.offsets, x.indices.shape[0])
+
+
+def _without_spare_room(x: Batch, of_entries: Tensor) -> Tensor:
+    return torch.where(is_stored(x.offsets, x.indices.shape[0]), of_entries, 0)
+
+
+def _gradient_terms(values: Tensor, upstream: Tensor, rows: Tensor) -> Tensor:
+    return _widen(values)[:, None] * _widen(_as_matrix(upstream).index_select(0, rows))
+
+
+def _as_matrix(tensor: Tensor) -> Tensor:
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

@@ -1,0 +1,111 @@
+"""A GPU's kernels object. Streams, padding and captures live here, and the CPU's has none."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparse_linear._core import streams
+from sparse_linear._core.arguments import (
+    Batch,
+    Clock,
+    Gradient,
+    PaddedRows,
+    Rows,
+    Rule,
+    WeightAndMoments,
+)
+from sparse_linear._core.kernels import NativeKernels
+from sparse_linear._core.reference import Kernels
+from sparse_linear._gpu import gradients
+
+
+def current_stream_handle(index: int) -> int:
+    """Until `torch.cuda.current_stream(index).cuda_stream` is cheap."""
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
+class GpuReference(Kernels):
+    """Plain PyTorch on a GPU, and the base of the native kernels there."""
+
+    has_streams = True
+    note_gradient = staticmethod(gradients.note_gradient)
+    distinct_rows = staticmethod(gradients.distinct_rows)
+    overwrite_if_replayed = staticmethod(gradients.overwrite_if_replayed)
+
+    def forward(
+        self, x: Batch, weight: Tensor, bias: Tensor | None, alpha: float, beta: float
+    ) -> Tensor:
+        streams.note_if_capturing(weight)
+        return super().forward(x, weight, bias, alpha, beta)
+
+    def values_gradient(
+        self, x: Batch, upstream: Tensor, weight: Tensor, alpha: float, bias: Tensor | None = None
+    ) -> Tensor:
+        streams.note_if_capturing(weight)
+        streams.note_if_capturing(bias)
+        return super().values_gradient(x, upstream, weight, alpha, bias)
+
+    def touched_rows(self, x: Batch, upstream: Tensor, alpha: float) -> Rows:
+        if streams.is_capturing() and streams.is_on_gpu(upstream):
+            return self.padded_weight_gradient(x, upstream, alpha)
+        return self.sparse_weight_gradient(x, upstream, alpha)
+
+    def padded_weight_gradient(self, x: Batch, upstream: Tensor, alpha: float) -> PaddedRows:
+        """The touched rows, padded to as many as a batch of these sizes could have."""
+        raise RuntimeError(
+            "a sparse gradient can be captured only where the CUDA kernels are in use, which "
+            "`python -m sparse_linear` tells. Use sparse_grad=False, or do not capture it."
+        )
+
+
+class GpuKernels(GpuReference, NativeKernels):
+    """They get PyTorch's memory and current stream. Only `sparse_weight_gradient` waits."""
+
+    def __init__(self, module: Any, device: torch.device) -> None:
+        self.module, self.device = module, device
+
+    def new_gradient(self, like: Tensor, shape: tuple[int, ...], is_dense: bool) -> Tensor:
+        return like.new_zeros(shape) if is_dense else self.new_result(like, shape)
+
+    def new_workspace(self, words: int) -> Tensor:
+        return torch.empty(words, dtype=torch.int32, device=self.device)
+
+    def run(self, kernel: Callable[..., Any], x: Batch | None, *arguments: object) -> Any:
+        return self.launch(kernel, *(() if x is None else (x.offsets, x.indices)), *arguments)
+
+    def launch(self, kernel: Callable[..., Any], *arguments: object) -> Any:
+        index = self.device.index
+        place = (index, current_stream_handle(index), self.new_workspace)
+        if torch.cuda.current_device() == index:
+            return kernel(*arguments, place)
+        with torch.cuda.device(index):
+            return kernel(*arguments, place)
+
+    def padded_weight_gradient(self, x: Batch, upstream: Tensor, alpha: float) -> PaddedRows:
+        features = x.shape[-1]
+        size = min(len(x.indices), features) if len(x.offsets) > 1 else 0
+        row_ids, coo_ids = (upstream.new_empty(1, size, dtype=torch.int64) for _ in range(2))
+        out = PaddedRows(row_ids, self.new_result(upstream, (size, upstream.shape[-1])), coo_ids)
+        values, upstream = x.values.resolve_neg().contiguous(), upstream.resolve_neg().contiguous()
+        self.run(self.module.padded_weight_gradient, x, values, features, upstream, out, alpha)
+        return out
+
+    def update(
+        self,
+        tensors: WeightAndMoments,
+        gradient: Gradient,
+        rule: Rule,
+        every_row: bool,
+        clock: Any = None,
+        history: Any = None,
+    ) -> bool:
+        if streams.is_on_gpu(tensors.weight):
+            streams.record_use(*tensors[1:], *(clock[:2] if isinstance(clock, Clock) else ()))
+        if not isinstance(clock, Clock):
+            return super().update(tensors, gradient, rule, every_row, clock, history)
+        lr, steps = (part if part is None else part.view(1) for part in clock[:2])
+        arguments = (tensors, gradient.row_ids, gradient.values, rule, every_row, lr, steps)
+        self.launch(self.module.update_by_clock, *arguments, clock.schedule)
+        return True

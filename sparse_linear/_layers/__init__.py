@@ -1,0 +1,1 @@
+"""The layers, and putting them into a model."""

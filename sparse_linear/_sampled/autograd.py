@@ -1,0 +1,123 @@
+"""Differentiation of `h @ weight.T + bias` at chosen positions.
+
+The logits are the product's values gradient, so their own gradients are in autograd.py. A sampled
+loss also takes whole rows of the parameters. One Function gives both, so that each parameter gets
+one sparse gradient, and not two that must be merged.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from sparse_linear._batch.batch import SparseBatch, trusted_batch
+from sparse_linear._core.kernels import kernels_for, traced_kernels
+from sparse_linear._core.private import never_entered_by_compiler, not_compiled
+from sparse_linear._core.slots import current_rows, slots
+from sparse_linear._ops import autograd
+from sparse_linear._ops.autograd import Options, materialized
+
+
+class Chosen(NamedTuple):
+    logits: Tensor  # one for each stored entry
+    weight: Tensor | None  # the rows of the drawn classes
+    bias: Tensor | None
+
+
+def chosen(
+    h: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    at: SparseBatch,
+    drawn: Tensor | None,
+    sparse_grad: bool,
+) -> Chosen:
+    if is_compiling():
+        return _outside_the_graph(h, weight, bias, at, drawn, sparse_grad)
+    if not autograd.needs_graph(h, weight, bias):
+        return _compute(h, weight, bias, at, drawn, is_training=False)
+    options = [
+        Options(1.0, sparse_grad and p is not None and autograd.takes_rows(p, slots.get(id(p))))
+        for p in (weight, bias)
+    ]
+    return Chosen(*_Chosen.apply(h, weight, bias, at, drawn, *options))  # type: ignore[no-untyped-call]
+
+
+_outside_the_graph = not_compiled(chosen)
+
+
+def _compute(
+    h: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    at: SparseBatch,
+    drawn: Tensor | None,
+    is_training: bool,
+) -> Chosen:
+    weight_rows, bias_rows = (
+        p if p is None else current_rows(p, at.indices, is_training) for p in (weight, bias)
+    )
+    assert weight_rows is not None
+    kernels = kernels_for(h, weight_rows, bias_rows)
+    logits = kernels.values_gradient(at, h, weight_rows, 1.0, bias_rows)
+    if drawn is None:
+        return Chosen(logits, None, None)
+
+    def rows(parameter: Tensor) -> Tensor:
+        return current_rows(parameter, drawn, is_training).index_select(0, drawn)
+
+    return Chosen(logits, rows(weight), None if bias is None else rows(bias))
+
+
+def _below_one_hot(drawn: Tensor, x: SparseBatch, of_drawn: Tensor, rest: Tensor) -> SparseBatch:
+    """A row for each drawn class, and then the rows of `x`, whose spare room must stay last."""
+    count = len(drawn)
+    offsets = torch.cat([torch.arange(count, device=drawn.device), x.offsets.long() + count])
+    indices = torch.cat([drawn.to(x.indices.dtype), x.indices])
+    shape = torch.Size((len(offsets) - 1, x.shape[-1]))
+    return trusted_batch(offsets, indices, torch.cat([of_drawn, rest]), shape)
+
+
+class _Chosen(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        h: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        at: SparseBatch,
+        drawn: Tensor | None,
+        *options: Options,
+    ) -> tuple[Tensor | None, ...]:
+        autograd.save(ctx, at, h, weight, options, drawn)
+        return tuple(_compute(h, weight, bias, at, drawn, is_training=True))
+
+    @staticmethod
+    @never_entered_by_compiler
+    def backward(
+        ctx: Any, of_logits: Tensor, of_drawn_weight: Tensor, of_drawn_bias: Tensor
+    ) -> tuple[Tensor | None, ...]:
+        traced = traced_kernels(of_logits)
+        offsets, indices, drawn, h, weight = autograd.saved(ctx)
+        x = trusted_batch(offsets, indices, materialized(of_logits), ctx.shape)
+        for_weight, for_bias = ctx.options
+        of_h = of_weight = of_bias = None
+        if ctx.needs_input_grad[0]:
+            of_h = autograd.gradient_product(x, weight, for_weight, traced)
+        if ctx.needs_input_grad[1]:
+            whole = x
+            if drawn is not None:
+                whole = _below_one_hot(drawn, x, h.new_ones(len(drawn)), x.values)
+                h = torch.cat([materialized(of_drawn_weight), h])
+            of_weight = autograd.weight_gradient(
+                whole, h, for_weight, traced, ctx.next_functions[1][0]
+            )
+        if ctx.needs_input_grad[2]:
+            if drawn is not None:
+                x = _below_one_hot(drawn, x, materialized(of_drawn_bias), x.values)
+            ones = torch.ones(len(x.offsets) - 1, 1, dtype=x.dtype, device=x.device)
+            of_bias = autograd.weight_gradient(
+                x, ones, for_bias, traced, ctx.next_functions[2][0], is_vector=True
+            )
+        return of_h, of_weight, of_bias, None, None, None, None

@@ -1,0 +1,147 @@
+"""Cross entropy and binary cross entropy, exact or sampled.
+
+Each is a function of the targets' logits and of one total, for each row, over the other classes.
+Sampling changes only that total: the drawn classes estimate it, and no target is counted in it.
+"""
+
+import math
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sparse_linear._core.coordinates import add_up
+from sparse_linear._core.private import not_compiled
+from sparse_linear._core.validation import check_extent
+from sparse_linear._ops.checks import autocast_type
+from sparse_linear._sampled.addmm import checked_operands
+from sparse_linear._sampled.eager import refuse_graphs
+from sparse_linear._sampled.estimates import Estimate, sampled_terms, weighted_logsumexp
+from sparse_linear._sampled.exact import Terms, Total, exact_terms
+from sparse_linear._sampled.negatives import draw, table_of
+from sparse_linear._sampled.targets import Targets, checked_targets
+from sparse_linear._sampled.tiles import widened
+
+_REDUCTIONS = ("mean", "sum", "none")
+
+
+class Loss(NamedTuple):
+    total: Total
+    estimate: Estimate
+    of_rows: Callable[[Terms, Tensor, Tensor], Tensor]  # from the targets' values and rows
+    is_of_each_class: bool
+
+
+def _cross_entropy(terms: Terms, values: Tensor, rows: Tensor) -> Tensor:
+    logits, others = terms
+    largest = others.detach().scatter_reduce(0, rows, logits.detach(), "amax")
+    shifted = logits - largest.index_select(0, rows)
+    log_sums = (add_up(shifted.exp(), rows, len(others)) + (others - largest).exp()).log()
+    # Picking a sum for each target would add up its gradient with atomics, on some device.
+    return add_up(values, rows, len(others)) * log_sums - add_up(
+        values * shifted, rows, len(others)
+    )
+
+
+def _binary_cross_entropy(terms: Terms, values: Tensor, rows: Tensor) -> Tensor:
+    logits, others = terms
+    each = functional.binary_cross_entropy_with_logits(logits, values, reduction="none")
+    return others + add_up(each, rows, len(others))
+
+
+def _softplus(logits: Tensor) -> Tensor:
+    """The default threshold is too coarse for float64."""
+    return functional.softplus(logits, threshold=40)
+
+
+CROSS_ENTROPY = Loss(
+    Total(
+        lambda logits: logits.logsumexp(1),
+        torch.logaddexp,
+        lambda logits, total: (logits - total).exp(),
+    ),
+    weighted_logsumexp,
+    _cross_entropy,
+    is_of_each_class=False,
+)
+BINARY_CROSS_ENTROPY = Loss(
+    Total(lambda logits: _softplus(logits).sum(1), torch.add, lambda logits, _: logits.sigmoid()),
+    lambda logits, weights: (_softplus(logits) * weights).sum(1),
+    _binary_cross_entropy,
+    is_of_each_class=True,
+)
+
+
+@not_compiled
+def compute(
+    loss: Loss,
+    layer: tuple[Tensor | None, Tensor, Tensor],
+    given_targets: Any,
+    negatives: int | None,
+    frequencies: Any,
+    reduction: str,
+    sparse_grad: bool,
+) -> Tensor:
+    """`layer` is the bias, `h` and the weight."""
+    refuse_graphs("a loss of SampledLinear", "Compute the loss from head(h) or head(h, at).")
+    operands = checked_operands(*layer)
+    *leading, classes = operands.shape
+    negatives = _checked_options(loss, negatives, reduction, classes)
+    table = None if frequencies is None else table_of(frequencies, classes)
+    targets = checked_targets(given_targets, operands, is_binary=loss.is_of_each_class)
+    h = operands.h.reshape(math.prod(leading), operands.h.shape[-1])
+    operands = operands._replace(h=h if targets.kept is None else h.index_select(0, targets.kept))
+    dtype = h.dtype if autocast_type(h) is None else torch.float32
+
+    matrix = targets.matrix
+    if loss.is_of_each_class and reduction == "none":
+        logits = widened(functional.linear(*operands[:3]))
+        each = functional.binary_cross_entropy_with_logits(
+            logits, matrix.to_dense(), reduction="none"
+        )
+        return _with_ignored_rows(each, targets, len(h)).view(operands.shape).to(dtype)
+    rows = matrix._rows()
+    if negatives is None:
+        terms = exact_terms(operands, matrix, loss.total)
+    else:
+        drawn = draw(negatives, classes, table)
+        terms = sampled_terms(operands, matrix, rows, drawn, loss.estimate, sparse_grad)
+    losses = loss.of_rows(terms, matrix.values, rows)
+    if reduction == "none":
+        return _with_ignored_rows(losses, targets, len(h)).view(leading).to(dtype)
+    if reduction == "sum":
+        return losses.sum().to(dtype)
+    return (losses.mean() / (classes if loss.is_of_each_class else 1)).to(dtype)
+
+
+def _with_ignored_rows(losses: Tensor, targets: Targets, count: int) -> Tensor:
+    if targets.kept is None:
+        return losses
+    return losses.new_zeros(count, *losses.shape[1:]).index_copy(0, targets.kept, losses)
+
+
+def _checked_options(loss: Loss, negatives: Any, reduction: str, classes: int) -> int | None:
+    if reduction not in _REDUCTIONS:
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', but is {reduction!r}")
+    if classes == 0:
+        raise ValueError("a loss needs at least one class, but out_features is 0")
+    if negatives is None:
+        return None
+    if isinstance(negatives, bool) or not isinstance(negatives, Integral):
+        raise TypeError(
+            f"negatives must be the number of classes to draw, or None, but is {negatives!r}"
+        )
+    if (count := int(negatives)) < 1:
+        raise ValueError(
+            f"negatives must be at least 1, or None to use every class, but is {count}"
+        )
+    check_extent(count, "negatives")
+    if loss.is_of_each_class and reduction == "none":
+        raise ValueError(
+            "reduction='none' gives a binary loss for every class, which sampling does not "
+            "compute. Use 'mean' or 'sum', or negatives=None."
+        )
+    return count

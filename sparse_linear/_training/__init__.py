@@ -1,1 +1,0 @@
-"""One weight in training."""

@@ -1,0 +1,126 @@
+"""Steps and clipping for a DTensor: each rank's part is handled as an ordinary tensor."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from sparse_linear._core.arguments import Gradient, WeightAndMoments, slope
+from sparse_linear._core.reference import Kernels
+from sparse_linear._core.slots import settle
+from sparse_linear.distributed._dtensor import (
+    group_of,
+    local_of,
+    part_sizes,
+    sharded_dim,
+    spread_like,
+)
+from sparse_linear.distributed._private import is_dtensor
+from sparse_linear.optim._adagrad import RowwiseAdagradRule
+from sparse_linear.optim._clip import StoredValues
+from sparse_linear.optim._options import Group
+from sparse_linear.optim._updaters import (
+    HALVES,
+    Algorithm,
+    Held,
+    ParameterUpdater,
+    Request,
+    make_updater,
+)
+
+
+def sharded_updater(request: Request) -> "ShardedUpdater | None":
+    """Other DTensors go to torch.optim, which would keep 16-bit moments in 16 bits."""
+    weight = request.parameter
+    if not is_dtensor(weight) or weight.is_complex():
+        return None
+    is_sharded = sharded_dim(weight) is not None
+    return ShardedUpdater(request) if is_sharded or weight.dtype in HALVES else None
+
+
+class ShardedUpdater(ParameterUpdater):
+    def __init__(self, request: Request) -> None:
+        weight, self.settings = request.parameter, request.settings
+        if self.settings.is_rowwise and sharded_dim(weight) is None:
+            raise ValueError(
+                "rowwise=True takes a 16-bit DTensor only if it is sharded over a mesh of one "
+                "dimension. Give this parameter a group with rowwise=False."
+            )
+        parts = {name: local_of(value) for name, value in request.state.items()}
+        for part in (local_of(weight), *parts.values()):
+            settle(part, "another optimizer's step")
+        state = dict(parts)
+        self._part: Any = make_updater(
+            request._replace(
+                parameter=local_of(weight), state=state, gradient=None, needs_kernels=True
+            )
+        )
+        for name, part in state.items():
+            if part is not parts.get(name):
+                request.state[name] = part if name == "step" else spread_like(weight, part)
+        if self.settings.is_rowwise and sharded_dim(weight):
+            self._part.kernels = _SplitRows(weight)
+        for name in ("memory_of", "current_rows", "settle", "pending_steps"):
+            setattr(self, name, getattr(self._part, name))
+
+    def checked(self, held: Held, gradient: Any) -> Any:
+        if getattr(gradient, "placements", None) is None:
+            raise TypeError("a sharded parameter has a gradient that is not a DTensor")
+        if gradient.placements != held[0].placements:
+            gradient = gradient.redistribute(placements=held[0].placements)
+        return self._part.checked(tuple(map(local_of, held)), local_of(gradient))
+
+    def apply(
+        self, held: Held, gradient: Any, group: Group, algorithm: Algorithm, wrappers: Held = ()
+    ) -> str | None:
+        wrappers = tuple(filter(is_dtensor, held[:4]))
+        parts = tuple(map(local_of, held))
+        return self._part.apply(parts, gradient, group, algorithm, wrappers)  # type: ignore[no-any-return]
+
+
+class _SplitRowsRule(RowwiseAdagradRule):
+    """Each rank has a slice of every row, so they add up their squares: one number for each row."""
+
+    group: dist.ProcessGroup
+    width: int
+
+    def step(self, x: WeightAndMoments, gradient: Tensor) -> WeightAndMoments:
+        assert x.second is not None
+        gradient = slope(gradient, self.sign, x.weight, self.decay)
+        squares = gradient.square().sum(1)
+        dist.all_reduce(squares, group=self.group)
+        sums = x.second + squares.view_as(x.second) / max(self.width, 1)
+        direction = gradient / (sums.view(-1, 1).sqrt() + self.eps)
+        return WeightAndMoments(x.weight - self.rate * direction, None, sums)
+
+
+class _SplitRows(Kernels):
+    def __init__(self, weight: Tensor) -> None:
+        self._group, self._width = group_of(weight), weight.shape[1:].numel()
+
+    def update(self, tensors: WeightAndMoments, gradient: Gradient, rule: Any, *rest: Any) -> bool:  # type: ignore[override]
+        rule = _SplitRowsRule(*rule)
+        rule.group, rule.width = self._group, self._width
+        return super().update(tensors, gradient, rule, *rest)
+
+
+def values_of_shard(parameter: Any, trained: list[Tensor]) -> StoredValues | None:
+    """PyTorch clips DTensors by themselves, as under FSDP2, but not beside other tensors."""
+    if sharded_dim(parameter.grad) is None or all(is_dtensor(other.grad) for other in trained):
+        return None
+    return _ShardValues(parameter, local_of(parameter.grad))
+
+
+class _ShardValues(StoredValues):
+    def terms_of_norm(self, norm_type: float) -> list[Tensor]:
+        shard: Any = self.parameter.grad
+        group, terms = group_of(shard), super().terms_of_norm(norm_type)
+        own = torch.nn.utils.get_total_norm(terms, norm_type).to(self.values.real)
+        of_ranks = own.new_empty(group.size())
+        dist.all_gather(list(of_ranks.split(1)), own[None], group)
+        sizes = part_sizes(shard.shape[sharded_dim(shard)], group.size())
+        return [of_ranks[: sum(size > 0 for size in sizes)]] if shard.numel() > 0 else []
+
+    def replace(self, gradient: Tensor) -> None:
+        self.parameter.grad.local = gradient  # type: ignore[union-attr]

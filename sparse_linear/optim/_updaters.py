@@ -1,0 +1,243 @@
+"""What fills a parameter's slot: all that was decided about its steps when it was first met.
+
+An updater holds no tensor that the user can reach. It is handed the parameter and its state at
+each step, and says whether they are still those that it was made for. If not, another is made.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import torch
+from torch import Tensor
+
+from sparse_linear._core import streams
+from sparse_linear._core.arguments import (
+    ORDINARY_TYPES,
+    WEIGHT_TYPES,
+    DenseGradient,
+    Gradient,
+    Rule,
+    WeightAndMoments,
+)
+from sparse_linear._core.kernels import kernels_for, on_huge_pages
+from sparse_linear._core.native import HAS_KERNELS, fingerprint
+from sparse_linear._core.reference import REFERENCE
+from sparse_linear._core.slots import Slot, Updater
+from sparse_linear._ops.rows import as_matrix, rows_of
+from sparse_linear.optim._options import Group
+
+State: TypeAlias = dict[str, Any]
+Names: TypeAlias = tuple[str | None, str | None, str | None]
+Held: TypeAlias = tuple[Any, ...]  # a parameter, its three moments and its count of steps, or None
+
+HALVES = (torch.float16, torch.bfloat16)
+_CPU = torch.device("cpu")
+
+
+class Algorithm(Protocol):
+    _rules: dict[tuple[int, int, bool, bool], Rule]  # those made so far in this step
+
+    def _rule(self, group: Group, step: int, is_lazy: bool, is_rowwise: bool) -> Rule: ...
+
+    def _schedule(self, group: Group, is_lazy: bool) -> Any: ...
+
+
+class Settings(NamedTuple):
+    """What an updater depends on, of an optimizer and one of its groups."""
+
+    group_id: int
+    keys: tuple[str | None, ...]  # in a parameter's state: of each moment, and of the count
+    updates: str
+    fused: bool | None
+    foreach: bool | None
+    is_capturable: bool
+    is_rowwise: bool
+    initial_moment: float
+    counts_steps: bool
+    is_known_to_torch: bool
+    fused_devices: tuple[str, ...]
+
+
+class Request(NamedTuple):
+    """For a new updater, which completes `state`. That is a copy until every check has passed."""
+
+    settings: Settings
+    groups: list[Group]
+    group: Group
+    slot: Slot
+    parameter: Tensor
+    state: State
+    gradient: Tensor | None
+    needs_kernels: bool = False
+
+    def held(self) -> Held:
+        return self.parameter, *map(self.state.get, self.settings.keys)  # type: ignore[arg-type]
+
+
+class ParameterUpdater(Updater):
+    is_atomic = False  # whether Ctrl-C cannot divide its step, which autograd does not see
+    torch_fuses: Any = NotImplemented  # or else torch.optim takes the step, with this as `fused`
+
+    def checked(self, held: Held, gradient: Tensor) -> Any:
+        """The gradient as `apply` takes it, or None if this updater is no longer the right one."""
+
+    def apply(
+        self, held: Held, gradient: Any, group: Group, algorithm: Algorithm, wrappers: Held = ()
+    ) -> str | None:
+        """Takes the step, and may return a warning. `wrappers` are other tensors around `held`."""
+
+
+class KernelUpdater(ParameterUpdater):
+    def __init__(self, request: Request, counter_device: torch.device = _CPU) -> None:
+        settings, weight, state = request.settings, request.parameter, request.state
+        if weight.dtype not in WEIGHT_TYPES:
+            raise TypeError(f"a parameter must be real floats, but is {weight.dtype}")
+        self.settings, self.kernels = settings, kernels_for(weight)
+        self.form = weight.shape, weight.dtype
+        self.has_started = state.get(settings.keys[0] or "") is not None
+        self.is_rowwise = settings.is_rowwise and weight.dim() > 1
+        # A 16-bit parameter's rounding is drawn from the step's number.
+        self.has_counter = settings.counts_steps or weight.dtype in HALVES
+        self.takes_dense = not suits_torch(request)
+        self.is_packed = weight.is_contiguous() and not weight.is_neg()
+        self.is_atomic = self.is_packed and hasattr(self.kernels, "module")
+        self._dense_as_is = weight.dim() == 2 or (
+            weight.dim() == 1 and not self.kernels.has_streams
+        )
+        if self.has_counter:
+            make_counter(state, counter_device)
+        for name in filter(None, settings.keys[:3]):
+            state[name] = self._moment(state.get(name), weight)
+        self.fingerprint = fingerprint(*request.held())
+
+    def _moment(self, moment: Tensor | None, weight: Tensor) -> Tensor:
+        dtype = torch.float32 if weight.dtype in HALVES else weight.dtype
+        if moment is not None:
+            return moment.to(dtype).resolve_neg().contiguous()
+        moment = weight.new_empty(moment_shape(self.settings, weight), dtype=dtype)
+        return on_huge_pages(moment).fill_(self.settings.initial_moment)
+
+    def checked(self, held: Held, gradient: Tensor) -> Gradient | None:
+        is_dense = gradient.layout is torch.strided
+        if (is_dense and not self.takes_dense) or fingerprint(*held) != self.fingerprint:
+            return None
+        if (gradient.shape, gradient.dtype) != self.form:
+            raise gradient_error(held[0], gradient)
+        if not is_dense:
+            return rows_of(gradient.detach() if gradient.requires_grad else gradient, self.kernels)
+        values = gradient if self._dense_as_is else as_matrix(gradient.detach())
+        return DenseGradient(None, values.resolve_neg().contiguous())
+
+    def apply(
+        self,
+        held: Held,
+        gradient: Gradient,
+        group: Group,
+        algorithm: Algorithm,
+        wrappers: Held = (),
+    ) -> str | None:
+        is_lazy = self.settings.updates == "lazy" and gradient.row_ids is not None
+        # Read only now, as a parameter may be listed twice.
+        taken = int(held[4].item()) if self.settings.counts_steps else self.has_started
+        key = (id(group), taken + 1, is_lazy, self.is_rowwise)
+        if (rule := algorithm._rules.get(key)) is None:
+            rule = algorithm._rules[key] = algorithm._rule(group, *key[1:])
+        return self.update(held, gradient, rule, is_lazy, wrappers)
+
+    def update(
+        self, held: Held, gradient: Gradient, rule: Rule, is_lazy: bool, wrappers: Held = ()
+    ) -> str | None:
+        parameter, clock = held[0], held[4] if self.has_counter else None
+        tensors = WeightAndMoments(*held[:4])
+        if not self.is_packed:
+            tensors = tensors._replace(weight=parameter.detach().resolve_neg().contiguous())
+        if len(self.form[0]) != gradient.values.ndim:
+            tensors = WeightAndMoments(*(t if t is None else as_matrix(t.data) for t in tensors))  # type: ignore[arg-type]
+        every_row = gradient.row_ids is not None and not is_lazy and rule.has_drift()
+        kernels = self.kernels if type(gradient.values) in ORDINARY_TYPES else REFERENCE
+        kernels.update(tensors, gradient, rule, every_row, clock)
+        if not self.is_packed:
+            parameter.copy_(tensors.weight.view(parameter.shape))
+        self.has_started = True
+        return None
+
+
+class TorchUpdater(ParameterUpdater):
+    """For a dense gradient that torch.optim's function takes, with the others like it."""
+
+    def __init__(self, request: Request) -> None:
+        self.settings = settings = request.settings
+        parameter, state = request.parameter, request.state
+        self._is_contiguous = request.gradient is None or request.gradient.is_contiguous()
+        can_fuse = (
+            type(parameter) in ORDINARY_TYPES
+            and parameter.is_floating_point()
+            and parameter.is_contiguous()
+            and self._is_contiguous
+            and parameter.device.type in settings.fused_devices
+        )
+        is_chosen = settings.fused is not None or settings.foreach is not None
+        self.torch_fuses = fused = bool(settings.fused) if is_chosen else can_fuse or None
+        if settings.counts_steps:
+            make_counter(state, parameter.device if fused else _CPU)
+        for name in filter(None, settings.keys[:3]):
+            if state.get(name) is None and settings.counts_steps:  # SGD makes its own
+                start = settings.initial_moment
+                fill = complex(start, start) if parameter.is_complex() else start
+                state[name] = torch.full_like(parameter, fill)
+            elif state.get(name) is not None and fused and parameter.is_contiguous():
+                state[name] = state[name].contiguous()  # fused kernels ignore strides
+        self._fingerprint = fingerprint(*request.held())
+
+    def checked(self, held: Held, gradient: Tensor) -> Tensor | None:
+        is_same = gradient.layout is torch.strided and fingerprint(*held) == self._fingerprint
+        if not is_same or gradient.is_contiguous() != self._is_contiguous:
+            return None
+        if (gradient.shape, gradient.dtype) != (held[0].shape, held[0].dtype):
+            raise gradient_error(held[0], gradient)
+        return gradient
+
+
+def suits_torch(request: Request) -> bool:
+    """Whether a dense gradient goes to torch.optim, which would keep 16-bit moments in 16 bits."""
+    settings, weight = request.settings, request.parameter
+    if request.needs_kernels or weight.dtype in HALVES or not settings.is_known_to_torch:
+        return False
+    is_usual = type(weight) in ORDINARY_TYPES and weight.dtype in WEIGHT_TYPES
+    is_on_cpu = HAS_KERNELS and weight.is_cpu and not streams.is_on_gpu(weight)
+    is_chosen = settings.fused is not None or settings.foreach is not None
+    return is_chosen or not (is_usual and is_on_cpu and weight.is_contiguous())
+
+
+def goes_to_torch(request: Request) -> bool:
+    is_dense = request.gradient is None or request.gradient.layout is torch.strided
+    return is_dense and suits_torch(request)
+
+
+# Leaves put theirs in front. The first that does not return None fills the slot.
+kinds: list[Callable[[Request], ParameterUpdater | None]] = [
+    lambda request: TorchUpdater(request) if goes_to_torch(request) else KernelUpdater(request)
+]
+
+
+def make_updater(request: Request) -> ParameterUpdater:
+    return next(filter(None, (kind(request) for kind in kinds)))
+
+
+def moment_shape(settings: Settings, parameter: Tensor) -> torch.Size:
+    return parameter.shape[:1] if settings.is_rowwise and parameter.dim() > 1 else parameter.shape
+
+
+def make_counter(state: State, device: torch.device) -> None:
+    """A tensor as in torch.optim, on the device that will read it."""
+    taken = state.get("step", 0)
+    form = (taken.device, taken.dtype, taken.dim()) if isinstance(taken, Tensor) else None
+    if form != (device, torch.float32, 0):  # a fill does not wait for a GPU, as a copy would
+        state["step"] = torch.full((), float(taken), dtype=torch.float32, device=device)
+
+
+def gradient_error(parameter: Tensor, gradient: Tensor) -> ValueError:
+    return ValueError(
+        f"a {parameter.dtype} parameter of shape {tuple(parameter.shape)} has a "
+        f"{gradient.dtype} gradient of shape {tuple(gradient.shape)}"
+    )
