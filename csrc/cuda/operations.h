@@ -13,7 +13,6 @@ namespace sl::cuda {
 void forward(const Forward& op, const Context& context);
 
 // `out` must hold zeros.
-// `out` must hold zeros.
 void weight_gradient(const WeightGradient& op, const Matrix& out, const Context& context);
 
 // Waits for the number of distinct columns, calls `allocate` with it, and fills what that returns.

@@ -19,7 +19,9 @@ class Csr(NamedTuple):
     values: Tensor
     shape: tuple[int, ...]
 
-    _borrows = False  # type: ignore[misc]
+    @property
+    def _borrows(self) -> bool:
+        return False
 
 
 Batch: TypeAlias = Any  # a Csr or a SparseBatch

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.nn.parallel import DistributedDataParallel
 
 _Callable = TypeVar("_Callable", bound=Callable[..., Any])
 
@@ -40,7 +41,7 @@ is_zero_tensor = Tensor._is_zerotensor
 is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
 
 # A way to learn whose forward pass is in progress.
-running_data_parallel = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module
+running_data_parallel: Callable[[], Any] = DistributedDataParallel._get_active_ddp_module
 
 # A number for the backward pass in progress. It is -1 outside one.
 backward_pass_id: Callable[[], int] = torch._C._current_graph_task_id

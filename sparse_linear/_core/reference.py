@@ -209,7 +209,9 @@ def _entries(x: Batch) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def valid_entries(x: Batch) -> Tensor:
-    return (x.indices >= 0) & (x.indices < x.shape[-1]) & is_stored(x.offsets, x.indices.shape[0])
+    indices: Tensor = x.indices
+    features: int = x.shape[-1]
+    return (indices >= 0) & (indices < features) & is_stored(x.offsets, indices.shape[0])
 
 
 def _without_spare_room(x: Batch, of_entries: Tensor) -> Tensor:

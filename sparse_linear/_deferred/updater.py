@@ -8,6 +8,7 @@ import dataclasses
 import os
 import threading
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -164,8 +165,9 @@ class DeferredUpdater(KernelUpdater):
     def _protect(self, held: Held, others: list[Tensor]) -> WeightAndMoments:
         """`others` are views of the weight, or DTensors on such views or on `held`."""
         with torch.inference_mode(False):
-            memory = WeightAndMoments(*(t if t is None else t.detach() for t in held[:4]))
-        own = {id(tensor): alias for tensor, alias in zip(held, memory, strict=False)}
+            aliases: list[Any] = [t if t is None else t.detach() for t in held[:4]]
+        memory = WeightAndMoments(*aliases)
+        own = {id(tensor): alias for tensor, alias in zip(held, aliases, strict=False)}
         tensors = (*held[:4], *others, *map(views.local_tensor, others))
         for key, tensor in {id(t): t for t in tensors if t is not None}.items():
             alias = own.get(id(views.local_tensor(tensor)), memory.weight)

@@ -51,11 +51,12 @@ class ShardedUpdater(ParameterUpdater):
         for part in (local_of(weight), *parts.values()):
             settle(part, "another optimizer's step")
         state = dict(parts)
-        self._part: Any = make_updater(
+        inner: Any = make_updater(
             request._replace(
                 parameter=local_of(weight), state=state, gradient=None, needs_kernels=True
             )
         )
+        self._part = inner
         for name, part in state.items():
             if part is not parts.get(name):
                 request.state[name] = part if name == "step" else spread_like(weight, part)
@@ -99,7 +100,7 @@ class _SplitRows(Kernels):
     def __init__(self, weight: Tensor) -> None:
         self._group, self._width = group_of(weight), weight.shape[1:].numel()
 
-    def update(self, tensors: WeightAndMoments, gradient: Gradient, rule: Any, *rest: Any) -> bool:  # type: ignore[override]
+    def update(self, tensors: WeightAndMoments, gradient: Gradient, rule: Any, *rest: Any) -> bool:
         rule = _SplitRowsRule(*rule)
         rule.group, rule.width = self._group, self._width
         return super().update(tensors, gradient, rule, *rest)

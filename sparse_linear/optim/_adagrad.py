@@ -101,7 +101,6 @@ class Adagrad(Optimizer):
 
     def _step_by_torch(self, group: Group, parameters: list[Tensor], fused: bool | None) -> None:
         tensors = tensors_of(self, parameters, "sum", "step")
-        options = options_of(group, "lr_decay", "weight_decay", "eps")
-        adagrad(
-            *tensors, **options, fused=fused, has_complex=any(map(torch.is_complex, parameters))
-        )
+        options = options_of(group, fused, "lr_decay", "weight_decay", "eps")
+        options["has_complex"] = any(map(torch.is_complex, parameters))
+        adagrad(*tensors, **options)

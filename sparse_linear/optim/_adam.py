@@ -68,9 +68,12 @@ class _Adam(Optimizer):
 
     def _step_by_torch(self, group: Group, parameters: list[Tensor], fused: bool | None) -> None:
         tensors = tensors_of(self, parameters, *self._moment_names(group), "step")
-        options = options_of(group, "weight_decay", "eps", "amsgrad", "decoupled_weight_decay")
+        options = options_of(
+            group, fused, "weight_decay", "eps", "amsgrad", "decoupled_weight_decay"
+        )
         options["beta1"], options["beta2"] = map(float, group["betas"])
-        adam(*tensors, **options, fused=fused, has_complex=any(map(torch.is_complex, parameters)))
+        options["has_complex"] = any(map(torch.is_complex, parameters))
+        adam(*tensors, **options)
 
 
 class Adam(_Adam):

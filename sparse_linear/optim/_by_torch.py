@@ -28,6 +28,7 @@ def tensors_of(optimizer: Optimizer, parameters: list[Tensor], *names: str | Non
     return [parameters, [parameter.grad for parameter in parameters], *named]
 
 
-def options_of(group: Group, *names: str) -> dict[str, Any]:
+def options_of(group: Group, fused: bool | None, *names: str) -> dict[str, Any]:
     """PyTorch's fused kernels take a rate that is a tensor only of some types and devices."""
-    return {name: group[name] for name in (*names, "maximize", "foreach")} | {"lr": rate_of(group)}
+    options = {name: group[name] for name in (*names, "maximize", "foreach")}
+    return options | {"lr": rate_of(group), "fused": fused}

@@ -95,8 +95,8 @@ class SGD(Optimizer):
         *tensors, buffers = tensors_of(self, parameters, "momentum_buffer")
         if fused and len({buffer is None for buffer in buffers}) > 1:
             fused = False  # the fused kernel starts every buffer or none
-        options = options_of(group, "momentum", "dampening", "weight_decay", "nesterov")
-        sgd(*tensors, buffers, **options, fused=fused)  # type: ignore[call-arg]
+        options = options_of(group, fused, "momentum", "dampening", "weight_decay", "nesterov")
+        sgd(tensors[0], tensors[1], buffers, **options)
         if group["momentum"] != 0:
             for parameter, buffer in zip(parameters, buffers, strict=True):
                 self.state[parameter]["momentum_buffer"] = buffer

@@ -117,7 +117,8 @@ def deferred_while_one_rank_has_a_view_and_then_a_habit():
                 views.clear()
             if RANK == 1 and 60 <= step < 90:
                 weight.norm()
-    assert [pending[step] > 0 for step in (9, 29, 59, 89, 119)] == [True, False] * 2 + [True]
+    is_on = [pending[step] > 1 for step in (9, 29, 59, 89, 119)]  # a try leaves 1
+    assert is_on == [True, False] * 2 + [True]
     assert ["deferral is off" in str(warning.message) for warning in caught] == [True]
     assert_replicas_equal(model)
 
