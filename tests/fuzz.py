@@ -138,18 +138,16 @@ def update(c):
     if kind is RowwiseAdagradRule:
         sums = torch.zeros(c.features, dtype=torch.promote_types(c.dtype, torch.float32))
         tensors = WeightAndMoments(tensors.weight, None, sums)
-    if c.rng.random() < 0.2:
-        return [tensors, None, c.matrix(c.features), rule, every_row, None, None, c.threads]
-    return [
-        tensors,
-        columns,
-        c.matrix(len(columns)),
-        rule,
-        every_row,
-        torch.ones(()),
-        None,
-        c.threads,
-    ]
+    forms = [(None, c.matrix(c.features)), (columns, c.matrix(len(columns)))]
+    gradient = c.rng.choice([*forms, *[(*c.batch, c.matrix(c.rows))] * 2])
+    is_deferred = kind is SgdRule and c.rng.random() < 0.5
+    deferral = (cpu_module.History(), integers(c.features, dtype=torch.int32))
+    rest = (rule, every_row, torch.ones(()), *(deferral if is_deferred else (None, None)))
+    return [tensors, gradient, *rest, c.threads]
+
+
+def count_columns(c):
+    return [c.x.indices, c.features, 1000]
 
 
 def fingerprint(c):
@@ -158,7 +156,7 @@ def fingerprint(c):
 
 def catch_up(c):
     stamps, drifts = integers(c.features, dtype=torch.int32), torch.ones(3, 9, dtype=torch.float64)
-    return [c.tensors(), c.rng.choice([None, c.x.indices]), stamps, drifts, 3, 4, c.threads]
+    return [c.tensors(), c.rng.choice([None, c.x.indices]), stamps, drifts, 3, False, c.threads]
 
 
 CALLS = {
@@ -166,7 +164,7 @@ CALLS = {
     for make in (
         *(validate, validate_all, forward, weight_gradient, sparse_weight_gradient),
         *(values_gradient, bias_gradient, dropout_factors, gather_rows, is_ascending),
-        *(update, fingerprint, unit_rows, catch_up, quantized_forward),
+        *(update, fingerprint, count_columns, unit_rows, catch_up, quantized_forward),
     )
 }
 

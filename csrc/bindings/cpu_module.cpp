@@ -107,6 +107,11 @@ bool is_ascending(handle row_ids, int64_t rows) {
   return cpu::is_ascending(read.array(row_ids, "row_ids", Type::kInt64, count), rows);
 }
 
+int64_t count_columns(handle indices, int64_t features, int64_t most) {
+  require(in_range(features, kMaxExtent + 1), "features", "be at most 2^31 - 1");
+  return cpu::count_columns(Arguments().index_array(indices, "indices"), features, most);
+}
+
 // Equal for the same objects, of the same class, on the same memory and in the same form. It takes
 // tensors of any device, and runs none of their Python. Anything else counts by its identity.
 py::bytes fingerprint(const py::args& objects) {
@@ -181,13 +186,14 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("unit_rows", bindings::unit_rows);
   module.def("gather_rows", bindings::gather_rows);
   module.def("is_ascending", bindings::is_ascending);
+  module.def("count_columns", bindings::count_columns);
   module.def("fingerprint", bindings::fingerprint);
 
   py::class_<History>(module, "History", py::buffer_protocol())
       .def(py::init())
       .def("record",
-           [](History& history, const py::tuple& rule) {
-             return history.record(bindings::read_rule(rule));
+           [](History& history, const py::tuple& rule, const py::function& take_step) {
+             return history.record(bindings::read_rule(rule), [&] { take_step(); });
            })
       .def_property_readonly("steps", &History::steps)
       .def_buffer([](History& history) {

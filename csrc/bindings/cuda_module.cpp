@@ -8,7 +8,7 @@
 namespace sl::bindings {
 namespace {
 
-// `out` is a PaddedRows, as in sparse_linear/_backends/arguments.py.
+// `out` is a PaddedRows, as in sparse_linear/_core/arguments.py.
 void call_padded_weight_gradient(handle offsets, handle indices, handle values, int64_t features,
                                  handle upstream, const tuple& out, double alpha,
                                  CudaCall::Place place) {
@@ -18,8 +18,7 @@ void call_padded_weight_gradient(handle offsets, handle indices, handle values, 
   const int64_t size = cuda::most_columns(op.x);
   const RowSparse rows =
       call.read.row_sparse(out[0], out[1], op.upstream.type, size, op.upstream.width);
-  const Array coo_ids = call.read.array(out[2], "coo_ids", Type::kInt64, size);
-  const cuda::PaddedIds ids{rows.row_ids.as<int64_t>(), coo_ids.as<int64_t>(), size};
+  const cuda::PaddedIds ids{rows.row_ids.as<int64_t>(), size};
   call.run([&](const auto& context) { padded_weight_gradient(op, ids, rows.values, context); });
 }
 
@@ -32,11 +31,11 @@ cuda::Clock read_clock(const Arguments& read, handle lr, handle steps, const tup
           {number(0), number(1), number(2), number(3), number(4), number(5) != 0}};
 }
 
-void call_update_by_clock(const tuple& tensors, handle row_ids, handle values, const tuple& rule,
+void call_update_by_clock(const tuple& tensors, const tuple& gradient, const tuple& rule,
                           bool every_row, handle lr, handle steps, const tuple& schedule,
                           CudaCall::Place place) {
   CudaCall call(place);
-  const Update op = read_update(call.read, tensors, row_ids, values, read_rule(rule), every_row);
+  const Update op = read_update(call.read, tensors, gradient, read_rule(rule), every_row);
   require_moments_of_rule(op);
   const cuda::Clock clock = read_clock(call.read, lr, steps, schedule);
   call.run([&](const auto& context) { update_by_clock(op, clock, context); });

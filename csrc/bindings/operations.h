@@ -43,11 +43,20 @@ inline WeightAndMoments read_weight_and_moments(const Arguments& read, const tup
   return {weight, moment(1), moment(2), moment(3)};
 }
 
-// With no row ids, the gradient is dense.
-inline Update read_update(const Arguments& read, const tuple& tensors, handle row_ids,
-                          handle values, const Rule& rule, bool every_row) {
+// `gradient` is a RowSparse, a DenseGradient, which has no row ids, or Factors.
+inline Update read_update(const Arguments& read, const tuple& tensors, const tuple& gradient,
+                          const Rule& rule, bool every_row) {
   const WeightAndMoments views = read_weight_and_moments(read, tensors, rule.is_rowwise());
   const Matrix& weight = views.weight;
+  if (gradient.size() > 2) {
+    Update op{views, {{nullptr, Type::kInt64, 0}, weight}, rule, every_row};
+    op.gradient.values.data = nullptr;
+    op.x = read.batch(gradient[0], gradient[1], gradient[2], weight.rows, weight.type);
+    op.upstream = read.matrix(gradient[3], "upstream", weight.type, op.x.rows(), weight.width);
+    return op;
+  }
+  const pybind11::object row_ids = gradient[0];
+  const pybind11::object values = gradient[1];
   const int64_t count = row_ids.is_none() ? weight.rows : read.matrix(row_ids, "row_ids").width;
   const Array ids = row_ids.is_none() ? Array{nullptr, Type::kInt64, count}
                                       : read.array(row_ids, "row_ids", Type::kInt64, count);
@@ -166,23 +175,31 @@ void call_values_gradient(handle offsets, handle indices, handle upstream, handl
 // Records, takes and counts a step in one call, which Ctrl-C cannot divide. Returns false, having
 // changed nothing, if the history refuses the step.
 template <class Call>
-bool call_update(const tuple& tensors, handle row_ids, handle values, const tuple& rule,
-                 bool every_row, handle counter, handle history, typename Call::Place place) {
+bool call_update(const tuple& tensors, const tuple& gradient, const tuple& rule, bool every_row,
+                 handle counter, handle history, handle stamps, typename Call::Place place) {
   Call call(place);
-  Update op = read_update(call.read, tensors, row_ids, values, read_rule(rule), every_row);
+  Update op = read_update(call.read, tensors, gradient, read_rule(rule), every_row);
   require_moments_of_rule(op);
   float* const taken = read_counter(counter);
   if (taken != nullptr && *taken >= 0 && *taken < 0x1p31F)
     op.step = static_cast<uint32_t>(*taken) + 1;
-  if (!history.is_none() && !history.attr("record")(rule).cast<bool>()) return false;
-  call.run([&](const auto& context) { update(op, context); });
+  const auto take_step = [&] { call.run([&](const auto& context) { update(op, context); }); };
+  if (history.is_none()) {
+    take_step();
+  } else {
+    const Array all = call.read.array(stamps, "stamps", Type::kInt32, op.tensors.weight.rows);
+    op.stamps = all.as<int32_t>();
+    op.mark = history.attr("steps").cast<int32_t>() + 1;
+    if (!history.attr("record")(rule, pybind11::cpp_function(take_step)).template cast<bool>())
+      return false;
+  }
   if (taken != nullptr) *taken = count_after_step(*taken, size_of(op.tensors.weight.type) == 2);
   return true;
 }
 
 template <class Call>
 void call_catch_up(const tuple& tensors, handle indices, handle stamps, handle drifts,
-                   int32_t steps, int32_t mark, typename Call::Place place) {
+                   int32_t steps, bool are_distinct, typename Call::Place place) {
   Call call(place);
   const Arguments& read = call.read;
   const WeightAndMoments views = read_weight_and_moments(read, tensors);
@@ -191,14 +208,14 @@ void call_catch_up(const tuple& tensors, handle indices, handle stamps, handle d
   require(views.weight.type == sum_type(views.weight.type), "weight", "be float32 or float64");
   require(views.weight.bytes() == 0 || kSgdDrifts.allows(views) || kAdamDrifts.allows(views),
           "the moments", "be those of SGD or Adam");
-  require(steps >= 0 && steps <= known && mark >= steps, "steps", "each have a drift");
+  require(steps >= 0 && steps <= known, "steps", "each have a drift");
   const CatchUp op{
       views,
       indices.is_none() ? Array{nullptr, Type::kInt64, rows} : read.index_array(indices, "indices"),
       read.array(stamps, "stamps", Type::kInt32, rows).as<int32_t>(),
       read.matrix(drifts, "drifts", Type::kFloat64, known, kDriftNumbers).row<Drift<double>>(0),
       steps,
-      mark};
+      are_distinct};
   call.run([&](const auto& context) { catch_up(op, context); });
 }
 

@@ -54,21 +54,33 @@ struct Update {
   Rule rule;
   bool every_row;
   uint32_t step = 1;  // its number, from which a 16-bit weight's rounding is drawn
+  // Given these, the gradient is x.T @ upstream, and is never written out whole.
+  Batch x{};
+  Matrix upstream{};
+  int32_t* stamps = nullptr;  // if given, each row of the gradient is stamped `mark`
+  int32_t mark = 0;
+  int64_t first_position = 0;  // of the rows that the gradient's values hold at the moment
+
+  SL_INLINE bool has_factors() const { return x.offsets.data != nullptr; }
+
+  template <class T>
+  SL_INLINE const T* gradient_row(int64_t position) const {
+    return gradient.values.row<T>(position - first_position);
+  }
 
   // Such a gradient needs no row ids, and their data may be null.
   SL_INLINE bool has_every_row() const { return gradient.row_ids.size == tensors.weight.rows; }
 };
 
 // A row with stamp s < steps has missed the steps since, and takes drifts[s]. Each row visited is
-// then stamped `mark`. Indices may repeat unless `mark` is above `steps`; those out of range are
-// passed over.
+// then stamped `steps`. Indices that are out of range are passed over.
 struct CatchUp {
   WeightAndMoments tensors;
   Array indices;  // with null data, the numbers below its size
   int32_t* stamps;
   const Drift<double>* drifts;
   int32_t steps;
-  int32_t mark;
+  bool are_distinct;
 };
 
 }  // namespace sl

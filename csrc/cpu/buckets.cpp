@@ -1,6 +1,7 @@
 #include "cpu/buckets.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "core/arithmetic.h"
 
@@ -28,10 +29,24 @@ int64_t rank_by_sorting(const Bucket& bucket) {
 
 }  // namespace
 
-Buckets::Buckets(const Rows& x, int threads)
+void transpose_bucket(const Bucket& bucket, int32_t* ends, int32_t* rows, void* values) {
+  std::fill_n(ends, bucket.distinct, 0);
+  for (int64_t k = 0; k < bucket.size; ++k) ++ends[bucket.slots[k]];
+  std::exclusive_scan(ends, ends + bucket.distinct, ends, bucket.entries_before);
+  with_real_type(bucket.type, [&]<class T>(T) {
+    const auto* entries = static_cast<const Entry<T>*>(bucket.entries);
+    for (int64_t k = 0, size = bucket.size; k < size; ++k) {
+      const int32_t place = ends[bucket.slots[k]]++;
+      rows[place] = entries[k].row;
+      static_cast<T*>(values)[place] = entries[k].value;
+    }
+  });
+}
+
+Buckets::Buckets(const Rows& x, int threads, int64_t least)
     : threads_(threads),
       type_(x.values.type),
-      shift_(plan_bucket_shift(x)),
+      shift_(plan_bucket_shift(x, least)),
       count_(ceil_div(x.features, int64_t{1} << shift_)),
       entries_before_(count_ + 1),
       distinct_before_(count_ + 1),

@@ -7,13 +7,17 @@
 
 namespace sl::cpu {
 
+// A counting sort by slot, which keeps a column's entries in their stored order. It writes where
+// each column ends among the entries of all buckets.
+void transpose_bucket(const Bucket& bucket, int32_t* ends, int32_t* rows, void* values);
+
 // A batch's entries, grouped by the high bits of their columns and otherwise in stored order.
 // Work by column then takes a bucket at a time: it fits a core's cache, and no other thread writes
 // to its columns. Time and memory follow the entries, however many features there are.
 class Buckets {
  public:
-  // Throws MalformedBatch.
-  Buckets(const Rows& x, int threads);
+  // There are about `least` buckets, or more. Throws MalformedBatch.
+  Buckets(const Rows& x, int threads, int64_t least = 1);
 
   // The number of distinct columns: in all, and in the bucket of a part that has most.
   int64_t distinct() const { return distinct_before_[count_]; }
@@ -25,6 +29,15 @@ class Buckets {
     parallel_for(threads_, threads_, [&](int64_t part) {
       const Range own = buckets_of_part(part);
       for (int64_t number = own.begin; number < own.end; ++number) body(at(number), part);
+    });
+  }
+
+  // For work that does not follow the number of entries. It calls body(bucket, thread).
+  template <class Body>
+  void for_each_as_threads_come_free(const Body& body) const {
+    std::atomic<int64_t> next{0};
+    parallel_for(threads_, threads_, [&](int64_t thread) {
+      for (int64_t number = next++; number < count_; number = next++) body(at(number), thread);
     });
   }
   int parts() const { return threads_; }

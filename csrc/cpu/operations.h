@@ -27,6 +27,9 @@ void bias_gradient(const Matrix& upstream, const Array& out, double beta, const 
 // Whether int64 ids are distinct, in order, and all in [0, rows).
 bool is_ascending(const Array& row_ids, int64_t rows);
 
+// How many distinct columns there are, or `most` if that is fewer.
+int64_t count_columns(const Array& indices, int64_t features, int64_t most);
+
 // Python has checked the row ids, with is_ascending. One gone bad since is passed over.
 void update(const Update& op, const Context& context);
 

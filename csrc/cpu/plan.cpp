@@ -137,6 +137,34 @@ Plan plan_values_gradient(const Rows& x, const Matrix& weight, const Context& co
   return plan;
 }
 
+Plan plan_update(const Rows& x, const Matrix& upstream, bool every_row, const Context& context) {
+  constexpr int64_t kPassesOfAStep = 6;
+  const int64_t row_bytes = upstream.row_bytes();
+  const int64_t stepped = every_row
+                              ? x.features * row_bytes / kCacheLine
+                              : std::min(x.nnz(), x.features) * ceil_div(row_bytes, kCacheLine);
+  Plan plan = plan_of(every_row ? Operation::kUpdateOfEveryRow : Operation::kUpdateOfTouchedRows, x,
+                      upstream, lines_of(x, row_bytes) + kPassesOfAStep * stepped, context);
+  Candidates& candidates = plan.candidates;
+  const Candidates of_rows = plan_sparse_weight_gradient(x, upstream, context).candidates;
+  candidates.runnable = of_rows.runnable;
+  candidates.plausible = of_rows.plausible;
+  const bool fits_a_block = x.features <= columns_in_a_block({.reach = 3}, row_bytes, context);
+  const int64_t in_a_block = entries_in_a_block(x, row_bytes, context);
+  const bool is_filled = every_row || 2 * x.nnz() > x.features;
+  offer(candidates, Method::kBlocks, upstream.type == sum_type(upstream.type),
+        fits_a_block || (in_a_block >= 2 && (every_row || 8 * x.nnz() > x.features)));
+  guess_among(candidates, {{Method::kBlocks, is_filled && (fits_a_block || in_a_block >= 6)},
+                           {of_rows.guess.method, true}});
+  candidates.with_reach.add_if(true, Method::kBlocks).add_if(true, Method::kTransposed);
+  candidates.guess.reach = fits_a_block ? 3 : 2;
+  return plan;
+}
+
+int64_t rows_in_a_chunk(const Strategy& strategy, int64_t row_bytes) {
+  return ceil_div(int64_t{2048} << strategy.reach, row_bytes);
+}
+
 int64_t prefetch_distance(const Strategy& strategy, int64_t row_bytes) {
   constexpr int64_t kLinesAhead[kLongestReach + 1] = {0, 48, 160, 480};
   return ceil_div(kLinesAhead[strategy.reach],
@@ -178,14 +206,14 @@ int threads_for_rows(int64_t rows, const Matrix& weight, int threads) {
                      threads);
 }
 
-int plan_bucket_shift(const Rows& x) {
+int plan_bucket_shift(const Rows& x, int64_t least) {
   constexpr int64_t kEntriesInABucket = 1024;
   constexpr int64_t kLeastEntriesInABucket = 16;
   constexpr int64_t kMostBuckets = 1024;  // each is a stream of writes, which needs a cached line
   const int64_t for_bitmaps = std::min(ceil_div(x.features, int64_t{1} << kMostBitmapShift),
                                        x.nnz() / kLeastEntriesInABucket);
-  const int64_t wanted =
-      std::clamp<int64_t>(std::max(x.nnz() / kEntriesInABucket, for_bitmaps), 1, kMostBuckets);
+  const int64_t wanted = std::clamp<int64_t>(
+      std::max({x.nnz() / kEntriesInABucket, for_bitmaps, least}), 1, kMostBuckets);
   int shift = 0;
   while (x.features > wanted << shift) ++shift;
   return shift;

@@ -26,6 +26,7 @@ Plan plan_weight_gradient(const Rows& x, const Matrix& upstream, double alpha,
                           const Context& context);
 Plan plan_sparse_weight_gradient(const Rows& x, const Matrix& upstream, const Context& context);
 Plan plan_values_gradient(const Rows& x, const Matrix& weight, const Context& context);
+Plan plan_update(const Rows& x, const Matrix& upstream, bool every_row, const Context& context);
 
 inline int threads_of(const Strategy& strategy, const Context& context) {
   return strategy.is_parallel ? context.threads : 1;
@@ -35,6 +36,9 @@ inline int threads_of(const Strategy& strategy, const Context& context) {
 int64_t prefetch_distance(const Strategy& strategy, int64_t row_bytes);
 
 int64_t columns_in_a_block(const Strategy& strategy, int64_t row_bytes, const Context& context);
+
+// How many rows of a gradient are summed before they are spent.
+int64_t rows_in_a_chunk(const Strategy& strategy, int64_t row_bytes);
 
 // Threads take parts as they come free. A part is large enough to repay the asking.
 int64_t parts_for(int64_t cache_lines, int threads);
@@ -46,7 +50,7 @@ int64_t slices_of_width(const Rows& x, const Matrix& out, Method method, int thr
 int threads_for_rows(int64_t rows, const Matrix& weight, int threads);
 
 // How many low bits of a column stay within its bucket.
-int plan_bucket_shift(const Rows& x);
+int plan_bucket_shift(const Rows& x, int64_t least = 1);
 
 // Whether a bucket's distinct columns are found with a bitmap, or by sorting.
 bool ranks_with_bitmap(int shift, int64_t entries);

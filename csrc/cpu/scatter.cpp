@@ -10,15 +10,12 @@
 #include "cpu/kernels/table.h"
 
 namespace sl::cpu {
-namespace {
 
 bool do_columns_ascend(const Rows& x, int threads) {
   return parallel_all(threads, threads, [&](int64_t part) {
     return kernels().do_columns_ascend(x, rows_of_part(x, part, threads));
   });
 }
-
-}  // namespace
 
 void scatter(const Rows& x, const Matrix& upstream, const Matrix& out, const Strategy& strategy,
              const Context& context) {

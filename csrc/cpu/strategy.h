@@ -12,9 +12,12 @@ enum class Operation : uint8_t {
   kWeightGradient,
   kSparseWeightGradient,
   kValuesGradient,
+  kUpdateOfTouchedRows,
+  kUpdateOfEveryRow,
 };
-inline constexpr const char* kOperationNames[] = {"forward", "weight gradient",
-                                                  "sparse weight gradient", "values gradient"};
+inline constexpr const char* kOperationNames[] = {
+    "forward",         "weight gradient",      "sparse weight gradient",
+    "values gradient", "step on touched rows", "step on every row"};
 
 enum class Method : uint8_t {
   kRows,        // a row of the batch at a time, with a tile of its dense row in registers

@@ -1,7 +1,6 @@
 // The weight gradient, by each method that starts from buckets. For wide rows the batch is
 // transposed, and the forward kernel multiplies it by the upstream gradient.
 #include <algorithm>
-#include <numeric>
 #include <span>
 #include <vector>
 
@@ -29,21 +28,6 @@ void zero_untouched_rows(const Buckets& buckets, const Matrix& out, bool streams
   });
 }
 
-// A counting sort by slot, which keeps a column's entries in their stored order. It writes where
-// each column ends among the entries of all buckets.
-template <class T>
-void transpose_bucket(const Bucket& bucket, int32_t* ends, int32_t* rows, T* values) {
-  const auto* entries = static_cast<const Entry<T>*>(bucket.entries);
-  std::fill_n(ends, bucket.distinct, 0);
-  for (int64_t k = 0; k < bucket.size; ++k) ++ends[bucket.slots[k]];
-  std::exclusive_scan(ends, ends + bucket.distinct, ends, bucket.entries_before);
-  for (int64_t k = 0; k < bucket.size; ++k) {
-    const int32_t place = ends[bucket.slots[k]]++;
-    rows[place] = entries[k].row;
-    values[place] = entries[k].value;
-  }
-}
-
 // Writes a row of `out` for each distinct column: one after another or, if `is_dense`, in its own.
 void multiply_transposed(const WeightGradient& op, const Buckets& buckets, const Matrix& out,
                          bool is_dense, Strategy strategy, const Context& context) {
@@ -57,10 +41,7 @@ void multiply_transposed(const WeightGradient& op, const Buckets& buckets, const
   buckets.for_each([&](const Bucket& bucket, int64_t /*part*/) {
     if (is_dense)
       std::copy_n(bucket.columns, bucket.distinct, columns.data() + bucket.distinct_before);
-    with_real_type(out.type, [&]<class T>(T) {
-      transpose_bucket(bucket, offsets.data() + bucket.distinct_before + 1, rows.data(),
-                       values.as<T>());
-    });
+    transpose_bucket(bucket, offsets.data() + bucket.distinct_before + 1, rows.data(), values.data);
   });
   const Rows transposed{
       offsets.data(), buckets.distinct(), {rows.data(), Type::kInt32, nnz}, values, op.x.rows()};

@@ -19,8 +19,8 @@ __global__ void __launch_bounds__(kBlock, kLeastResidentBlocks)
   // The other lanes add zeros, so the sum tells them what the first found.
   Pack<int32_t, 1> stamp{};
   if (lane == 0) {
-    const bool is_due = in_range(row, op.tensors.weight.rows) && op.stamps[row] != op.mark;
-    stamp.v[0] = is_due ? atomicExch(op.stamps + row, op.mark) : -1;
+    const bool is_due = in_range(row, op.tensors.weight.rows) && op.stamps[row] != op.steps;
+    stamp.v[0] = is_due ? atomicExch(op.stamps + row, op.steps) : -1;
   }
   sum_across_lanes(stamp, 0, team.shift());
   if (!in_range(stamp.v[0], op.steps)) return;

@@ -24,8 +24,7 @@ int64_t most_columns(const Batch& x);
 
 // The distinct columns, ascending, and then padding up to `size`.
 struct PaddedIds {
-  int64_t* for_kernels;  // padded with the number of features, which every kernel passes over
-  int64_t* for_pytorch;  // padded with the last column, or 0, as a COO tensor's must be in range
+  int64_t* row_ids;  // padded with the number of features, which every kernel passes over
   int64_t size;
 };
 

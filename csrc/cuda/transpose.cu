@@ -31,12 +31,12 @@ __global__ void __launch_bounds__(kBlock, kLeastResidentBlocks)
 
 __device__ void write_column(const SortedEntries& sorted, const PaddedIds& ids, uint32_t slot) {
   const auto count = static_cast<uint32_t>(*sorted.out.count);
-  const uint32_t runs = least(slot + 1, count);  // so that padding repeats the last column
-  const uint32_t column = runs > 0 ? sorted.keys[sorted.out.x.offsets.as<uint32_t>()[runs] - 1] : 0;
-  if (slot < count) sorted.out.columns[slot] = column;
-  if (slot >= ids.size) return;
-  ids.for_kernels[slot] = slot < count ? column : sorted.source.features;
-  if (ids.for_pytorch != nullptr) ids.for_pytorch[slot] = column;
+  int64_t column = sorted.source.features;
+  if (slot < count) {
+    column = sorted.keys[sorted.out.x.offsets.as<uint32_t>()[slot + 1] - 1];
+    sorted.out.columns[slot] = static_cast<uint32_t>(column);
+  }
+  if (slot < ids.size) ids.row_ids[slot] = column;
 }
 
 __global__ void __launch_bounds__(kBlock, kLeastResidentBlocks)

@@ -1,11 +1,13 @@
 // A thread for each pack of each row to update. When that is every row, a thread searches
 // the gradient's sorted row ids for its own, so no dense gradient is needed. A row-wise rule gets a
 // team for each row, which measures the row before it moves it. With a clock, one thread first
-// works out the step's pace for all of them.
+// works out the step's pace for all of them. Given factors, the batch is sorted by column, and
+// a thread sums its part of the gradient from its column's run, in registers.
 #include "core/arithmetic.h"
 #include "core/optim/rounding.h"
 #include "cuda/elements.cuh"
 #include "cuda/operations.h"
+#include "cuda/transpose.h"
 
 namespace sl::cuda {
 namespace {
@@ -69,6 +71,26 @@ __device__ Target target_of(const Update& op, int64_t item) {
   return {op.gradient.row_ids.as<int64_t>()[item], item};
 }
 
+// With factors, `op.x` is the transposed batch. The sum is rounded as a written gradient would be.
+template <class T, int kPack>
+__device__ Pack<T, kPack> gradient_at(const Update& op, int64_t position, int64_t output) {
+  if (position < 0) return {};
+  if (!op.has_factors()) return pack_at<kPack>(op.gradient.values.row<T>(position) + output);
+  Pack<Sum<T>, kPack> sums{};
+  const auto* offsets = op.x.offsets.as<uint32_t>() + position;
+  for (uint32_t k = offsets[0], end = offsets[1]; k < end; ++k) {
+    const Sum<T> value = widen(op.x.values.as<T>()[k]);
+    const Pack<T, kPack> terms =
+        pack_at<kPack>(op.upstream.row<T>(op.x.indices.as<uint32_t>()[k]) + output);
+    SL_UNROLL
+    for (int i = 0; i < kPack; ++i) sums.v[i] += value * widen(terms.v[i]);
+  }
+  Pack<T, kPack> gradient;
+  SL_UNROLL
+  for (int i = 0; i < kPack; ++i) gradient.v[i] = narrow<T>(sums.v[i]);
+  return gradient;
+}
+
 template <class T, int kPack, class Kind>
 __global__ void __launch_bounds__(kBlock, kLeastResidentBlocks)
     update_packs(const Update op, const Kind given, const Pace<Sum<T>>* const pace,
@@ -81,9 +103,9 @@ __global__ void __launch_bounds__(kBlock, kLeastResidentBlocks)
   const Target at = target_of(op, item);
   if (!in_range(at.row, op.tensors.weight.rows)) return;
 
+  if (op.stamps != nullptr && at.position >= 0 && output == 0) op.stamps[at.row] = op.mark;
+  const Pack<T, kPack> gradient = gradient_at<T, kPack>(op, at.position, output);
   const Kind rule = at_pace(given, pace);
-  Pack<T, kPack> gradient{};
-  if (at.position >= 0) gradient = pack_at<kPack>(op.gradient.values.row<T>(at.position) + output);
   const Rounding rounding = rounding_for(op, pace);
   const int64_t first = at.row * width + output;
   change_pack<T, kPack>(op.tensors, first, [&](Element<Sum<T>>& x, int i) {
@@ -103,7 +125,7 @@ __global__ void __launch_bounds__(kBlock, kLeastResidentBlocks)
   const bool has_row = in_range(at.row, op.tensors.weight.rows);
   const int64_t width = has_row ? op.tensors.weight.width : 0;
   const auto gradient = [&](int64_t i) {
-    return at.position >= 0 ? widen(op.gradient.values.row<T>(at.position)[i]) : Sum<T>{0};
+    return widen(gradient_at<T, 1>(op, at.position, i).v[0]);
   };
   T* const weight = op.tensors.weight.row<T>(has_row ? at.row : 0);
   auto* const sums = static_cast<Sum<T>*>(op.tensors.second);
@@ -143,14 +165,26 @@ void launch_for(const Update& op, const Kind<Sum<T>>& rule, const Pace<Sum<T>>* 
   } else {
     // Each size of pack is compiled for each rule, so there are only two.
     constexpr int kPack = kMostPackBytes / sizeof(Sum<T>);
-    const bool packs = pack_for(op.tensors, op.gradient.values.data) >= kPack;
+    const bool packs = pack_for(op.tensors, op.has_factors() ? op.upstream.data
+                                                             : op.gradient.values.data) >= kPack;
     launch(packs ? update_packs<T, kPack, Typed> : update_packs<T, 1, Typed>,
            ceil_div(rows * width / (packs ? kPack : 1), kBlock), 0, stream, op, rule, pace, rows);
   }
 }
 
+// Its ids are padded, so nothing waits for their number.
+Update with_batch_by_column(Update op, const Context& context) {
+  const int64_t room = most_columns(op.x);
+  if (room == 0) return op;
+  auto* row_ids = static_cast<int64_t*>(context.buffers(8 * room)[0]);
+  op.x = transpose(sort_by_column(op.x, nullptr, context), {row_ids, room}, context).x;
+  op.gradient.row_ids = {row_ids, Type::kInt64, room};
+  return op;
+}
+
 template <class T>
-void update_as(const Update& op, const Clock* clock, const Context& context) {
+void update_as(const Update& given, const Clock* clock, const Context& context) {
+  const Update op = given.has_factors() ? with_batch_by_column(given, context) : given;
   Pace<Sum<T>>* pace = nullptr;
   if (clock != nullptr) {
     pace = static_cast<Pace<Sum<T>>*>(context.buffers(int64_t{sizeof *pace})[0]);

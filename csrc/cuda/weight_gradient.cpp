@@ -44,7 +44,7 @@ void sparse_weight_gradient(const WeightGradient& op, const AllocateRows& alloca
   const int64_t count = distinct.wait_and_read();
   if (!in_range(count, most_columns(op.x) + 1)) throw std::invalid_argument("too many columns");
   const RowSparse out = allocate(count);
-  const PaddedIds ids{out.row_ids.as<int64_t>(), nullptr, count};
+  const PaddedIds ids{out.row_ids.as<int64_t>(), count};
   run_forward(product_of(transpose(sorted, ids, context), op, out.values), context);
 }
 

@@ -19,10 +19,6 @@ class Csr(NamedTuple):
     values: Tensor
     shape: tuple[int, ...]
 
-    @property
-    def _borrows(self) -> bool:
-        return False
-
 
 Batch: TypeAlias = Any  # a Csr or a SparseBatch
 
@@ -67,18 +63,29 @@ class RowSparse(NamedTuple):
 
 
 class PaddedRows(NamedTuple):
-    """A RowSparse of a size that does not depend on the data, as a graph needs.
+    """A RowSparse of a size that does not depend on the data, so that a GPU need not be asked.
 
     The padding comes last. Its values are negative zeros, which change no sum.
     """
 
     row_ids: Tensor  # padded with the number of rows, which the kernels pass over
     values: Tensor
-    coo_ids: Tensor  # padded with the last id, or 0 if there is none, as PyTorch checks no bounds
 
     def without_padding(self, rows: int) -> RowSparse:
         count = int((self.row_ids < rows).sum())
         return RowSparse(self.row_ids[:, :count], self.values[:count])
+
+
+class Factors(NamedTuple):
+    """The gradient `x.T @ upstream`, as the arrays of `x` and a matrix. All are contiguous."""
+
+    offsets: Tensor
+    indices: Tensor
+    values: Tensor
+    upstream: Tensor
+
+    def batch(self, features: int) -> Csr:
+        return Csr(self.offsets, self.indices, self.values, (len(self.upstream), features))
 
 
 class DenseGradient(NamedTuple):
@@ -87,7 +94,7 @@ class DenseGradient(NamedTuple):
 
 
 Rows: TypeAlias = RowSparse | PaddedRows
-Gradient: TypeAlias = RowSparse | PaddedRows | DenseGradient
+Gradient: TypeAlias = RowSparse | PaddedRows | Factors | DenseGradient
 
 
 class Rule(Protocol):

@@ -36,9 +36,6 @@ class NativeKernels(Kernels):
     def new_result(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
         return like.new_empty(shape)
 
-    def new_gradient(self, like: Tensor, shape: tuple[int, ...], is_dense: bool) -> Tensor:
-        raise NotImplementedError
-
     def run(self, kernel: Callable[..., Any], x: Batch | None, *arguments: object) -> Any:
         """Passes the offsets and indices of `x` first, and the place to run last."""
         raise NotImplementedError
@@ -91,14 +88,19 @@ class NativeKernels(Kernels):
         every_row: bool,
         clock: Any = None,
         history: Any = None,
+        stamps: Tensor | None = None,
     ) -> bool:
-        arguments = (tensors, gradient.row_ids, gradient.values, rule, every_row, clock, history)
+        arguments = (tensors, gradient, rule, every_row, clock, history, stamps)
         return bool(self.run(self.module.update, None, *arguments))
 
     def catch_up(
-        self, tensors: WeightAndMoments, indices: Tensor | None, missed: MissedSteps, mark: int
+        self,
+        tensors: WeightAndMoments,
+        indices: Tensor | None,
+        missed: MissedSteps,
+        are_distinct: bool,
     ) -> None:
-        self.run(self.module.catch_up, None, tensors, indices, *missed, mark)
+        self.run(self.module.catch_up, None, tensors, indices, *missed, are_distinct)
 
 
 class CpuKernels(NativeKernels):
@@ -129,6 +131,9 @@ class CpuKernels(NativeKernels):
         out, upstream = upstream.new_empty(upstream.shape[-1]), upstream.resolve_neg().contiguous()
         cpu_module.bias_gradient(upstream, out, beta, torch.get_num_threads())
         return out
+
+    def count_columns(self, indices: Tensor, features: int, most: int) -> int:
+        return cpu_module.count_columns(indices, features, most)
 
     def is_ascending(self, row_ids: Tensor, count: int) -> bool:
         return cpu_module.is_ascending(row_ids, count)

@@ -5,6 +5,7 @@ cannot raise on a bad index without waiting for the device, so that entry's outp
 Entries after the last row are spare room, and count for nothing.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor
 from sparse_linear._core.arguments import (
     Batch,
     Clock,
+    Factors,
     Gradient,
     MissedSteps,
     PaddedRows,
@@ -26,14 +28,18 @@ from sparse_linear._core.arguments import (
 )
 from sparse_linear._core.coordinates import add_up, is_stored, row_of_each_entry
 from sparse_linear._core.rounding import count_after, rounded
+from sparse_linear._core.validation import check_structure
 
 
 class Kernels:
     """Arguments are checked: shapes fit, and real tensors share one type and one device."""
 
-    has_streams = False  # if so, it has the further methods of _gpu/kernels.py
-    note_gradient: Callable[[Tensor, Rows, Any], None]
-    distinct_rows: Callable[[Tensor, RowSparse], Rows]
+    has_streams = False  # if so, it has these further methods of _gpu/kernels.py
+    watch_for_replays: Callable[[Any], None]
+    is_capturing_onto: Callable[[Tensor | None], bool]
+
+    def new_gradient(self, like: Tensor, shape: tuple[int, ...], is_dense: bool) -> Tensor:
+        return like.new_empty(shape)
 
     def forward(
         self, x: Batch, weight: Tensor, bias: Tensor | None, alpha: float, beta: float
@@ -75,9 +81,16 @@ class Kernels:
     def copies(self, offsets: Tensor, indices: Tensor, values: Tensor) -> tuple[Tensor, ...]:
         return offsets.clone(), indices.clone(), values.clone()
 
-    def overwrite_if_replayed(self, weight: Tensor, gradient: Tensor, rows: Rows) -> bool:
-        """A COO gradient that a graph writes must keep its memory. Returns whether this is one."""
-        return False
+    def checked_copies(self, x: Batch) -> tuple[Tensor, ...]:
+        """For a step to use later, when it would be too late to refuse them."""
+        offsets, indices, values = x.offsets.clone(), x.indices.clone(), x.values.resolve_neg()
+        if not self.has_streams:  # a GPU's kernels pass over a bad entry
+            check_structure(offsets, indices, x.shape[-1])
+        return offsets, indices, values.clone(memory_format=torch.contiguous_format)
+
+    def count_columns(self, indices: Tensor, features: int, most: int) -> int:
+        """How many are distinct. It may stop at `most`."""
+        return len(indices.unique())
 
     def values_gradient(
         self,
@@ -111,17 +124,26 @@ class Kernels:
         every_row: bool,
         clock: Clock | Tensor | None = None,
         history: Any = None,
+        stamps: Tensor | None = None,
     ) -> bool:
         """Steps the gradient's rows or, with zeros for the others, every row.
 
         `clock` counts the steps: a tensor on the CPU, or a Clock, which also sets the numbers of
-        the rule that change from step to step. A `history` records the step for the other rows. If
-        it refuses, nothing changes and the result is False.
+        the rule that change from step to step. A `history` records the step for the other rows, and
+        these get its number as their `stamps`. If it refuses, nothing changes and this is False.
         """
-        if history is not None and not history.record(rule):
-            return False
+        if isinstance(gradient, Factors):
+            x = gradient.batch(len(tensors.weight))
+            gradient = Kernels.sparse_weight_gradient(self, x, gradient.upstream, 1.0)
         if isinstance(gradient, PaddedRows):
             gradient = gradient.without_padding(len(tensors.weight))
+        if history is not None and stamps is not None:
+            take_step = functools.partial(
+                Kernels.update, self, tensors, gradient, rule, False, clock
+            )
+            if is_taken := bool(history.record(rule, take_step)):
+                stamps.data[gradient.row_ids] = history.steps
+            return is_taken
         counter = clock.steps if isinstance(clock, Clock) else clock
         step = 1 if counter is None else int(counter) + 1
         if isinstance(clock, Clock):
@@ -140,9 +162,13 @@ class Kernels:
         return True
 
     def catch_up(
-        self, tensors: WeightAndMoments, indices: Tensor | None, missed: MissedSteps, mark: int
+        self,
+        tensors: WeightAndMoments,
+        indices: Tensor | None,
+        missed: MissedSteps,
+        are_distinct: bool,
     ) -> None:
-        """Applies their drift, once, to the indexed rows or to all, and stamps them `mark`."""
+        """Applies their drift, once, to the indexed rows or to all, and stamps them as current."""
         count = len(missed.stamps)
         rows = (
             torch.arange(count, device=missed.stamps.device)
@@ -169,7 +195,7 @@ class Kernels:
                 second_keep * second,
             )
         _put_rows(tensors, due, WeightAndMoments(weight, first, second))
-        missed.stamps.data[rows] = mark
+        missed.stamps.data[rows] = missed.steps
 
 
 REFERENCE = Kernels()

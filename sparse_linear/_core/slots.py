@@ -35,6 +35,7 @@ class Slot:
     def __init__(self) -> None:
         self.updater = Updater()
         self.gets_rows = False  # a product has given it a gradient of only some rows
+        self.needs_rows = False  # its steps are deferred or lazy
         self.is_replicated = False
         self.interruptions: Any = None  # of its deferred steps
 

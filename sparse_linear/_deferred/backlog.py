@@ -1,13 +1,20 @@
 """The steps that a weight's untouched rows have missed."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from sparse_linear._core import streams
-from sparse_linear._core.arguments import Gradient, MissedSteps, Rule, WeightAndMoments, drifts_of
+from sparse_linear._core.arguments import (
+    Factors,
+    MissedSteps,
+    Rule,
+    WeightAndMoments,
+    drifts_of,
+)
 from sparse_linear._core.native import cpu_module
 from sparse_linear._core.reference import REFERENCE, Kernels
-from sparse_linear._deferred.views import storage_users
 
 
 class Backlog:
@@ -17,9 +24,7 @@ class Backlog:
         if tensors.weight.dim() == 1:  # a bias is one column
             tensors = WeightAndMoments(*(t if t is None else t[:, None] for t in tensors))  # type: ignore[arg-type]
         self._tensors, self._kernels = tensors, kernels
-        self._storage = tensors.weight.untyped_storage()._cdata
-        self._users = storage_users(self._storage)
-        self._is_within_a_step = False  # stays true after Ctrl-C, when stamps may be a step ahead
+        self._current: Tensor | None = None  # indices whose rows are known to be up to date
         self._start()
 
     def _start(self) -> None:
@@ -27,25 +32,24 @@ class Backlog:
         stamps = weight.new_zeros(len(weight), dtype=torch.int32)
         self.history, self._drifts, self._stamps = history, drifts_of(history), stamps
 
-    def can_go_on(self) -> bool:
-        """Not if a new view has got past the guard."""
-        return not self._is_within_a_step and storage_users(self._storage) <= self._users
-
-    def step(self, gradient: Gradient, rule: Rule, counter: Tensor | None) -> None:
+    def step(self, gradient: Any, rule: Rule, counter: Tensor | None) -> None:
         """Updates the gradient's rows, and defers the rest."""
-        self._is_within_a_step = True
-        self.catch_up(gradient.row_ids, steps_ahead=1)
-        if not self._kernels.update(self._tensors, gradient, rule, False, counter, self.history):
+        if type(gradient) is not Factors:
+            self.catch_up(gradient.row_ids, are_distinct=True)
+        elif gradient.indices is not self._current:
+            self.catch_up(gradient.indices)
+        self._current = None
+        arguments = (self._tensors, gradient, rule, False, counter)
+        if not self._kernels.update(*arguments, self.history, self._stamps):
             self.flush(False)  # the history has refused the step, which a new one never does
             self._start()
-            return self.step(gradient, rule, counter)
-        self._is_within_a_step = False
-        return None
+            self.step(gradient, rule, counter)
 
-    def catch_up(self, indices: Tensor | None, steps_ahead: int = 0) -> None:
-        missed = MissedSteps(self._stamps, self._drifts, steps := self.history.steps)
+    def catch_up(self, indices: Tensor | None, are_distinct: bool = False) -> None:
+        missed = MissedSteps(self._stamps, self._drifts, self.history.steps)
         kernels = self._kernels if indices is None or type(indices) is Tensor else REFERENCE
-        kernels.catch_up(self._tensors, indices, missed, steps + steps_ahead)
+        kernels.catch_up(self._tensors, indices, missed, are_distinct or indices is None)
+        self._current = indices
 
     def flush(self, waits: bool) -> None:
         self.catch_up(None)
@@ -60,7 +64,7 @@ class DeviceBacklog(Backlog):
         self._drifts = self._stamps.new_empty(self._drifts.shape, dtype=torch.float64)
         self._stream: torch.cuda.Stream | None = None
 
-    def catch_up(self, indices: Tensor | None, steps_ahead: int = 0) -> None:
+    def catch_up(self, indices: Tensor | None, are_distinct: bool = False) -> None:
         is_on_gpu = streams.is_on_gpu(self._stamps)
         if is_on_gpu:
             self._move_to_current_stream()
@@ -68,7 +72,7 @@ class DeviceBacklog(Backlog):
             source, target = self._host_drifts[:steps], self._drifts[:steps]
             streams.upload(source, target) if is_on_gpu else target.copy_(source)
             self._copied_steps = steps
-        super().catch_up(indices, steps_ahead)
+        super().catch_up(indices, are_distinct)
 
     def _move_to_current_stream(self) -> None:
         if streams.is_capturing():

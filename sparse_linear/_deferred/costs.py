@@ -1,13 +1,13 @@
 """When a step's drift can be put off, and when that is worth while."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sparse_linear._core import streams
-from sparse_linear._core.arguments import ORDINARY_TYPES
+from sparse_linear._core.arguments import ORDINARY_TYPES, WEIGHT_TYPES
 from sparse_linear._core.native import HAS_KERNELS
 
 
@@ -25,11 +25,28 @@ _CPU_COSTS = _Costs(512 << 10, 384, 2.5)  # measured
 _GPU_COSTS = _Costs(16 << 20, 64, 2.5)
 
 
-def can_be_deferred(weight: Tensor) -> bool:
-    has_rows = type(weight) in ORDINARY_TYPES and weight.dim() in (1, 2) and weight.is_contiguous()
-    is_in_memory = HAS_KERNELS and not (weight.is_meta or weight.is_neg())
-    is_wide = weight.dtype in (torch.float32, torch.float64)
-    return has_rows and is_in_memory and is_wide and most_touched_rows(weight, False) > 0
+def is_worth_deferring(weight: Tensor) -> bool:
+    is_in_memory = HAS_KERNELS and type(weight) in ORDINARY_TYPES and not weight.is_meta
+    is_real = weight.dtype in WEIGHT_TYPES and weight.layout == torch.strided
+    return is_in_memory and is_real and most_touched_rows(weight, False) > 0
+
+
+def why_unfit(weight: Tensor) -> str | None:
+    if weight.dtype not in (torch.float32, torch.float64):
+        return f"it is {weight.dtype}, and not float32 or float64"
+    has_rows = weight.dim() in (1, 2) and weight.is_contiguous() and not weight.is_neg()
+    return None if has_rows else "it is not a contiguous matrix or vector"
+
+
+def always_drifts(rule: Any) -> bool:
+    """If not, its step visits only the touched rows anyway. FTRL drifts on its first step alone."""
+    return rule.has_drift() and hasattr(rule, "decay")
+
+
+def why_not_followed(rule: Any) -> str:
+    if getattr(rule, "decay", 0) != 0:
+        return "its weight decay is coupled, and not that of AdamW or SGD"
+    return "eps is near 0, beta2 is at most 0.5, or lr * weight_decay is at least 1"
 
 
 def most_touched_rows(weight: Tensor, is_deferring: bool) -> float:

@@ -1,6 +1,7 @@
 """Has a tensor's rows brought up to date before anything reads or writes its elements.
 
 A guarded tensor is the same object with another class, whose `__torch_function__` sees each use.
+Some calls hand a tensor to C++ unseen, so meanwhile it points at one NaN, and not at stale rows.
 """
 
 import enum
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.multiprocessing.reductions import reduce_tensor
 
+from sparse_linear._core.arguments import ORDINARY_TYPES
 from sparse_linear._core.private import (
     is_jit_tracing,
     never_entered_by_compiler,
@@ -23,8 +25,9 @@ from sparse_linear._core.private import (
     overrides_ignored,
     subclasses_ignored,
 )
-from sparse_linear._core.slots import Slot, settle, slots, state_dict_entries
+from sparse_linear._core.slots import Slot, memory_of, settle, slots, state_dict_entries
 from sparse_linear._deferred.uses import (
+    DESCRIBES_MEMORY,
     MAKES_ONE_LIKE_IT,
     NEEDS_NO_ELEMENTS,
     READS_ONLY_SELF,
@@ -41,6 +44,7 @@ class Guard:
         self, tensor: Tensor, memory: Tensor, slot: Slot, on_death: Callable[[int], None]
     ) -> None:
         self.memory = memory  # unguarded; of a DTensor, this rank's part
+        self._stand_in: Tensor | None = None
         self._key, self._is_parameter = id(tensor), id(tensor) in slots
         self._tensor = weakref.finalize(tensor, _forget, self._key, slot, on_death)
         self._tensor.atexit = False
@@ -49,10 +53,18 @@ class Guard:
         if found := self._tensor.peek():
             tensor, _, (key, slot, _), _ = found
             slots[key] = slot
-            tensor.__class__ = _guarded_class(type(tensor))
+            tensor.__class__ = _guarded_class(kind := type(tensor))
+            if kind in ORDINARY_TYPES:
+                with torch.inference_mode(self.memory.is_inference()), overrides_ignored():
+                    self._stand_in = self.memory.new_full((), torch.nan).expand(self.memory.shape)
+                    tensor.data = self._stand_in
 
     def end(self) -> None:
         if found := self._tensor.peek():
+            if self._stand_in is not None:
+                with torch.inference_mode(self.memory.is_inference()), overrides_ignored():
+                    if found[0].data_ptr() == self._stand_in.data_ptr():
+                        found[0].data = self.memory
             _restore_class(found[0])
             if not self._is_parameter:
                 slots.pop(self._key, None)
@@ -108,6 +120,10 @@ def _caller() -> _Caller | None:
 def _is_inspected_by_compiler() -> bool:
     """Dynamo looks at real tensors to make fake ones. Up to 2.13 it has no public sign of that."""
     return torch._guards.CompileContext.try_get() is not None
+
+
+def _is_for_the_compiler() -> bool:
+    return is_compiling() or _is_inspected_by_compiler()
 
 
 def _guarded_within(argument: object) -> list[Tensor]:
@@ -192,6 +208,11 @@ class GuardedTensor(Tensor, metaclass=_GuardedType):
         if reads_nothing and not is_prelude:
             # Modes have seen the call. With one active, Dynamo would come here again for ever.
             with overrides_ignored():
+                if function in DESCRIBES_MEMORY and not _is_for_the_compiler():
+                    args = (
+                        args[0] if hasattr(args[0], "device_mesh") else memory_of(args[0]),
+                        *args[1:],
+                    )
                 return function(*args, **(kwargs or {}))
         return _flush_deferred_rows_and_call(function, args, kwargs or {})
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_linear._core.arguments import Gradient, Rule, WeightAndMoments
+from sparse_linear._core.arguments import DenseGradient, Factors, Gradient, Rule, WeightAndMoments
 from sparse_linear._core.native import fingerprint
 from sparse_linear._core.private import backward_pass_id, outside_transforms, running_data_parallel
 from sparse_linear._core.slots import Slot, slots
@@ -36,7 +36,7 @@ class Interruptions:
 
 def deferred_updater(request: Request) -> "DeferredUpdater | None":
     settings = request.settings
-    if settings.updates != "deferred" or not costs.can_be_deferred(request.parameter):
+    if settings.updates != "deferred" or not costs.is_worth_deferring(request.parameter):
         return None
     # A table's dense gradients are seen here, so that the user can be told of them.
     if request.slot.gets_rows and settings.fused is None and settings.foreach is None:
@@ -51,6 +51,7 @@ class DeferredUpdater(KernelUpdater):
         self._slot, self._held_ids = weakref.ref(slot), tuple(map(id, request.held()))
         self._interruptions = slot.interruptions = slot.interruptions or Interruptions()
         self._most_rows = [costs.most_touched_rows(weight, is_on) for is_on in (False, True)]
+        self._unfit = costs.why_unfit(weight)
         self._lock = threading.RLock()
         self._backlog: Backlog | None = None
         self._guards: dict[int, guard.Guard] = {}  # by the tensor's id
@@ -105,9 +106,9 @@ class DeferredUpdater(KernelUpdater):
     ) -> str | None:
         with self._lock:
             seen, backlog, self._own_reads = self._interruptions, self._backlog, []
-            is_dense = gradient.row_ids is None
+            is_dense = type(gradient) is DenseGradient
             if is_dense and self._strong_slot().gets_rows:
-                seen.cause = "a dense gradient, as from a penalty or a tied module"
+                seen.cause = "a dense gradient, as from a penalty, a tied module or fullgraph=True"
             if seen.cause is not None or backlog is not None:
                 seen.steps = 0 if seen.cause is None else seen.steps + 1
             is_habit = seen.cause is not None and seen.steps >= _MOST_INTERRUPTED_STEPS
@@ -116,15 +117,23 @@ class DeferredUpdater(KernelUpdater):
             if is_habit:
                 seen.steps_until_try = _STEPS_BETWEEN_TRIES
 
-            pays = not is_dense and len(gradient.values) < self._most_rows[backlog is not None]
-            if not (pays and held[3] is None and rule.can_be_deferred()) or seen.steps_until_try:
+            unfit = self._unfit or ("amsgrad is on" if held[3] is not None else None)
+            if not rule.can_be_deferred():
+                unfit = costs.why_not_followed(rule)
+            most = self._most_rows[backlog is not None]
+            pays = not is_dense and not unfit and len(gradient.values) < most
+            if type(gradient) is Factors and not (pays or unfit):
+                features = self.form[0][0]
+                pays = self.kernels.count_columns(gradient.indices, features, int(most) + 1) < most
+            if not pays or seen.steps_until_try:
+                if unfit and not is_dense and costs.always_drifts(rule):
+                    obstacle = unfit
                 seen.steps_until_try = max(seen.steps_until_try - 1, 0)
                 self._flush()
                 super().update(held, gradient, rule, is_lazy)
-            elif backlog is not None and backlog.can_go_on():
+            elif backlog is not None:
                 backlog.step(gradient, rule, held[4] if self.has_counter else None)
             else:
-                del backlog  # or its tensors would count as views
                 obstacle = self._first_step(held, gradient, rule, wrappers)
             return obstacle and self._warning(obstacle)
 
@@ -143,7 +152,8 @@ class DeferredUpdater(KernelUpdater):
         self._flush()
         weight, *moments = tensors = [tensor for tensor in held[:4] if tensor is not None]
         if not all(map(views.is_private, tensors)) or any(id(m) in slots for m in moments):
-            return super().update(held, gradient, rule, False)
+            super().update(held, gradient, rule, False)
+            return "it is part of a larger tensor, or another process or optimizer shares it"
         entries = views.state_dict_entries_of(weight)
         obstacle = views.find_reader(weight, entries, moments)
         # A replica must round as the others do, so it defers with them and is then interrupted.

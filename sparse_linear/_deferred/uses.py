@@ -42,6 +42,9 @@ MAKES_ONE_LIKE_IT: set[Any] = {
     ),
 }
 
+# A guarded tensor points elsewhere, so these are asked of its real memory.
+DESCRIBES_MEMORY = {Tensor.stride, Tensor.is_contiguous, Tensor.is_pinned, Tensor.is_shared}
+
 # As in `x.to(weight)`.
 READS_ONLY_SELF = {Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.reshape_as, Tensor.expand_as}
 

@@ -11,11 +11,9 @@ from torch import Tensor
 from torch.multiprocessing.reductions import shared_cache
 
 from sparse_linear._core import streams
+from sparse_linear._core.private import storage_users
 from sparse_linear._core.slots import slots, state_dict_entries, traced_ids
 from sparse_linear.optim._optimizer import Optimizer
-
-# From a storage's `_cdata`: one for each tensor or NumPy array on it, and one for its own object.
-storage_users = torch._C._storage_Use_Count
 
 
 def local_tensor(tensor: Tensor) -> Tensor:
@@ -44,7 +42,10 @@ def find_reader(weight: Tensor, entries: list[Tensor], moments: Iterable[Tensor]
     """Says what else can see these tensors, other than the state dict entries."""
     if streams.was_captured(weight):
         return "a captured CUDA graph may read it"
-    if _is_seen_by_others(weight, len(entries)):
+    is_lent = any(
+        has_native_owner(local_tensor(entry)) for entry in entries if type(entry) is Tensor
+    )
+    if is_lent or _is_seen_by_others(weight, len(entries)):
         return "a view, a NumPy array or another tensor shares its memory"
     if any(_is_seen_by_others(moment, 0) or has_native_owner(moment) for moment in moments):
         return "a view, a NumPy array or another tensor shares the memory of its optimizer state"

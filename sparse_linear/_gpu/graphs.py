@@ -8,13 +8,10 @@ import torch
 from torch import Tensor
 
 from sparse_linear._core import streams
-from sparse_linear._core.arguments import Clock
+from sparse_linear._core.arguments import Clock, DenseGradient
 from sparse_linear._core.kernels import kernels_for
-from sparse_linear._core.slots import memory_of
-from sparse_linear._gpu.accumulation import (
-    is_written_by_a_graph,
-    refuse_if_from_before_the_capture,
-)
+from sparse_linear._core.slots import memory_of, slots
+from sparse_linear._gpu.gradients import refuse_if_from_before_the_capture
 from sparse_linear.optim._optimizer import Optimizer, before_step, rate_of
 from sparse_linear.optim._options import Group, check_numbers
 from sparse_linear.optim._updaters import Algorithm, Held, KernelUpdater, Request
@@ -112,16 +109,9 @@ def observe(optimizer: Optimizer, event: str) -> None:
     groups = optimizer.param_groups
     if event == "groups":
         _adopt(groups)
-    elif event in ("add_param_group", "load_state_dict"):
-        if any(isinstance(group, CapturableGroup) and group.was_captured for group in groups):
-            _warn_of_stale_graph(f"{event}()")
-    elif event == "zero_grad" and any(map(is_written_by_a_graph, optimizer._parameters())):
-        warnings.warn(
-            "zeroing a sparse gradient frees the memory that a CUDA graph writes it to, so later "
-            "replays will not train this weight. Each replay overwrites the gradient: do not call "
-            "zero_grad() between them.",
-            stacklevel=4,
-        )
+    was_captured = any(getattr(group, "was_captured", False) for group in groups)
+    if was_captured and event in ("add_param_group", "load_state_dict"):
+        _warn_of_stale_graph(f"{event}()")
 
 
 def _adopt(groups: list[Group]) -> None:
@@ -140,7 +130,8 @@ def _check_if_capturing(groups: list[Group]) -> None:
     for group in groups if streams.is_capturing() else ():
         for parameter in (p for p in group["params"] if p.grad is not None):
             _check_can_capture(group, memory_of(parameter))
-            refuse_if_from_before_the_capture(parameter)
+            if (slot := slots.get(id(parameter))) is not None and slot.gets_rows:
+                refuse_if_from_before_the_capture(parameter)
 
 
 def captured_updater(request: Request) -> "CapturedUpdater | None":
@@ -173,7 +164,7 @@ class CapturedUpdater(KernelUpdater):
     ) -> str | None:
         rows, options, lr = gradient
         self._group.was_captured |= streams.is_capturing()
-        is_lazy = self.settings.updates == "lazy" and rows.row_ids is not None
+        is_lazy = self.settings.updates == "lazy" and type(rows) is not DenseGradient
         rule = algorithm._rule(options, self.has_started + 1, is_lazy, self.is_rowwise)
         clock = Clock(lr, held[4] if self._counts else None, algorithm._schedule(options, is_lazy))
         return self.update((*held[:4], clock), rows, rule, is_lazy)

@@ -18,6 +18,7 @@ from sparse_linear._core.arguments import (
 )
 from sparse_linear._core.kernels import NativeKernels
 from sparse_linear._core.reference import Kernels
+from sparse_linear._core.slots import slots
 from sparse_linear._gpu import gradients
 
 
@@ -30,9 +31,25 @@ class GpuReference(Kernels):
     """Plain PyTorch on a GPU, and the base of the native kernels there."""
 
     has_streams = True
-    note_gradient = staticmethod(gradients.note_gradient)
-    distinct_rows = staticmethod(gradients.distinct_rows)
-    overwrite_if_replayed = staticmethod(gradients.overwrite_if_replayed)
+    watch_for_replays = staticmethod(gradients.watch_for_replays)
+
+    def is_capturing_onto(self, weight: Tensor | None) -> bool:
+        """Raises if a graph could not add a gradient of some rows to the weight's."""
+        if not streams.is_capturing():
+            return False
+        if not hasattr(self, "module") or (weight is not None and id(weight) not in slots):
+            raise RuntimeError(
+                "a gradient of some rows can be captured only for an optimizer of sl.optim, and only "
+                "where the CUDA kernels are in use, which `python -m sparse_linear` tells. For "
+                "another optimizer, use sparse_grad=False."
+            )
+        if weight is not None:
+            gradients.refuse_if_from_before_the_capture(weight)
+        return True
+
+    def count_columns(self, indices: Tensor, features: int, most: int) -> int:
+        """Counting would mean a wait, so about half of the entries are taken to be repeats."""
+        return min(len(indices) // 2, features)
 
     def forward(
         self, x: Batch, weight: Tensor, bias: Tensor | None, alpha: float, beta: float
@@ -46,18 +63,6 @@ class GpuReference(Kernels):
         streams.note_if_capturing(weight)
         streams.note_if_capturing(bias)
         return super().values_gradient(x, upstream, weight, alpha, bias)
-
-    def touched_rows(self, x: Batch, upstream: Tensor, alpha: float) -> Rows:
-        if streams.is_capturing() and streams.is_on_gpu(upstream):
-            return self.padded_weight_gradient(x, upstream, alpha)
-        return self.sparse_weight_gradient(x, upstream, alpha)
-
-    def padded_weight_gradient(self, x: Batch, upstream: Tensor, alpha: float) -> PaddedRows:
-        """The touched rows, padded to as many as a batch of these sizes could have."""
-        raise RuntimeError(
-            "a sparse gradient can be captured only where the CUDA kernels are in use, which "
-            "`python -m sparse_linear` tells. Use sparse_grad=False, or do not capture it."
-        )
 
 
 class GpuKernels(GpuReference, NativeKernels):
@@ -83,11 +88,12 @@ class GpuKernels(GpuReference, NativeKernels):
         with torch.cuda.device(index):
             return kernel(*arguments, place)
 
-    def padded_weight_gradient(self, x: Batch, upstream: Tensor, alpha: float) -> PaddedRows:
+    def touched_rows(self, x: Batch, upstream: Tensor, alpha: float) -> Rows:
+        """They are padded to as many as a batch of these sizes could have."""
         features = x.shape[-1]
         size = min(len(x.indices), features) if len(x.offsets) > 1 else 0
-        row_ids, coo_ids = (upstream.new_empty(1, size, dtype=torch.int64) for _ in range(2))
-        out = PaddedRows(row_ids, self.new_result(upstream, (size, upstream.shape[-1])), coo_ids)
+        row_ids = upstream.new_empty(1, size, dtype=torch.int64)
+        out = PaddedRows(row_ids, self.new_result(upstream, (size, upstream.shape[-1])))
         values, upstream = x.values.resolve_neg().contiguous(), upstream.resolve_neg().contiguous()
         self.run(self.module.padded_weight_gradient, x, values, features, upstream, out, alpha)
         return out
@@ -100,12 +106,13 @@ class GpuKernels(GpuReference, NativeKernels):
         every_row: bool,
         clock: Any = None,
         history: Any = None,
+        stamps: Tensor | None = None,
     ) -> bool:
         if streams.is_on_gpu(tensors.weight):
             streams.record_use(*tensors[1:], *(clock[:2] if isinstance(clock, Clock) else ()))
         if not isinstance(clock, Clock):
-            return super().update(tensors, gradient, rule, every_row, clock, history)
+            return super().update(tensors, gradient, rule, every_row, clock, history, stamps)
         lr, steps = (part if part is None else part.view(1) for part in clock[:2])
-        arguments = (tensors, gradient.row_ids, gradient.values, rule, every_row, lr, steps)
+        arguments = (tensors, gradient, rule, every_row, lr, steps)
         self.launch(self.module.update_by_clock, *arguments, clock.schedule)
         return True

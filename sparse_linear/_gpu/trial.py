@@ -8,7 +8,9 @@ from torch import Tensor
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._core.arguments import (
     Clock,
+    Factors,
     MissedSteps,
+    PaddedRows,
     QuantizedWeight,
     RowSparse,
     Rule,
@@ -16,8 +18,7 @@ from sparse_linear._core.arguments import (
     drifts_of,
 )
 from sparse_linear._core.native import cpu_module
-from sparse_linear._core.reference import Kernels
-from sparse_linear._gpu.kernels import GpuKernels
+from sparse_linear._core.reference import REFERENCE, Kernels
 from sparse_linear.optim._adagrad import AdagradRule, RowwiseAdagradRule
 from sparse_linear.optim._adam import AdamRule
 from sparse_linear.optim._ftrl import FtrlRule
@@ -69,8 +70,8 @@ def _batch(entries: int, features: int, device: torch.device) -> SparseBatch:
 def _products(kernels: Kernels, x: SparseBatch) -> dict[str, list[Tensor]]:
     weight, upstream = (_integers(x.device, rows, _WIDTH) for rows in x.shape[::-1])
     rows = unpadded = kernels.sparse_weight_gradient(x, upstream, 2.0)
-    if isinstance(kernels, GpuKernels):
-        unpadded = kernels.padded_weight_gradient(x, upstream, 2.0).without_padding(len(weight))
+    if kernels is not REFERENCE:
+        unpadded = PaddedRows(*kernels.touched_rows(x, upstream, 2.0)).without_padding(len(weight))
     scales = weight[:, 1:3].contiguous().view(torch.int8)
     quantized = QuantizedWeight(torch.cat([weight.to(torch.int8), scales], 1), _WIDTH)
     return {
@@ -78,7 +79,7 @@ def _products(kernels: Kernels, x: SparseBatch) -> dict[str, list[Tensor]]:
         "forward": [kernels.forward(x, weight, weight[1], 2.0, 3.0)],
         "weight_gradient": [kernels.weight_gradient(x, upstream, 2.0)],
         "sparse_weight_gradient": [*rows],
-        "padded_weight_gradient": [*unpadded],
+        "touched_rows": [*unpadded],
         "values_gradient": [
             kernels.values_gradient(x, upstream, weight, 2.0, bias) for bias in (None, weight[:, 1])
         ],
@@ -96,12 +97,15 @@ def _steps(
     schedule = Schedule(0.1, 0.5, 0.8, 0.2, 0.01, corrects_eps=True)
     lr, steps = weight.new_full((), 0.25), weight.new_full((), 2.0)
 
+    x = _batch(1200, _TABLE_ROWS, device)
+    upstream = _integers(device, len(x), _WIDTH) / 64
+    kernels.update(tensors, Factors(x.offsets, x.indices, x.values, upstream), rule, False)
     kernels.update(tensors, gradient, rule, False)
     kernels.update(tensors, gradient, rule, True, Clock(lr, steps, schedule))
     if rule.can_be_deferred():
         history = cpu_module.History()
-        history.record(rule)
+        history.record(rule, lambda: None)
         stamps = weight.new_zeros(_TABLE_ROWS, dtype=torch.int32)
         missed = MissedSteps(stamps, drifts_of(history)[:1].to(device), 1)
-        kernels.catch_up(tensors, torch.tensor([2, 0, 2], device=device), missed, 1)
+        kernels.catch_up(tensors, torch.tensor([2, 0, 2], device=device), missed, False)
     return [weight, *kept.values(), steps]

@@ -18,7 +18,7 @@ from sparse_linear._core.validation import TRACING_ADVICE
 class Layer(nn.Module):
     __constants__ = ("in_features", "out_features", "sparse_grad")
 
-    _ROW_SPARSE: ClassVar[tuple[str, ...]]  # the parameters that `sparse_grad` applies to
+    _ROW_SPARSE: ClassVar[tuple[str, ...]]  # the parameters of which a batch touches only some rows
 
     weight: nn.Parameter
     bias: nn.Parameter | None
@@ -43,10 +43,13 @@ class Layer(nn.Module):
             "bias", nn.Parameter(weight.new_empty(self.out_features)) if bias else None
         )
 
+    def _row_sparse_parameters(self) -> list[Tensor]:
+        """For `sl.distributed`, which asks any module that has this method or the next."""
+        found = (self._parameters.get(name) for name in self._ROW_SPARSE)
+        return [parameter for parameter in found if parameter is not None]
+
     def _weights_with_sparse_gradients(self) -> list[Tensor]:
-        """For `sl.distributed`, which asks any module that has this method."""
-        found = [getattr(self, name) for name in self._ROW_SPARSE] if self.sparse_grad else []
-        return [weight for weight in found if weight is not None]
+        return self._row_sparse_parameters() if self.sparse_grad else []
 
     def _current_parameters(self, *inputs: Any) -> tuple[Tensor, Tensor | None]:
         """The weight and the bias, for a method other than `forward`."""
@@ -95,7 +98,7 @@ class Layer(nn.Module):
         for parameter in self.parameters():
             settle(parameter, "state_dict()")
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name in self._ROW_SPARSE if self.sparse_grad else ():
+        for name in self._ROW_SPARSE:
             saved: Any = destination.get(prefix + name)
             if type(saved) is Tensor or hasattr(saved, "device_mesh"):
                 state_dict_entries[id(saved)] = saved

@@ -35,16 +35,13 @@ class SparseLinear(TransposedWeight):
         bias: whether to learn a bias.
         device: where the parameters are made.
         dtype: their type, which is float32, float64, float16 or bfloat16.
-        sparse_grad: give the weight a COO gradient that has only the rows which the batch touched.
+        sparse_grad: give the weight a COO gradient, for another package's optimizer that wants
+            one. Those of `sl.optim` are faster without it.
 
     Example:
-        >>> layer = sl.SparseLinear(1000, 16, sparse_grad=True)
-        >>> out = layer(sl.multi_hot([[3, 7], [42]], 1000))
-        >>> out.shape
+        >>> layer = sl.SparseLinear(1000, 16)
+        >>> layer(sl.multi_hot([[3, 7], [42]], 1000)).shape
         torch.Size([2, 16])
-        >>> out.sum().backward()
-        >>> layer.weight.grad.coalesce().indices().tolist()
-        [[3, 7, 42]]
     """
 
     _ROW_SPARSE = ("weight",)
@@ -90,8 +87,8 @@ class SparseLinear(TransposedWeight):
             self._check_wrapper()
         return addmm(self.bias, input, self.weight, sparse_grad=self.sparse_grad)
 
-    def _weights_with_sparse_gradients(self) -> list[Tensor]:
-        return super()._weights_with_sparse_gradients() if self._last_call is None else []
+    def _row_sparse_parameters(self) -> list[Tensor]:
+        return super()._row_sparse_parameters() if self._last_call is None else []
 
     def _sharded_weights(self) -> list[Tensor]:
         """For `sl.distributed`, which asks any module that has this method."""

@@ -35,8 +35,8 @@ def addmm(
         weight: `(in_features, out_features)`. It is copied on every call unless contiguous.
         beta: multiplies the bias.
         alpha: multiplies the product.
-        sparse_grad: give `weight` a COO gradient with one row for each distinct column of a
-            sparse `x`. A weight that is computed from other tensors gets a dense one.
+        sparse_grad: give `weight` a COO gradient, for another package's optimizer that wants
+            one. Those of `sl.optim` are faster without it.
 
     Returns:
         A dense tensor, `(..., out_features)`, of the weight's type or else autocast's.
@@ -57,12 +57,14 @@ def addmm(
         checks.check_weight(like, "(in_features, out_features)", _ORDER)
     (features, width), device = like.shape, like.device
 
+    owns = False
     if isinstance(x, SparseBatch):
         batch = x
     elif not isinstance(x, Tensor):
         # A matrix that the backward pass will read must be copied, which NumPy does fastest.
         found = None if traced else batch_of_csr(x, torch.is_grad_enabled() and like.is_cpu)
         batch = as_batch(x) if found is None else found
+        owns = found is not None and not (found._borrows and like.is_cpu)
         if not like.is_cpu:
             batch = batch.to(device, dtype)
     elif x.layout != torch.strided or x.is_nested:
@@ -83,7 +85,7 @@ def addmm(
         bias = _fitted_bias(bias, batch.shape, like, beta)
 
     if traced is None:
-        out = autograd.product(batch, weight, bias, alpha, beta, sparse_grad, slot)
+        out = autograd.product(batch, weight, bias, alpha, beta, sparse_grad, slot, owns)
     elif autograd.must_leave_graph(traced, sparse_grad, weight):
         out = autograd.eager_product(batch, weight, bias, alpha, beta, sparse_grad)
     else:

@@ -4,13 +4,14 @@ The product and its two gradients are each linear in both arguments, and the gra
 of the three are the other two. So three Functions that call one another give every order.
 """
 
+import enum
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sparse_linear._batch.batch import trusted_batch
-from sparse_linear._core.arguments import Batch, Csr, RowSparse
+from sparse_linear._core.arguments import ORDINARY_TYPES, Batch, Csr, RowSparse
 from sparse_linear._core.kernels import in_graphs, kernels_for, traced_kernels
 from sparse_linear._core.private import (
     Function,
@@ -22,13 +23,23 @@ from sparse_linear._core.private import (
 )
 from sparse_linear._core.reference import REFERENCE, Kernels, valid_entries
 from sparse_linear._core.slots import Slot, current_rows, slots
-from sparse_linear._ops.half_gradient import summable
+from sparse_linear._ops.accumulation import summable
+from sparse_linear._ops.gradient import FactoredGradient
 from sparse_linear._ops.rows import as_gradient
+from sparse_linear._ops.terms import terms_of
+
+
+class Form(enum.Enum):
+    """That of a weight's gradient."""
+
+    DENSE = enum.auto()
+    COO = enum.auto()
+    FACTORED = enum.auto()
 
 
 class Options(NamedTuple):
     alpha: float
-    sparse_grad: bool
+    form: Form
 
 
 def product(
@@ -39,16 +50,18 @@ def product(
     beta: float,
     sparse_grad: bool,
     slot: Slot | None,
+    owns: bool = False,
 ) -> Tensor:
+    """`owns` says that no other code has the batch's arrays."""
     is_recorded = torch.is_grad_enabled() and needs_graph(bias, x.values, weight)
+    if is_recorded and getattr(x, "_borrows", False):
+        x, owns = kept_safe(REFERENCE, x, x.values, weight), True
     memory = weight if slot is None else slot.updater.current_rows(weight, x.indices, is_recorded)
     kernels = kernels_for(memory, x.values, bias)
     if not is_recorded:
         return kernels.forward(x, memory, bias, alpha, beta)
-    if x._borrows:
-        x = kept_safe(kernels, x, x.values, weight)
-    options = Options(alpha, sparse_grad and takes_rows(weight, slot))
-    return _Product.apply(x.values, weight, bias, (kernels, x, memory, beta, options))
+    options = Options(alpha, form_for(weight, slot, sparse_grad))
+    return _Product.apply(x.values, weight, bias, (kernels, x, memory, beta, options, owns))
 
 
 @not_compiled
@@ -59,16 +72,17 @@ def eager_product(
 
 
 def must_leave_graph(traced: Kernels, sparse_grad: bool, weight: Tensor) -> bool:
-    """A compiled graph cannot add sparse gradients."""
-    is_compiled = traced is not REFERENCE and traced is in_graphs["compile"]
-    return is_compiled and sparse_grad and torch.is_grad_enabled() and weight.requires_grad
+    """A compiled graph can give only a dense gradient."""
+    if traced is REFERENCE or traced is not in_graphs["compile"] or not torch.is_grad_enabled():
+        return False
+    return weight.requires_grad and (sparse_grad or traced.may_break_for(weight))  # type: ignore[attr-defined]
 
 
-def takes_rows(weight: Tensor, slot: Slot | None) -> bool:
-    """Most derivatives refuse a sparse gradient, so a computed weight must not be given one."""
-    if slot is not None:
-        slot.gets_rows = True
-    return slot is not None or weight.is_leaf
+def form_for(weight: Tensor, slot: Slot | None, sparse_grad: bool) -> Form:
+    if slot is None:  # most derivatives refuse a sparse gradient, so a computed weight gets none
+        return Form.COO if sparse_grad and weight.is_leaf else Form.DENSE
+    slot.gets_rows = True
+    return Form.COO if sparse_grad else Form.FACTORED
 
 
 def needs_graph(*tensors: Tensor | None) -> bool:
@@ -125,7 +139,7 @@ def materialized(upstream: Tensor) -> Tensor:
 def gradient_product(x: Batch, weight: Tensor, options: Options, traced: Kernels | None) -> Tensor:
     if traced is not None:
         return REFERENCE.forward(x, weight, None, options.alpha, 0.0)
-    return eager_product(x, weight, None, options.alpha, 0.0, options.sparse_grad)
+    return eager_product(x, weight, None, options.alpha, 0.0, options.form is Form.COO)
 
 
 def weight_gradient(
@@ -135,19 +149,29 @@ def weight_gradient(
     traced: Kernels | None,
     node: Any = None,
     is_vector: bool = False,
+    owns: bool = False,
 ) -> Tensor:
     """`node` is where autograd will send it. With `is_vector`, the result is its one column."""
+    alpha, form = options if traced is None else (options.alpha, Form.DENSE)
     is_recorded = torch.is_grad_enabled() and needs_graph(x.values, upstream)
     kernels = kernels_for(upstream, x.values) if traced is None else REFERENCE
-    if traced is None and options.sparse_grad:
-        find_rows = _recorded_rows if is_recorded else kernels.touched_rows
-        shape = (x.shape[-1],) if is_vector else (x.shape[-1], upstream.shape[-1])
-        gradient = as_gradient(find_rows(x, upstream, options.alpha), shape, kernels, node)
-        return summable(gradient) if gradient.dtype is torch.float16 else gradient
+    shape = (x.shape[-1],) if is_vector else (x.shape[-1], upstream.shape[-1])
+    leaf = getattr(node, "variable", None)
+    if kernels.has_streams and form is not Form.DENSE and kernels.is_capturing_onto(leaf):
+        form = Form.FACTORED  # a graph cannot wait for the size of a COO tensor
+    is_ordinary = type(upstream) in ORDINARY_TYPES and type(x.values) in ORDINARY_TYPES
+    if form is Form.FACTORED and is_ordinary and not is_recorded and not upstream.is_meta:
+        return FactoredGradient(terms_of(x, upstream, alpha, shape, kernels, owns))
+    if form is Form.COO:
+        find_rows = _recorded_rows if is_recorded else kernels.sparse_weight_gradient
+        gradient = as_gradient(find_rows(x, upstream, alpha), shape)
+        with subclasses_ignored():
+            is_added = leaf is not None and leaf.grad is not None and not is_recorded
+        return summable(gradient) if is_added or gradient.dtype is torch.float16 else gradient
     if traced is None and is_recorded:
         dense = _WeightGradient.apply(x.values, upstream, x, options)
     else:
-        dense = kernels.weight_gradient(x, upstream, options.alpha)
+        dense = kernels.weight_gradient(x, upstream, alpha)
     return dense.squeeze(1) if is_vector else dense
 
 
@@ -157,7 +181,7 @@ def _recorded_rows(x: Batch, upstream: Tensor, alpha: float) -> RowSparse:
     columns = x.indices[valid].long().unique()
     places = torch.where(valid, torch.searchsorted(columns, x.indices.long()), -1)
     compact = Csr(x.offsets, places, x.values, (*x.shape[:-1], len(columns)))
-    dense = Options(alpha, sparse_grad=False)
+    dense = Options(alpha, Form.DENSE)
     return RowSparse(columns[None], _WeightGradient.apply(x.values, upstream, compact, dense))
 
 
@@ -175,7 +199,7 @@ def _values_gradient(
 class _Product(Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, weight: Tensor, bias: Tensor | None, rest: Any) -> Tensor:
-        kernels, x, memory, ctx.beta, options = rest
+        kernels, x, memory, ctx.beta, options, ctx.owns = rest
         save(ctx, x, values, weight, options)
         ctx.bias_is_one_row = bias is not None and bias.ndim == 1
         return kernels.forward(x, memory, bias, options.alpha, ctx.beta)  # type: ignore[no-any-return]
@@ -191,7 +215,8 @@ class _Product(Function):
         if wants_values:
             of_values = _values_gradient(x, upstream, weight, ctx.options, traced)
         if wants_weight:
-            of_weight = weight_gradient(x, upstream, ctx.options, traced, ctx.next_functions[1][0])
+            node = ctx.next_functions[1][0]
+            of_weight = weight_gradient(x, upstream, ctx.options, traced, node, owns=ctx.owns)
         if wants_bias and not ctx.bias_is_one_row:
             of_bias = upstream * ctx.beta
         elif wants_bias:

@@ -1,12 +1,12 @@
 """Between a COO gradient and its rows, which are checked, sorted and distinct."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparse_linear._core.arguments import WEIGHT_TYPES, Csr, PaddedRows, Rows, RowSparse
+from sparse_linear._core import streams
+from sparse_linear._core.arguments import WEIGHT_TYPES, Factors, Rows, RowSparse
 from sparse_linear._core.kernels import kernels_for
 from sparse_linear._core.private import coo_indices, coo_values
 from sparse_linear._core.reference import Kernels
@@ -20,22 +20,22 @@ def as_matrix(tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(tensor.shape[:1]), math.prod(tensor.shape[1:]))
 
 
-def as_gradient(
-    rows: Rows, shape: tuple[int, ...], kernels: Kernels | None = None, node: Any = None
-) -> Tensor:
-    """`node` is where autograd will send it, if anywhere."""
-    values = rows.values
-    gradient = torch.sparse_coo_tensor(
-        rows.coo_ids if isinstance(rows, PaddedRows) else rows.row_ids,
+def as_gradient(rows: RowSparse, shape: tuple[int, ...]) -> Tensor:
+    row_ids, values = rows
+    return torch.sparse_coo_tensor(
+        row_ids,
         values if values.dim() == len(shape) else values.view(len(values), *shape[1:]),
         shape,
         device=values.device,
-        is_coalesced=not isinstance(rows, PaddedRows),
+        is_coalesced=True,
         check_invariants=False,
     )
-    if (kernels := kernels or kernels_for(values)).has_streams:
-        kernels.note_gradient(gradient, rows, node)
-    return gradient
+
+
+def as_factors(row_ids: Tensor, rows: Tensor) -> Factors:
+    """Rows are the weight gradient of a one-hot batch, so their ids may repeat."""
+    offsets = torch.arange(len(rows) + 1, device=rows.device)
+    return Factors(offsets, row_ids, rows.new_ones(len(rows)), rows)
 
 
 def rows_of(gradient: Tensor, kernels: Kernels | None = None) -> Rows:
@@ -50,12 +50,12 @@ def rows_of(gradient: Tensor, kernels: Kernels | None = None) -> Rows:
         return _rows_of_elements(indices, values, gradient.shape)
     values = (values if values.ndim == 2 else as_matrix(values)).resolve_neg().contiguous()
     kernels, rows = kernels or kernels_for(values), RowSparse(indices.contiguous(), values)
-    if kernels.has_streams:
-        return kernels.distinct_rows(gradient, rows)
-    if kernels.is_ascending(rows.row_ids, count):  # is_coalesced() may be wrong
-        return rows
-    check_indices(indices[0], count, "gradient row")
-    return sum_by_row_id(rows.row_ids[0], values, count)
+    if not (kernels.has_streams and streams.is_capturing()):  # the checks wait
+        if kernels.is_ascending(rows.row_ids, count):  # is_coalesced() may be wrong
+            return rows
+        check_indices(indices[0], count, "gradient row")
+    check_extent(count, "features")
+    return kernels.touched_rows(as_factors(rows.row_ids[0], values).batch(count), values, 1.0)
 
 
 def _rows_of_elements(indices: Tensor, values: Tensor, shape: torch.Size) -> RowSparse:
@@ -66,16 +66,3 @@ def _rows_of_elements(indices: Tensor, values: Tensor, shape: torch.Size) -> Row
     rows = values.new_zeros((len(row_ids), *shape[1:]))
     rows.index_put_((slots, *indices[1:]), values, accumulate=True)
     return RowSparse(row_ids[None], as_matrix(rows))
-
-
-def sum_by_row_id(
-    row_ids: Tensor, rows: Tensor, count: int, scale: float = 1.0, offsets: Tensor | None = None
-) -> Rows:
-    """Adds up the rows of each id, as the weight gradient of a one-hot batch.
-
-    A row to which `offsets` gives no id is left out.
-    """
-    check_extent(count, "features")
-    offsets = torch.arange(len(rows) + 1, device=rows.device) if offsets is None else offsets
-    one_hot = Csr(offsets, row_ids, rows.new_ones(len(row_ids)), (len(rows), count))
-    return kernels_for(rows).touched_rows(one_hot, rows, scale)

@@ -40,7 +40,7 @@ class SampledLinear(Layer):
             were used. `head(h)` and the exact losses use them all, and give dense gradients.
 
     Example:
-        >>> head = sl.SampledLinear(16, 100_000, sparse_grad=True)
+        >>> head = sl.SampledLinear(16, 100_000)
         >>> h, targets = torch.randn(2, 16), torch.tensor([7, 99_000])
         >>> head.cross_entropy(h, targets, negatives=500).backward()
         >>> head.topk(h, 3).indices.shape

@@ -8,10 +8,28 @@ from torch import Tensor
 from sparse_linear._core.arguments import Batch, Csr, QuantizedWeight
 from sparse_linear._core.kernels import kernels_for
 from sparse_linear._core.reference import Kernels
-from sparse_linear._core.slots import current_rows
+from sparse_linear._core.slots import current_rows, slots
+
+
+def _may_break_for(weight: Tensor) -> bool:
+    """A deferred or lazy step needs the factors, unless the user forbids a break in the graph."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator  # until that is public
+
+    slot = slots.get(id(weight))
+    if slot is None or not slot.needs_rows:
+        return False
+    slot.gets_rows = True
+    return not InstructionTranslator.current_tx().one_graph
+
+
+# As torch.compiler.assume_constant_result, until that no longer imports the whole compiler.
+_may_break_for._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 class CompiledKernels(Kernels):
+    def may_break_for(self, weight: Tensor) -> bool:
+        return isinstance(weight, torch.nn.Parameter) and _may_break_for(weight)
+
     def forward(
         self, x: Batch, weight: Tensor, bias: Tensor | None, alpha: float, beta: float
     ) -> Tensor:

@@ -1,5 +1,6 @@
 """Data-parallel training that exchanges only the rows which the batches touched."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,7 @@ from torch.distributed.algorithms.join import JoinHook
 from torch.utils.hooks import unserializable_hook
 
 from sparse_linear._core.arguments import RowSparse
-from sparse_linear._ops.rows import as_gradient, rows_of
+from sparse_linear._ops.rows import as_gradient
 from sparse_linear.distributed import _join
 from sparse_linear.distributed._dtensor import group_of
 from sparse_linear.distributed._late import LateReduction
@@ -25,9 +26,10 @@ from sparse_linear.distributed._rows import sum_over_ranks
 
 
 class DistributedDataParallel(DataParallelWithSparse):
-    """PyTorch's DistributedDataParallel, for layers with `sparse_grad=True` and sharded ones.
+    """PyTorch's DistributedDataParallel, for the layers of this package.
 
-    It exchanges only the touched rows of a sparse gradient, and leaves a sharded weight alone.
+    It exchanges only the factors or the touched rows of their gradients, and leaves a sharded
+    weight alone.
 
     Args:
         module: the model. The other arguments are those of `nn.parallel.DistributedDataParallel`.
@@ -37,11 +39,10 @@ class DistributedDataParallel(DataParallelWithSparse):
 
         >>> import torch.distributed as dist
         >>> dist.init_process_group("gloo", store=dist.FileStore("store", 1), rank=0, world_size=1)
-        >>> model = sl.SparseLinear(100_000, 16, sparse_grad=True)
-        >>> parallel = sl.distributed.DistributedDataParallel(model)
-        >>> parallel(sl.one_hot([3, 7], 100_000)).sum().backward()
-        >>> model.weight.grad.is_sparse
-        True
+        >>> model = sl.distributed.DistributedDataParallel(sl.SparseLinear(100_000, 16))
+        >>> optimizer = sl.optim.AdamW(model.parameters(), updates="deferred")
+        >>> model(sl.one_hot([3, 7], 100_000)).sum().backward()
+        >>> optimizer.step()
         >>> dist.destroy_process_group()
     """
 
@@ -62,8 +63,8 @@ class DistributedDataParallel(DataParallelWithSparse):
         self._install_hook()
 
     def sparse_parameters(self) -> set[Tensor]:
-        """The module's weights that get sparse gradients."""
-        return _ask(self.module, "_weights_with_sparse_gradients")
+        """The module's weights of which a batch touches only some rows."""
+        return _ask(self.module, "_row_sparse_parameters")
 
     def _before_reducer(self) -> None:
         """The constructor calls this to check the sharded weights, before anything is sent."""
@@ -90,6 +91,7 @@ class DistributedDataParallel(DataParallelWithSparse):
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         """Calls the module with `inputs` and `kwargs`, as PyTorch's class does."""
+        self._mean.put_all_back()  # if a backward pass has raised
         if self._late and self.require_backward_grad_sync and torch.is_grad_enabled():
             with self.no_sync():
                 out = super().forward(*inputs, **kwargs)  # type: ignore[no-untyped-call]
@@ -100,7 +102,7 @@ class DistributedDataParallel(DataParallelWithSparse):
         if (self.find_unused_parameters or self.static_graph) and self.require_backward_grad_sync:
             for tensor in tensors_within(out):  # type: ignore[no-untyped-call]
                 if tensor.grad_fn is not None:
-                    tensor.register_hook(self._mean.stand_in_for_missing_gradients)
+                    tensor.register_hook(self._mean.stand_in_for_all)
         return out
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
@@ -116,12 +118,18 @@ class DistributedDataParallel(DataParallelWithSparse):
     def _install_hook(self) -> None:
         self.sharded_weights = _ask(self.module, "_sharded_weights")
         weights = [weight for weight in self.sparse_parameters() if weight.requires_grad]
-        self._mean = mean = _Mean(self.process_group, weights)
+        as_coo = _ask(self.module, "_weights_with_sparse_gradients")
+        self._mean = mean = _Mean(self.process_group, weights, set(map(id, as_coo)))
         super().register_comm_hook(None, lambda _, bucket: mean.of(bucket))
-        hooks = [(weight, _after_accumulating(mean.stand_ins)) for weight in weights]
+        hooks = [
+            (weight, unserializable_hook(lambda w: mean.after_adding(w))) for weight in weights
+        ]
+        for weight in weights:
+            before = unserializable_hook(functools.partial(mean.put_back, id(weight)))
+            weakref.finalize(self, weight.register_hook(before).remove)
         self._late = None
         if _ask(self.module, "_sharded_weights"):
-            self._late = late = LateReduction(self.reducer, mean.stand_in_for_missing_gradients)
+            self._late = late = LateReduction(self.reducer, mean.stand_in_for_all)
             note = unserializable_hook(lambda _: late.note_gradient())
             hooks += [(p, note) for p in self.module.parameters() if p.requires_grad]
         for parameter, hook in hooks:
@@ -132,46 +140,51 @@ def _ask(model: nn.Module, method: str) -> set[Tensor]:
     return {weight for module in model.modules() for weight in getattr(module, method, list)()}
 
 
-def _after_accumulating(stand_ins: set[int]) -> Any:
-    def hook(weight: Tensor) -> None:
-        stand_ins.discard(id(weight))
-        # The reducer expects a sparse gradient, even from a call that used every row.
-        if (gradient := weight.grad) is not None and not gradient.is_sparse:
-            weight.grad = as_gradient(rows_of(gradient), gradient.shape)
-
-    return unserializable_hook(hook)
-
-
 class _Mean:
-    """Averages each of the reducer's buckets. It must not hold the wrapper, which holds it."""
+    """Averages each of the reducer's buckets. It must not hold the wrapper, which holds it.
 
-    def __init__(self, group: Any, weights: list[Tensor]) -> None:
+    The reducer wants a COO gradient, even for an unused weight. So while it looks, each weight's
+    own is set aside for an empty one.
+    """
+
+    def __init__(self, group: Any, weights: list[Tensor], as_coo: set[int]) -> None:
         from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-        self._group, self.weights = group, weights
+        self._group, self.weights, self._as_coo = group, weights, as_coo
         self.options = _join.OptionsCheck(group)
         self._has_run = False
         self.dense_hook: Callable[..., Any] = allreduce_hook
         self.dense_state: object = group
         self.counts_joined_ranks = True
-        self.stand_ins: set[int] = set()  # the ids of weights whose gradient is only a stand-in
+        self._set_aside: dict[int, tuple[Tensor, Tensor | None]] = {}  # a weight and its gradient
+        self._awaits_the_end = False
 
-    def stand_in_for_missing_gradients(self, _: Tensor | None = None) -> None:
-        """The reducer takes a missing dense gradient for zeros, but not a missing sparse one."""
-        for weight in self.weights:
-            if weight.grad is None:
-                row_ids = weight.new_empty((1, 0), dtype=torch.int64)
-                rows = RowSparse(row_ids, weight.new_empty((0, *weight.shape[1:])))
-                weight.grad = as_gradient(rows, weight.shape)
-                self.stand_ins.add(id(weight))
-        after_backward(lambda: after_backward(self._drop_stand_ins))  # after the reducer's own
+    def _stand_in(self, weight: Tensor) -> None:
+        if id(weight) not in self._set_aside:
+            self._set_aside[id(weight)] = weight, weight.grad
+            row_ids = weight.new_empty((1, 0), dtype=torch.int64)
+            rows = RowSparse(row_ids, weight.new_empty((0, *weight.shape[1:])))
+            weight.grad = as_gradient(rows, weight.shape)
 
-    def _drop_stand_ins(self) -> None:
-        """Those that the reducer has not taken, as under `torch.autograd.grad`."""
+    def put_back(self, key: int, _: Tensor | None = None) -> None:
+        if (found := self._set_aside.pop(key, None)) is not None:
+            found[0].grad = found[1]
+
+    def after_adding(self, weight: Tensor) -> None:
+        self._stand_in(weight)
+        if not self._awaits_the_end:
+            after_backward(lambda: self.put_back(id(weight)))
+
+    def stand_in_for_all(self, _: Tensor | None = None) -> None:
         for weight in self.weights:
-            if id(weight) in self.stand_ins:
-                weight.grad = None
-        self.stand_ins.clear()
+            self._stand_in(weight)
+        self._awaits_the_end = True
+        after_backward(lambda: after_backward(self.put_all_back))  # after the reducer's own
+
+    def put_all_back(self) -> None:
+        self._awaits_the_end = False
+        for key in list(self._set_aside):
+            self.put_back(key)
 
     def check_shadow(self) -> None:
         if self.weights and not self._has_run:
@@ -193,12 +206,15 @@ class _Mean:
         done: torch.futures.Future[Tensor] = torch.futures.Future(
             devices=None if parameter.is_cpu else [parameter.device]
         )
-        is_used = is_in_backward() and id(parameter) not in self.stand_ins
-        self.stand_ins.discard(id(parameter))
-        mean, is_used = sum_over_ranks(buffer, parameter, self._group, 1 / count, is_used)
-        if not is_used:
-            parameter.grad = None
-        done.set_result(mean)
+        key, is_active = id(parameter), is_in_backward()  # a rank that has joined is not
+        gradient = self._set_aside[key][1] if key in self._set_aside else parameter.grad
+        arguments = (parameter, self._group, 1 / count, key in self._as_coo)
+        mean = sum_over_ranks(gradient if is_active else None, *arguments)
+        if key in self._set_aside:
+            self._set_aside[key] = parameter, mean
+        elif is_active:
+            parameter.grad = mean
+        done.set_result(buffer)
         return done
 
     def _count_active_ranks(self, device: torch.device) -> int:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only  # until pytrees are public
 
 from sparse_linear._core.private import no_torch_function, wrapper_subclass
+from sparse_linear._ops.gradient import FactoredGradient
 from sparse_linear.distributed._private import dtensor_around, is_dtensor, local_tensor
 
 _aten = torch.ops.aten
@@ -56,11 +57,21 @@ def spread_like(weight: Any, local: Tensor) -> Tensor:
 
 
 def gradient_for(weight: Tensor, local: Tensor) -> Tensor:
-    return ShardGradient(weight, local) if local.is_sparse else spread_like(weight, local)
+    has_some_rows = local.is_sparse or type(local) is FactoredGradient
+    return ShardGradient(weight, local) if has_some_rows else spread_like(weight, local)
+
+
+def norm_over_ranks(gradient: Any, own: Tensor, order: float) -> Tensor:
+    group = group_of(gradient)
+    of_ranks = own.new_empty(group.size())
+    dist.all_gather(list(of_ranks.split(1)), own[None], group)
+    sizes = part_sizes(gradient.shape[sharded_dim(gradient)], group.size())
+    held = of_ranks[: max(sum(size > 0 for size in sizes), 1)]
+    return held.sum() if order == 0 else torch.linalg.vector_norm(held, order)  # type: ignore[no-any-return]
 
 
 class ShardGradient(Tensor):
-    """The gradient of a sharded weight, where `to_local()` is a sparse tensor.
+    """The gradient of a sharded weight, where `to_local()` is a factored or a COO tensor.
 
     Autograd cannot accumulate a sparse DTensor. This stays sparse when it is added up, scaled or
     zeroed, and anything else reads it as the dense DTensor that it stands for.
@@ -82,6 +93,8 @@ class ShardGradient(Tensor):
         return self.local
 
     def to_dense(self) -> Any:  # type: ignore[override]
+        if isinstance(self.local, FactoredGradient):
+            return spread_like(self, self.local.written_out())
         return spread_like(self, self.local.to_dense())
 
     def full_tensor(self) -> Tensor:
@@ -96,8 +109,10 @@ class ShardGradient(Tensor):
     ) -> Any:
         kwargs, first = kwargs or {}, args[0]
         is_in_place = function.__name__.partition(".")[0].endswith("_")
+        if (result := _of_all_ranks(function, args, kwargs)) is not NotImplemented:
+            return result
         if not (isinstance(first, cls) and _stays_sparse(function, args)):
-            if (is_in_place and _has_one(first)) or _has_one(kwargs.get("out")):
+            if (is_in_place and _has_coo(first)) or _has_coo(kwargs.get("out")):
                 raise TypeError(
                     f"{function} cannot change the sparse gradient of a sharded weight. Use the "
                     "optimizers and the clipping of sl.optim, or sparse_grad=False."
@@ -105,10 +120,12 @@ class ShardGradient(Tensor):
             args, kwargs = tree_map_only(cls, cls.to_dense, (args, kwargs))
             return function(*args, **kwargs)
         if function is _aten.new_empty_strided.default:  # with copy_, this is autograd's clone
-            return cls(first, torch.zeros_like(first.local))
+            local = first.local
+            return cls(first, torch.zeros_like(local) if local.is_sparse else local.clone().zero_())
         parts = [part.local if isinstance(part, cls) else part for part in args]
         if function in (_aten.add.Tensor, _aten.add_.Tensor):
-            local = _sum(*parts, **kwargs)
+            is_direct = is_in_place and not parts[0].is_sparse
+            local = function(*parts, **kwargs) if is_direct else _sum(*parts, **kwargs)
         else:
             local = function(*parts, **kwargs)
         if not is_in_place:
@@ -124,14 +141,31 @@ def _stays_sparse(function: Any, args: Any) -> bool:
         return not isinstance(args[1], Tensor) or (type(args[1]) is Tensor and args[1].dim() == 0)
     if function is _aten.new_empty_strided.default:
         return bool(tuple(args[1]) == args[0].shape)
-    return function in _KEEP_ROWS
+    return function in _KEEP_ROWS or (function is _aten.clamp_.default and not _has_coo(args[0]))
 
 
-def _has_one(argument: object) -> bool:
+def _of_all_ranks(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The norm that PyTorch's clipping asks for, and GradScaler's search for infinities."""
+    if function is _aten.linalg_vector_norm.default and len(args) <= 2 and not _has_coo(args[0]):
+        own = function(args[0].local, *args[1:], **kwargs)
+        return norm_over_ranks(args[0], own, args[1] if args[1:] else 2)
+    if function is _aten._amp_foreach_non_finite_check_and_unscale_.default and not _has_coo(
+        args[0]
+    ):
+        function([local_of(gradient) for gradient in args[0]], *args[1:])
+        group = next(group_of(each) for each in args[0] if isinstance(each, ShardGradient))
+        dist.all_reduce(args[1], dist.ReduceOp.MAX, group)
+        return None
+    return NotImplemented
+
+
+def _has_coo(argument: object) -> bool:
     items = argument if isinstance(argument, list | tuple) else [argument]
-    return any(isinstance(item, ShardGradient) for item in items)
+    return any(isinstance(item, ShardGradient) and item.local.is_sparse for item in items)
 
 
 def _sum(first: Tensor, second: Tensor, **options: Any) -> Tensor:
+    if not (first.is_sparse and second.is_sparse):
+        return torch.add(first, second, **options)
     wide = torch.promote_types(first.dtype, torch.float32)  # the CPU cannot add sparse halves
     return torch.add(first.to(wide), second.to(wide), **options).to(first.dtype)

@@ -76,8 +76,8 @@ def product(bias: Tensor | None, x: Input, weight: Tensor, sparse_grad: bool, ca
         raise
     phase = Phase.TRAINING if autograd.needs_graph(batch.values, weight) else Phase.INFERENCE
     exchange.begin(parcels, phase, autograd.needs_graph(batch.values))
-    sparse_grad = sparse_grad and autograd.takes_rows(weight, slots.get(id(weight)))
-    out = _Product.apply(batch.values, weight, parcels, exchange, sparse_grad)
+    form = autograd.form_for(weight, slots.get(id(weight)), sparse_grad)
+    out = _Product.apply(batch.values, weight, parcels, exchange, form)
     out = (out if bias is None else out + bias).view(*batch.shape[:-1], weight.shape[1])
     return out.to(weight.dtype).to(autocast_type(weight) or weight.dtype)
 
@@ -114,7 +114,7 @@ class _Product(Function):
         weight: Tensor,
         parcels: Parcels,
         exchange: Exchange,
-        sparse_grad: bool,
+        form: autograd.Form,
     ) -> Tensor:
         part = local_of(weight)
         offsets = offsets_of_lengths(exchange.send_rows(parcels.lengths))
@@ -124,7 +124,7 @@ class _Product(Function):
         x = trusted_batch(offsets, indices, values, shape)
         ctx.save_for_backward(offsets, indices, values)
         ctx.kept = (weight, version_of(weight)) if exchange.has_values_gradient else None
-        ctx.weight, ctx.sparse_grad = weight, sparse_grad
+        ctx.weight, ctx.form = weight, form
         ctx.parcels, ctx.exchange = parcels, exchange
         x, wide = _in_float32_or_wider(x, current_rows(part, indices))
         answers = kernels_for(wide).forward(x, wide, None, 1.0, 0.0)
@@ -150,7 +150,9 @@ class _Product(Function):
             )
             of_values = parcels.values_gradient_from(exchange.return_entries(answers))
         if ctx.needs_input_grad[1]:
-            options = autograd.Options(1 / exchange.ranks, ctx.sparse_grad)
-            local = autograd.weight_gradient(x, upstream, options, None)
-            of_weight = gradient_for(weight, local if type(local) is Tensor else local.detach())
+            scale = 1 / exchange.ranks
+            if ctx.form is autograd.Form.FACTORED:
+                upstream, scale = upstream * scale, 1.0
+            local = autograd.weight_gradient(x, upstream, autograd.Options(scale, ctx.form), None)
+            of_weight = gradient_for(weight, local.detach())
         return of_values if ctx.needs_input_grad[0] else None, of_weight, None, None, None

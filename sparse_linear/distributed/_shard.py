@@ -39,7 +39,7 @@ def shard(layer: SparseLinear, mesh: "DeviceMesh", dim: int = 0) -> SparseLinear
         >>> import torch.distributed as dist
         >>> dist.init_process_group("gloo", store=dist.FileStore("store", 1), rank=0, world_size=1)
         >>> mesh = dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
-        >>> layer = sl.SparseLinear(100_000, 16, device="meta", sparse_grad=True)
+        >>> layer = sl.SparseLinear(100_000, 16, device="meta")
         >>> sl.distributed.shard(layer, mesh).weight.placements
         (Shard(dim=0),)
         >>> dist.destroy_process_group()

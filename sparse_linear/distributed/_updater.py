@@ -12,7 +12,7 @@ from sparse_linear._core.slots import settle
 from sparse_linear.distributed._dtensor import (
     group_of,
     local_of,
-    part_sizes,
+    norm_over_ranks,
     sharded_dim,
     spread_like,
 )
@@ -116,12 +116,9 @@ def values_of_shard(parameter: Any, trained: list[Tensor]) -> StoredValues | Non
 class _ShardValues(StoredValues):
     def terms_of_norm(self, norm_type: float) -> list[Tensor]:
         shard: Any = self.parameter.grad
-        group, terms = group_of(shard), super().terms_of_norm(norm_type)
-        own = torch.nn.utils.get_total_norm(terms, norm_type).to(self.values.real)
-        of_ranks = own.new_empty(group.size())
-        dist.all_gather(list(of_ranks.split(1)), own[None], group)
-        sizes = part_sizes(shard.shape[sharded_dim(shard)], group.size())
-        return [of_ranks[: sum(size > 0 for size in sizes)]] if shard.numel() > 0 else []
+        own = torch.nn.utils.get_total_norm(super().terms_of_norm(norm_type), norm_type)
+        total = norm_over_ranks(shard, own.to(self.values.real), norm_type)
+        return [total] if shard.numel() > 0 else []
 
     def replace(self, gradient: Tensor) -> None:
         self.parameter.grad.local = gradient  # type: ignore[union-attr]

@@ -54,7 +54,7 @@ class Adagrad(Optimizer):
             for each element. That nearly halves the memory of a wide table.
 
     Example:
-        >>> layer = sl.SparseLinear(100_000, 16, sparse_grad=True)
+        >>> layer = sl.SparseLinear(100_000, 16)
         >>> optimizer = sl.optim.Adagrad(layer.parameters(), lr=0.1, rowwise=True)
         >>> layer(sl.one_hot([3, 7], 100_000)).sum().backward()
         >>> optimizer.step()

@@ -83,7 +83,7 @@ class Adam(_Adam):
     {UPDATES_DOC}
 
     Example:
-        >>> layer = sl.SparseLinear(100_000, 16, sparse_grad=True)
+        >>> layer = sl.SparseLinear(100_000, 16)
         >>> optimizer = sl.optim.Adam(layer.parameters(), updates="lazy")
         >>> layer(sl.one_hot([3, 7], 100_000)).sum().backward()
         >>> optimizer.step()
@@ -116,7 +116,7 @@ class AdamW(_Adam):
     {UPDATES_DOC}
 
     Example:
-        >>> layer = sl.SparseLinear(100_000, 16, sparse_grad=True)
+        >>> layer = sl.SparseLinear(100_000, 16)
         >>> optimizer = sl.optim.AdamW(layer.parameters(), lr=3e-3, updates="deferred")
         >>> layer(sl.one_hot([3, 7], 100_000)).sum().backward()
         >>> optimizer.step()

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_linear._core.arguments import Rows
+from sparse_linear._core.arguments import Rows, RowSparse
 from sparse_linear._core.kernels import kernels_for
 from sparse_linear._core.validation import refuse_tracing
+from sparse_linear._ops.gradient import FactoredGradient
 from sparse_linear._ops.rows import as_gradient, rows_of
+from sparse_linear._ops.terms import Terms
 
 
 @torch.no_grad()
@@ -36,7 +38,7 @@ def clip_grad_norm_(
     norm = torch.nn.utils.get_total_norm(terms, norm_type, error_if_nonfinite, foreach)
     scale = (float(max_norm) / (norm + 1e-6)).clamp(max=1.0)
     for gradient in gradients:
-        gradient.change(torch.mul, scale.to(gradient.values.device))
+        gradient.change(Tensor.mul_, scale.to(gradient.values.device))
     return norm
 
 
@@ -59,7 +61,7 @@ def clip_grad_value_(
     if not clip_value >= 0:
         raise ValueError(f"clip_value must not be negative, but is {clip_value}")
     for gradient in _gradients(parameters):
-        gradient.change(torch.clamp, -float(clip_value), float(clip_value))
+        gradient.change(Tensor.clamp_, -float(clip_value), float(clip_value))
 
 
 class StoredValues:
@@ -80,12 +82,16 @@ class StoredValues:
 
     def change(self, operation: Callable[..., Tensor], *arguments: object) -> None:
         if self.rows is None:
-            operation(self.values, *arguments, out=self.values)
+            operation(self.values, *arguments)
             return
         # Not in place: the gradients of two embeddings may share their values.
-        rows = self.rows._replace(values=operation(self.values, *arguments))
-        if not kernels_for(self.values).overwrite_if_replayed(self.parameter, self.gradient, rows):
+        rows = self.rows._replace(values=operation(self.rows.values.clone(), *arguments))
+        if isinstance(rows, RowSparse):
             self.replace(as_gradient(rows, self.gradient.shape))
+        else:  # a COO tensor cannot hold the padding
+            terms = Terms(rows.values, self.gradient.shape, kernels_for(rows.values))
+            terms.add_rows(rows)
+            self.replace(FactoredGradient(terms))
 
     def replace(self, gradient: Tensor) -> None:
         self.parameter.grad = gradient

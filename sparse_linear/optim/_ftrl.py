@@ -68,7 +68,7 @@ class FTRL(Optimizer):
         l2: the strength of an L2 penalty.
 
     Example:
-        >>> layer = sl.SparseLinear(1_000_000, 1, sparse_grad=True)
+        >>> layer = sl.SparseLinear(1_000_000, 1)
         >>> optimizer = sl.optim.FTRL(layer.parameters(), lr=0.1, l1=1.0)
     """
 

@@ -35,7 +35,7 @@ from sparse_linear.optim._updaters import (
 
 _Work: TypeAlias = tuple[ParameterUpdater, Held, Any, Group]  # with the checked gradient
 
-# Leaves add to these. An observer is told the name of the method that is about to run, or "groups".
+# Leaves add to these. An observer is told what is about to change, or just has.
 observers: list[Callable[["Optimizer", str], None]] = []
 before_step: list[Callable[[list[Group]], None]] = []
 
@@ -238,6 +238,9 @@ class Optimizer(torch.optim.Optimizer):
         """Called whenever the groups or their parameters have changed."""
         self._slots = {p: slots.setdefault(id(p), Slot()) for p in self._parameters()}
         self._checked_groups: dict[int, tuple[tuple[Any, ...], Settings | None]] = {}
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                self._slots[parameter].needs_rows = group.get("updates", "dense") != "dense"
         self._tell("groups")
 
     def _tell(self, event: str) -> None:
@@ -272,7 +275,6 @@ class Optimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if not set_to_none:
-            self._tell("zero_grad")
             return super().zero_grad(False)
         with subclasses_ignored():
             for group in self.param_groups:

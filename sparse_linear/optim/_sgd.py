@@ -43,7 +43,7 @@ class SGD(Optimizer):
     {UPDATES_DOC}
 
     Example:
-        >>> layer = sl.SparseLinear(100_000, 16, sparse_grad=True)
+        >>> layer = sl.SparseLinear(100_000, 16)
         >>> optimizer = sl.optim.SGD(layer.parameters(), lr=0.1, momentum=0.9, updates="deferred")
         >>> layer(sl.one_hot([3, 7], 100_000)).sum().backward()
         >>> optimizer.step()

@@ -15,6 +15,7 @@ from sparse_linear._core.arguments import (
     ORDINARY_TYPES,
     WEIGHT_TYPES,
     DenseGradient,
+    Factors,
     Gradient,
     Rule,
     WeightAndMoments,
@@ -23,6 +24,7 @@ from sparse_linear._core.kernels import kernels_for, on_huge_pages
 from sparse_linear._core.native import HAS_KERNELS, fingerprint
 from sparse_linear._core.reference import REFERENCE
 from sparse_linear._core.slots import Slot, Updater
+from sparse_linear._ops.gradient import FactoredGradient
 from sparse_linear._ops.rows import as_matrix, rows_of
 from sparse_linear.optim._options import Group
 
@@ -118,11 +120,17 @@ class KernelUpdater(ParameterUpdater):
         return on_huge_pages(moment).fill_(self.settings.initial_moment)
 
     def checked(self, held: Held, gradient: Tensor) -> Gradient | None:
-        is_dense = gradient.layout is torch.strided
+        is_factored = type(gradient) is FactoredGradient
+        is_dense = gradient.layout is torch.strided and not is_factored
         if (is_dense and not self.takes_dense) or fingerprint(*held) != self.fingerprint:
             return None
         if (gradient.shape, gradient.dtype) != self.form:
             raise gradient_error(held[0], gradient)
+        if isinstance(gradient, FactoredGradient):
+            terms = gradient.terms
+            is_moved = terms.dense is not None or terms.replays is not None
+            dense = gradient.written_out() if is_moved and gradient.is_written_out() else None
+            return terms.for_step(dense, self.settings.updates != "dense")
         if not is_dense:
             return rows_of(gradient.detach() if gradient.requires_grad else gradient, self.kernels)
         values = gradient if self._dense_as_is else as_matrix(gradient.detach())
@@ -136,7 +144,7 @@ class KernelUpdater(ParameterUpdater):
         algorithm: Algorithm,
         wrappers: Held = (),
     ) -> str | None:
-        is_lazy = self.settings.updates == "lazy" and gradient.row_ids is not None
+        is_lazy = self.settings.updates == "lazy" and type(gradient) is not DenseGradient
         # Read only now, as a parameter may be listed twice.
         taken = int(held[4].item()) if self.settings.counts_steps else self.has_started
         key = (id(group), taken + 1, is_lazy, self.is_rowwise)
@@ -151,9 +159,9 @@ class KernelUpdater(ParameterUpdater):
         tensors = WeightAndMoments(*held[:4])
         if not self.is_packed:
             tensors = tensors._replace(weight=parameter.detach().resolve_neg().contiguous())
-        if len(self.form[0]) != gradient.values.ndim:
+        if len(self.form[0]) != (2 if type(gradient) is Factors else gradient.values.ndim):
             tensors = WeightAndMoments(*(t if t is None else as_matrix(t.data) for t in tensors))  # type: ignore[arg-type]
-        every_row = gradient.row_ids is not None and not is_lazy and rule.has_drift()
+        every_row = type(gradient) is not DenseGradient and not is_lazy and rule.has_drift()
         kernels = self.kernels if type(gradient.values) in ORDINARY_TYPES else REFERENCE
         kernels.update(tensors, gradient, rule, every_row, clock)
         if not self.is_packed:
@@ -190,7 +198,7 @@ class TorchUpdater(ParameterUpdater):
         self._fingerprint = fingerprint(*request.held())
 
     def checked(self, held: Held, gradient: Tensor) -> Tensor | None:
-        is_same = gradient.layout is torch.strided and fingerprint(*held) == self._fingerprint
+        is_same = is_dense(gradient) and fingerprint(*held) == self._fingerprint
         if not is_same or gradient.is_contiguous() != self._is_contiguous:
             return None
         if (gradient.shape, gradient.dtype) != (held[0].shape, held[0].dtype):
@@ -210,8 +218,11 @@ def suits_torch(request: Request) -> bool:
 
 
 def goes_to_torch(request: Request) -> bool:
-    is_dense = request.gradient is None or request.gradient.layout is torch.strided
-    return is_dense and suits_torch(request)
+    return (request.gradient is None or is_dense(request.gradient)) and suits_torch(request)
+
+
+def is_dense(gradient: Tensor) -> bool:
+    return gradient.layout is torch.strided and type(gradient) is not FactoredGradient
 
 
 # Leaves put theirs in front. The first that does not return None fills the slot.

@@ -125,7 +125,7 @@ def test_a_wrong_answer(backend, operation):
     assert_falls_back(f"wrong answer in the self-check of {operation}")
 
 
-@pytest.mark.parametrize("operation", ["sparse_weight_gradient", "padded_weight_gradient"])
+@pytest.mark.parametrize("operation", ["sparse_weight_gradient", "touched_rows"])
 def test_a_fault_that_only_cubs_sort_for_large_batches_has(backend, operation):
     right = getattr(backend, operation)
 

@@ -29,13 +29,14 @@ bool is_moving(const Drift<double>& drift) {
 
 }  // namespace
 
-bool History::record(const Rule& rule) {
+bool History::record(const Rule& rule, const std::function<void()>& take_step) {
   if (steps_ == kMostSteps) return false;
   if (rule.is<Sgd>()) {
+    take_step();
     record_sgd(rule.as<Sgd, double>());
   } else if (!rule.is<Adam>()) {
     throw std::invalid_argument("only SGD and Adam can be deferred");
-  } else if (!record_adam(rule.as<Adam, double>())) {
+  } else if (!record_adam(rule.as<Adam, double>(), take_step)) {
     return false;
   }
   ++steps_;
@@ -56,7 +57,7 @@ void History::record_sgd(const Sgd<double>& rule) {
   }
 }
 
-bool History::record_adam(const Adam<double>& rule) {
+bool History::record_adam(const Adam<double>& rule, const std::function<void()>& take_step) {
   if (steps_ > 0 && drifts_[0].weight_from_weight * rule.shrink < kLeastWeightScale) return false;
   // Work on copies, in case the step is refused.
   const auto oldest_moving = drifts_.begin() + (steps_ - std::ssize(moving_));
@@ -72,6 +73,7 @@ bool History::record_adam(const Adam<double>& rule) {
     if (steps_ > 0 && !is_sound) return false;
   }
 
+  take_step();
   std::for_each(drifts_.begin(), oldest_moving, [&](Drift<double>& drift) { decay(drift, rule); });
   std::ranges::copy(drifts, oldest_moving);
   const auto settled = std::ranges::find_if(drifts, is_moving) - drifts.begin();

@@ -9,6 +9,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <vector>
 
 #include "core/optim/drift.h"
@@ -25,7 +26,8 @@ class History {
   // Adds a step, of SGD throughout or of Adam throughout. Returns false, and changes nothing, if
   // the history is full or would become inaccurate: bring every row up to date and start another. A
   // first step is never refused.
-  bool record(const Rule& rule);
+  // It calls `take_step` in between, and changes nothing if that throws.
+  bool record(const Rule& rule, const std::function<void()>& take_step);
 
   int steps() const { return steps_; }
   Drift<double>* drifts() { return drifts_.data(); }  // its address never changes
@@ -38,7 +40,7 @@ class History {
   };
 
   void record_sgd(const Sgd<double>& rule);
-  bool record_adam(const Adam<double>& rule);
+  bool record_adam(const Adam<double>& rule, const std::function<void()>& take_step);
   static void add_term(Terms& terms, const Drift<double>& drift, const Adam<double>& rule);
   static double fit(const Terms& terms, Drift<double>& drift);
 

@@ -24,13 +24,11 @@ SL_FLATTEN void catch_up_typed(const CatchUp op, Range entries) {
     });
   };
   const auto stamp_of = [&](int64_t row) { return std::atomic_ref<int32_t>(op.stamps[row]); };
-  // A flush's rows are distinct and so are a step's, which marks them one ahead. No other thread
-  // wants those, and a locked swap would be most of the work.
-  const bool are_distinct = op.indices.data == nullptr || op.mark > op.steps;
+  // No other thread wants a distinct row, and a locked swap would be most of the work.
   const auto claim = [&](int64_t row) {
-    if (!are_distinct) return stamp_of(row).exchange(op.mark, std::memory_order_relaxed);
+    if (!op.are_distinct) return stamp_of(row).exchange(op.steps, std::memory_order_relaxed);
     const int32_t stamp = stamp_of(row).load(std::memory_order_relaxed);
-    stamp_of(row).store(op.mark, std::memory_order_relaxed);
+    stamp_of(row).store(op.steps, std::memory_order_relaxed);
     return stamp;
   };
   for (int64_t k = entries.begin; k < entries.end;) {
@@ -44,7 +42,7 @@ SL_FLATTEN void catch_up_typed(const CatchUp op, Range entries) {
       const int64_t row = row_at(k);
       if (!in_range(row, op.tensors.weight.rows)) continue;
       rows[stale] = row;
-      stale += static_cast<int64_t>(stamp_of(row).load(std::memory_order_relaxed) != op.mark);
+      stale += static_cast<int64_t>(stamp_of(row).load(std::memory_order_relaxed) != op.steps);
     }
     for (int64_t i = 0; i < stale; ++i) prefetch_to_write(row_address(op.stamps, rows[i], 1));
     int64_t count = 0;

@@ -9,12 +9,12 @@ namespace sl::cpu::SL_ISA {
 namespace {
 
 // The loops prefetch for later entries only, and a small batch may have none.
-template <class Weight, class Index>
+template <class Weight>
 void prefetch_first_entries(const ForwardPlan& plan, Range rows, Range outputs) {
   const int64_t first = plan.x.offsets[rows.begin];
   const int64_t end = std::min<int64_t>(first + plan.prefetch_distance, plan.x.offsets[rows.end]);
   for (int64_t k = first; k < end; ++k) {
-    prefetch_row(plan.weight.row<Weight>(0) + outputs.begin, plan.x.indices.as<Index>()[k],
+    prefetch_row(plan.weight.row<Weight>(0) + outputs.begin, column_at<AnyIndex>(plan.x, k),
                  plan.weight.width, outputs.size() * sizeof(Weight));
   }
 }
@@ -36,17 +36,19 @@ Range group_from(int64_t row, int64_t end, const int32_t* offsets) {
   return group;
 }
 
-template <class T, class Index, class Weight>
+template <class T, class Weight>
 bool forward_typed(const ForwardPlan& plan, Range rows, Range outputs) {
-  prefetch_first_entries<Weight, Index>(plan, rows, outputs);
+  prefetch_first_entries<Weight>(plan, rows, outputs);
   const Stretches<T, kWidestTile<T>> tiles(outputs);
   const bool takes_groups = tiles.count() > 1 && plan.method == Method::kRows;
   for (Range group{rows.begin, rows.begin}; group.end < rows.end;) {
     group = takes_groups ? group_from(group.end, rows.end, plan.x.offsets) : rows;
     for (int64_t i = 0; i < tiles.count(); ++i) {
       const Range own = tiles[i];
-      const auto run = [&](auto tile) {
-        return forward_tile<T, Index, Weight>(plan, group, own, tile);
+      const auto run = [&]<class Shape>(Shape tile) {
+        return with_index_for<Shape>(plan.x, [&]<class Index>(Index) {
+          return forward_tile<T, Index, Weight>(plan, group, own, tile);
+        });
       };
       if (!with_tile<T, kWidestTile<T>, Weight>(own.size(), run)) return false;
     }
@@ -57,12 +59,10 @@ bool forward_typed(const ForwardPlan& plan, Range rows, Range outputs) {
 }  // namespace
 
 bool forward(const ForwardPlan& plan, Range rows, Range outputs) {
-  const bool is_done = with_index_type(plan.x.indices.type, [&]<class Index>(Index) {
-    if (plan.weight.type == Type::kInt8)
-      return forward_typed<float, Index, int8_t>(plan, rows, outputs);
-    return with_real_type(
-        plan.out.type, [&]<class T>(T) { return forward_typed<T, Index, T>(plan, rows, outputs); });
-  });
+  const auto of_reals = [&]<class T>(T) { return forward_typed<T, T>(plan, rows, outputs); };
+  const bool is_done = plan.weight.type == Type::kInt8
+                           ? forward_typed<float, int8_t>(plan, rows, outputs)
+                           : with_real_type(plan.out.type, of_reals);
   if (plan.streams) finish_streaming();
   return is_done;
 }

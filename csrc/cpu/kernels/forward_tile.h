@@ -44,7 +44,7 @@ class ForwardTile {
         if (end - k >= kTurns && !add_in_turns(total, k, end)) return false;
       }
       for (; k < end; ++k) {
-        if (ahead_ > 0) prefetch_weights(indices()[std::min(k + ahead_, x_.nnz() - 1)]);
+        if (ahead_ > 0) prefetch_weights(column_at<Index>(x_, std::min(k + ahead_, x_.nnz() - 1)));
         if (!add(total, k, x_.features)) return false;
       }
       write(row, total);
@@ -71,7 +71,7 @@ class ForwardTile {
         for (int64_t i = 0; i < count; ++i) {
           for (int64_t j = 0; j < fetched_by_a_row; ++j)
             prefetch_weights(limit + i * fetched_by_a_row + j);
-          prefetch_entries<Index, T>(x_, next[i + 2 < count ? i + 2 : 0]);
+          prefetch_entries<T>(x_, next[i + 2 < count ? i + 2 : 0]);
           Total total{partial[i], 0};
           int64_t k = next[i];
           for (const int64_t last = offsets[first + i + 1]; k < last && add(total, k, limit);) ++k;
@@ -96,8 +96,6 @@ class ForwardTile {
     Sum<T> offset;  // of int8 rows. It is the same for every output, so it is summed only once
   };
 
-  SL_INLINE const Index* indices() const { return x_.indices.as<Index>(); }
-
   SL_INLINE int64_t width() const { return Shape::kElements == 1 && !kIsQuantized ? 1 : width_; }
 
   SL_INLINE void prefetch_weights(int64_t column) const {
@@ -110,7 +108,7 @@ class ForwardTile {
 
   // Returns false, having added nothing, unless the entry's column is in [0, limit).
   SL_INLINE bool add(Total& total, int64_t k, int64_t limit) const {
-    const int64_t column = read_once(indices()[k]);
+    const int64_t column = column_at<Index>(x_, k);
     if (!in_range(column, limit)) [[unlikely]]
       return false;
     const Weight* row = weight_ + column * width();
@@ -132,9 +130,9 @@ class ForwardTile {
     Total turns[kTurns]{};
     for (; k + kTurns <= end; k += kTurns) {
       if (ahead_ > 0) {
-        const Index* later = indices() + std::min(k + ahead_, x_.nnz() - kTurns);
+        const int64_t later = std::min(k + ahead_, x_.nnz() - kTurns);
         SL_UNROLL
-        for (int j = 0; j < kTurns; ++j) prefetch_weights(later[j]);
+        for (int j = 0; j < kTurns; ++j) prefetch_weights(column_at<Index>(x_, later + j));
       }
       SL_UNROLL
       for (int j = 0; j < kTurns; ++j) {

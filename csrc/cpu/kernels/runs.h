@@ -6,6 +6,27 @@
 
 namespace sl::cpu::SL_ISA {
 
+struct AnyIndex {};
+
+// A wide tile can afford to ask the type at each entry, and is then compiled only once.
+template <class Shape, class Body>
+SL_INLINE auto with_index_for(const Rows& x, const Body& body) {
+  if constexpr (Shape::kSize > 2) {
+    return body(AnyIndex{});
+  } else {
+    return with_index_type(x.indices.type, body);
+  }
+}
+
+template <class Index>
+SL_INLINE int64_t column_at(const Rows& x, int64_t k) {
+  if constexpr (std::is_same_v<Index, AnyIndex>) {
+    return x.indices.type == Type::kInt32 ? column_at<int32_t>(x, k) : column_at<int64_t>(x, k);
+  } else {
+    return read_once(x.indices.as<Index>()[k]);
+  }
+}
+
 // A binary search without branches. Whatever the order, it gives a position in [begin, end].
 template <class Index>
 SL_INLINE int64_t first_entry_from(const Index* indices, Range entries, int64_t column) {
@@ -17,11 +38,11 @@ SL_INLINE int64_t first_entry_from(const Index* indices, Range entries, int64_t 
 }
 
 // A kernel that takes a short run from each row reads too many streams for the processor to follow.
-template <class Index, class T>
+template <class T>
 SL_INLINE void prefetch_entries(const Rows& x, int64_t first) {
   SL_UNROLL
   for (int64_t k = 0; k < 48; k += 16) {
-    prefetch(row_address(x.indices.as<Index>(), first + k, 1));
+    prefetch(row_address(x.indices.as<std::byte>(), first + k, size_of(x.indices.type)));
     prefetch(row_address(x.values.as<T>(), first + k, 1));
   }
 }

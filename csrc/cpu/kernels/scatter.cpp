@@ -15,7 +15,6 @@ template <class T, class Index, class Shape>
 SL_APART int64_t scatter_tile(const ScatterPlan plan, Range columns, Range outputs, Shape tile) {
   constexpr int kLast = Shape::kSize - 1;
   const Rows& x = plan.x;
-  const auto* indices = x.indices.as<Index>();
   const int64_t width = Shape::kElements == 1 ? 1 : plan.out.width;
   T* const out = plan.out.row<T>(0) + outputs.begin;
   const bool is_last_tile = outputs.end == width;
@@ -25,39 +24,42 @@ SL_APART int64_t scatter_tile(const ScatterPlan plan, Range columns, Range outpu
   // A load may have to wait until each earlier store has its address, so several columns are read
   // before any is used. It adds none unless all are this thread's.
   const auto add = [&]<int kCount>(int64_t k, Count<kCount>) SL_ALWAYS_INLINE {
-    T* targets[kCount];
+    int64_t places[kCount];
     SL_UNROLL
     for (int j = 0; j < kCount; ++j) {
-      const int64_t column = read_once(indices[k + j]);
+      const int64_t column = column_at<Index>(x, k + j);
       if (!columns.contains(column)) return false;
-      targets[j] = out + column * width;
+      places[j] = column - plan.first_column;
     }
     if (plan.prefetch_distance > 0) {
-      const Index* later = indices + std::min(k + plan.prefetch_distance, x.nnz() - kCount);
+      const int64_t ahead = std::min(k + plan.prefetch_distance, x.nnz() - kCount);
       SL_UNROLL
       for (int j = 0; j < kCount; ++j) {
         // Another thread's line must stay in its cache.
-        const int64_t own = later[j] & -static_cast<int64_t>(columns.contains(later[j]));
+        const int64_t later = column_at<Index>(x, ahead + j);
+        const int64_t own = later & -static_cast<int64_t>(columns.contains(later));
         prefetch_row(out, std::max(own, columns.begin), width, Shape::kElements * sizeof(T));
       }
     }
     SL_UNROLL
     for (int j = 0; j < kCount; ++j) {
+      if (plan.marks != nullptr) plan.marks[places[j]] = 1;
+      T* const target = out + places[j] * width;
       const auto value = Shape::spread(x.values.as<T>()[k + j]);
       const auto sum = [&](int i) {
-        return multiply_add(value, upstream.v[i], tile.read(targets[j], i));
+        return multiply_add(value, upstream.v[i], tile.read(target, i));
       };
       const auto last = sum(kLast);  // before the one that it may overlap is written
       SL_UNROLL
-      for (int i = 0; i < kLast; ++i) tile.write(targets[j], i, sum(i));
-      tile.write(targets[j], kLast, last);
+      for (int i = 0; i < kLast; ++i) tile.write(target, i, sum(i));
+      tile.write(target, kLast, last);
     }
     return true;
   };
 
   int64_t added = 0;
   for (int64_t row = 0; row < x.count; ++row) {
-    if (skips_entries) prefetch_entries<Index, T>(x, plan.next[std::min(row + 2, x.count - 1)]);
+    if (skips_entries) prefetch_entries<T>(x, plan.next[std::min(row + 2, x.count - 1)]);
     SL_UNROLL
     for (int i = 0; i < Shape::kSize; ++i)
       upstream.v[i] = tile.read(plan.upstream.row<T>(row) + outputs.begin, i);
@@ -77,16 +79,16 @@ SL_APART int64_t scatter_tile(const ScatterPlan plan, Range columns, Range outpu
 
 int64_t scatter(const ScatterPlan& plan, Range columns) {
   return with_sum_type(plan.out.type, [&]<class T>(T) {
-    return with_index_type(plan.x.indices.type, [&]<class Index>(Index) {
-      const Stretches<T, kScatterVectors> tiles({0, plan.out.width});
-      int64_t added = 0;
-      for (int64_t i = 0; i < tiles.count(); ++i) {
-        added = with_tile<T, kScatterVectors>(tiles[i].size(), [&](auto tile) {
+    const Stretches<T, kScatterVectors> tiles({0, plan.out.width});
+    int64_t added = 0;
+    for (int64_t i = 0; i < tiles.count(); ++i) {
+      added = with_tile<T, kScatterVectors>(tiles[i].size(), [&]<class Shape>(Shape tile) {
+        return with_index_for<Shape>(plan.x, [&]<class Index>(Index) {
           return scatter_tile<T, Index>(plan, columns, tiles[i], tile);
         });
-      }
-      return added;
-    });
+      });
+    }
+    return added;
   });
 }
 

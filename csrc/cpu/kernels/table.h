@@ -31,6 +31,8 @@ struct ScatterPlan {
   Matrix out;
   int32_t* next;  // in each row, the entry that this thread has come to
   int64_t prefetch_distance;
+  int64_t first_column = 0;  // that `out` holds
+  uint8_t* marks = nullptr;  // if given, each row of `out` that is touched gets a 1
 };
 
 struct ValuesGradientPlan {

@@ -28,9 +28,10 @@ SL_FLATTEN void update_touched(const Update op, const Kind rule, Range positions
   for (int64_t k = positions.begin; k < positions.end; ++k) {
     const int64_t row = read_once(row_ids[k]);
     if (!in_range(row, op.tensors.weight.rows)) continue;
-    const Later later = elements.later(k, positions.end, [&](int64_t i) { return row_ids[i]; });
+    const Later later =
+        elements.later(k, op.gradient.row_ids.size, [&](int64_t i) { return row_ids[i]; });
     elements.change(row * width, width, later, [&](auto& x, auto read) {
-      rule.step(x, read(op.gradient.values.row<T>(k)), SquareRoot{});
+      rule.step(x, read(op.gradient_row<T>(k)), SquareRoot{});
     });
   }
 }
@@ -51,7 +52,7 @@ void update_every(const Update& op, Range rows, const Stretch& stretch) {
       const int64_t row = read_once(row_ids[k]);
       if (!in_range(row, rows.end)) break;
       const int64_t start = row * width - first;
-      const T* source = op.gradient.values.row<T>(k);
+      const T* source = op.gradient_row<T>(k);
       if (width == 1 && in_range(start, count)) {
         dense[start] = *source;
         continue;
@@ -73,10 +74,9 @@ void update_typed(const Update& op, const Kind<Sum<T>>& rule, Range part) {
                              const T* gradient) {
       if (count > 0) update_stretch(tensors, rule, op.step, first, count, gradient);
     };
-    const Matrix& values = op.gradient.values;
-    const int64_t width = values.width;
+    const int64_t width = op.gradient.values.width;
     if (op.has_every_row()) {
-      stretch(op.tensors, part.begin * width, part.size() * width, values.row<T>(part.begin));
+      stretch(op.tensors, part.begin * width, part.size() * width, op.gradient_row<T>(part.begin));
     } else if (op.every_row) {
       update_every<T>(op, part, stretch);
     } else if (width == 1) {  // memory is the limit, and a plain loop keeps it busier
@@ -86,7 +86,7 @@ void update_typed(const Update& op, const Kind<Sum<T>>& rule, Range part) {
     } else if constexpr (std::is_floating_point_v<T>) {
       const auto* row_ids = op.gradient.row_ids.as<int64_t>();
       const auto change = [&](const WeightAndMoments& copies, Range chunk) {
-        stretch(copies, 0, chunk.size() * width, values.row<T>(chunk.begin));
+        stretch(copies, 0, chunk.size() * width, op.gradient_row<T>(chunk.begin));
       };
       with_rows_side_by_side<T>(op.tensors, row_ids, part, std::ref(change));
     }

@@ -1,0 +1,184 @@
+// A few rows of the gradient at a time are summed into the core's cache, and spent at once. The
+// sums and the rule are the kernels that the other paths use, so the bits are theirs too.
+#include <algorithm>
+#include <cstring>
+#include <optional>
+#include <utility>
+
+#include "core/arithmetic.h"
+#include "cpu/buckets.h"
+#include "cpu/column_ranges.h"
+#include "cpu/scatter.h"
+#include "cpu/update.h"
+
+namespace sl::cpu {
+namespace {
+
+// Space for each thread, on cache lines of its own.
+template <class T>
+class PerThread {
+ public:
+  PerThread(int64_t threads, int64_t size)
+      : stride_(ceil_div(size + 1, kCacheLine) * kCacheLine), all_(threads * stride_) {}
+  T* operator[](int64_t thread) const { return all_.data() + thread * stride_; }
+
+ private:
+  int64_t stride_;
+  Scratch<T> all_;
+};
+
+Update with_rows(Update op, int64_t* row_ids, int64_t count, void* values) {
+  op.gradient = {{row_ids, Type::kInt64, count}, op.tensors.weight};
+  op.gradient.values.data = values;
+  return op;
+}
+
+// Moves the marked rows of a block to its front, and returns their number.
+int64_t keep_marked(const Matrix& sums, Range columns, uint8_t* marks, int64_t* row_ids) {
+  int64_t count = 0;
+  for (int64_t i = 0; i < columns.size(); ++i) {
+    row_ids[count] = columns.begin + i;
+    count += std::exchange(marks[i], 0);
+  }
+  auto* const bytes = static_cast<std::byte*>(sums.data);
+  const auto move_rows = [&](int64_t size) SL_ALWAYS_INLINE {
+    for (int64_t k = 0; k < count; ++k)
+      std::memmove(bytes + k * size, bytes + (row_ids[k] - columns.begin) * size, size);
+  };
+  sums.row_bytes() == 4 ? move_rows(4) : move_rows(sums.row_bytes());
+  return count;
+}
+
+// For a batch that touches many of the rows. It is scattered into one block of them at a time.
+bool try_by_blocks(const Update& op, const Rows& x, const Strategy& strategy,
+                   const Context& context) {
+  const Matrix& weight = op.tensors.weight;
+  const int threads = threads_of(strategy, context);
+  const int64_t block =
+      std::min(columns_in_a_block(strategy, weight.row_bytes(), context), x.features);
+  if ((threads > 1 || block < x.features) && !do_columns_ascend(x, threads)) return false;
+  const PerThread<std::byte> all_sums(threads, block * weight.row_bytes());
+  const PerThread<int32_t> cursors(threads, x.count);
+  const PerThread<uint8_t> all_marks(threads, op.every_row ? 0 : block);
+  const PerThread<int64_t> row_ids(threads, op.every_row ? 0 : block);
+  // Each part searches every row, so there are only enough to even out the work.
+  const int64_t parts = threads * std::clamp<int64_t>(x.features / (4 * block * threads), 1, 4);
+  std::atomic<int64_t> next_part{0};
+  std::atomic<int64_t> added{0};
+  parallel_for(threads, threads, [&](int64_t thread) {
+    const Matrix sums{all_sums[thread], weight.type, block, weight.width};
+    uint8_t* const marks = op.every_row ? nullptr : all_marks[thread];
+    if (marks != nullptr) std::fill_n(marks, block, 0);
+    for (int64_t part = thread; part < parts; part = threads + next_part++) {
+      const Range own = even_part(x.features, part, parts);
+      kernels().find_runs(x, own.begin, cursors[thread]);
+      for (int64_t first = own.begin; first < own.end; first += block) {
+        const Range columns{first, std::min(first + block, own.end)};
+        kernels().zero_rows(sums, {0, columns.size()}, false);
+        added +=
+            kernels().scatter({x, op.upstream, sums, cursors[thread], 0, first, marks}, columns);
+        if (op.every_row) {
+          Update dense = with_rows(op, nullptr, weight.rows, sums.data);
+          dense.first_position = first;
+          update_part(dense, columns, {});
+        } else {
+          const Range touched{0, keep_marked(sums, columns, marks, row_ids[thread])};
+          update_part(with_rows(op, row_ids[thread], touched.end, sums.data), touched, touched);
+        }
+      }
+    }
+  });
+  if (added != x.nnz()) throw MalformedBatch();
+  return true;
+}
+
+// Narrow rows are few bytes in all, so they are summed first.
+bool try_by_ranges(const Update& op, const Rows& x, int threads) {
+  std::optional<Scratch<int64_t>> row_ids;
+  std::optional<Scratch<std::byte>> values;
+  Update of_rows = op;
+  const auto allocate = [&](int64_t count) {
+    void* sums = values.emplace(count * op.upstream.row_bytes()).data();
+    of_rows = with_rows(op, row_ids.emplace(count).data(), count, sums);
+    return of_rows.gradient;
+  };
+  if (!try_summing_in_ranges({op.x, op.upstream, 1}, x, allocate, threads)) return false;
+  update_from_rows(of_rows, threads);
+  return true;
+}
+
+// The rows of the weight that these positions of a bucket's gradient stand for.
+Range rows_around(Range columns, const int64_t* row_ids, int64_t count, Range positions) {
+  return {positions.begin == 0 ? columns.begin : row_ids[positions.begin],
+          positions.end == count ? columns.end : row_ids[positions.end]};
+}
+
+void by_buckets(const Update& op, const Rows& x, const Strategy& strategy, const Context& context) {
+  const Matrix& weight = op.tensors.weight;
+  const bool is_transposed = strategy.method == Method::kTransposed ||
+                             weight.width * size_of(sum_type(weight.type)) > kNarrowSumBytes;
+  const int threads = threads_of(strategy, context);
+  const Buckets buckets(x, threads, threads == 1 ? 1 : 16 * threads);
+  int64_t most = 1;
+  for (int part = 0; part < buckets.parts(); ++part)
+    most = std::max(most, buckets.most_distinct(part));
+  const int64_t chunk = is_transposed ? rows_in_a_chunk(strategy, weight.row_bytes()) : most;
+  const PerThread<std::byte> values(buckets.parts(), chunk * weight.row_bytes());
+  const PerThread<std::byte> sums(buckets.parts(), is_transposed ? 0 : most * kNarrowSumBytes);
+  const PerThread<int64_t> all_ids(buckets.parts(), most);
+  const PerThread<int32_t> all_offsets(buckets.parts(), most + 1);
+  const Scratch<int32_t> rows(is_transposed ? x.nnz() : 0);
+  const Scratch<std::byte> factors(is_transposed ? x.nnz() * size_of(weight.type) : 0);
+
+  buckets.for_each_as_threads_come_free([&](Bucket bucket, int64_t thread) {
+    int64_t* const row_ids = all_ids[thread];
+    int32_t* const offsets = all_offsets[thread];
+    std::copy_n(bucket.columns, bucket.distinct, row_ids);
+    Update part = with_rows(op, row_ids, bucket.distinct, values[thread]);
+    const Matrix& out = part.gradient.values;
+    if (is_transposed) {
+      offsets[0] = bucket.entries_before;
+      transpose_bucket(bucket, offsets + 1, rows.data(), factors.data());
+    } else {
+      bucket.distinct_before = 0;
+      kernels().sum_bucket({op.upstream, 1, out, false, sums[thread]}, bucket);
+    }
+    Range columns = buckets.columns_of(bucket);
+    columns.end = std::min(columns.end, weight.rows);
+    for (int64_t first = 0; first == 0 || first < bucket.distinct; first += chunk) {
+      const Range positions{first, std::min(first + chunk, bucket.distinct)};
+      if (is_transposed) {
+        const Rows transposed{offsets + first,
+                              positions.size(),
+                              {rows.data(), Type::kInt32, offsets[bucket.distinct]},
+                              {factors.data(), weight.type, x.nnz()},
+                              x.count};
+        kernels().forward({.x = transposed,
+                           .weight = op.upstream,
+                           .bias = {},
+                           .out = out,
+                           .prefetch_distance = op.upstream.bytes() > context.cache_bytes ? 8 : 0},
+                          {0, positions.size()}, {0, weight.width});
+      }
+      part.first_position = first;
+      const Range stepped =
+          op.every_row ? rows_around(columns, row_ids, bucket.distinct, positions) : positions;
+      update_part(part, stepped, positions);
+    }
+  });
+}
+
+}  // namespace
+
+void update_from_factors(const Update& op, const Context& context) {
+  const CheckedBatch checked(op.x);
+  const Rows& x = checked.rows();
+  run_measured(plan_update(x, op.upstream, op.every_row, context), [&](const Strategy& strategy) {
+    if (strategy.method == Method::kBlocks && try_by_blocks(op, x, strategy, context)) return;
+    if (strategy.method == Method::kRanges && try_by_ranges(op, x, threads_of(strategy, context)))
+      return;
+    by_buckets(op, x, strategy, context);
+  });
+}
+
+}  // namespace sl::cpu

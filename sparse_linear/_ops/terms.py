@@ -1,0 +1,177 @@
+"""The value of a gradient that is not written out: its factors, its touched rows, or all of it."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparse_linear._core.arguments import Batch, DenseGradient, Factors, Gradient, Rows, RowSparse
+from sparse_linear._core.coordinates import is_stored
+from sparse_linear._core.reference import Kernels
+from sparse_linear._core.validation import MAX_EXTENT
+from sparse_linear._ops.rows import as_factors, as_matrix
+
+
+class Terms:
+    """It is `rows` plus the product of each of `factors`, or else `dense`, once there is that.
+
+    Factors never change, and may be shared. The rows are this object's own. After the move to
+    `dense`, they remember which rows were touched.
+    """
+
+    replays: Any = None  # if a CUDA graph writes it: see _gpu/gradients.py
+
+    def __init__(self, like: Tensor, shape: tuple[int, ...], kernels: Kernels) -> None:
+        self.shape, self.dtype, self.device, self.kernels = shape, like.dtype, like.device, kernels
+        self.factors: tuple[Factors, ...] = ()
+        self.rows: Rows | None = None
+        self.dense: Tensor | None = None
+        self._factor_bytes = 0
+        if kernels.has_streams:
+            kernels.watch_for_replays(self)
+
+    def _set(self, factors: tuple[Factors, ...], rows: Rows | None, dense: Tensor | None) -> None:
+        self.factors, self.rows, self.dense = factors, rows, dense
+        self._factor_bytes = self._factor_bytes if factors else 0
+        if self.replays is not None:
+            self.replays.note_change(self)
+
+    def copy(self) -> "Terms":
+        other = Terms(self._empty(0), self.shape, self.kernels)
+        other.add(self)
+        return other
+
+    def clear(self) -> None:
+        if self.kernels.has_streams:
+            self.kernels.watch_for_replays(self)
+        self._set((), None, None)
+
+    def add(self, other: "Terms") -> None:
+        if other.rows is not None:
+            self.add_rows(other.rows)
+        for factors in other.factors:
+            self.add_factors(factors)
+
+    def add_rows(self, rows: Rows) -> None:
+        self.add_factors(as_factors(rows.row_ids[0].clone(), rows.values.clone()))
+
+    def add_factors(self, factors: Factors) -> None:
+        """Summing costs a pass over the rows, so it waits until the factors weigh as much."""
+        if not self._factor_bytes:
+            self._factor_bytes = sum(part.nbytes for each in self.factors for part in each)
+        entries = sum(len(each.indices) for each in self.factors) if self._is_vast() else 0
+        if entries + len(factors.indices) > MAX_EXTENT // 2:
+            self.as_rows()
+        self._factor_bytes += sum(part.nbytes for part in factors)
+        self._set((*self.factors, factors), self.rows, None)
+        first = self.factors[0]
+        rows = len(first.indices) if self.rows is None else len(self.rows.values)
+        most_bytes = min(rows, self.shape[0] // 4) * first.upstream.shape[1] * self.dtype.itemsize
+        if self._factor_bytes > most_bytes and (len(self.factors) > 1 or self.rows is not None):
+            self.as_rows()
+
+    def _is_vast(self) -> bool:
+        return self._factor_bytes > MAX_EXTENT // 2
+
+    def scale(self, operation: Any, number: Any) -> None:
+        """A 16-bit factor could overflow or vanish where the gradient would not."""
+        if self.dtype.itemsize == 2:
+            self.as_rows()
+        if self.rows is not None:
+            operation(self.rows.values, number)
+        scaled = (f._replace(upstream=operation(f.upstream.clone(), number)) for f in self.factors)
+        self._set(tuple(scaled), self.rows, None)
+
+    def as_rows(self) -> Rows:
+        if self.factors or self.rows is None:
+            rows: Rows = RowSparse(
+                self._empty(1, 0).long(), self._empty(0, math.prod(self.shape[1:]))
+            )
+            if self.factors:
+                joined = self._joined()
+                rows = self.kernels.touched_rows(joined.batch(self.shape[0]), joined.upstream, 1.0)
+            self._set((), rows, None)
+        assert self.rows is not None
+        return self.rows
+
+    def read(self) -> Tensor:
+        """All of it, perhaps in a copy."""
+        if self.dense is not None:
+            return self.dense
+        (row_ids,), values = self.as_rows()
+        dense = self._empty(self.shape[0], values.shape[1]).zero_()
+        # Padding adds its negative zeros to the last row.
+        return dense.index_add_(0, row_ids.clamp(max=self.shape[0] - 1), values).view(self.shape)
+
+    def write_out(self) -> Tensor:
+        if self.dense is None:
+            with torch.inference_mode(False), torch.no_grad():
+                dense = self.read().detach()
+            self._set((), self.rows, dense)
+        assert self.dense is not None
+        return self.dense
+
+    def for_step(self, dense: Tensor | None, wants_rows: bool) -> Gradient:
+        """`dense` is the written-out tensor as it is now, which its user may have replaced."""
+        if dense is None:
+            if len(self.factors) == 1 and self.rows is None:
+                return self.factors[0]
+            return self._joined() if self.factors else self.as_rows()
+        values = as_matrix(dense).resolve_neg().contiguous()
+        if not wants_rows:
+            return DenseGradient(None, values)
+        # Looking at a gradient must not change the step, even for a touched row of zeros.
+        is_touched = (values != 0).any(1)
+        if self.rows is not None and self.rows.values.shape[1:] == values.shape[1:]:
+            is_real = self.rows.row_ids[0] < len(values)
+            touched, before = self.rows.row_ids[0][is_real], self.rows.values[is_real]
+            is_same = torch.equal(values[touched], before.to(values))
+            if is_same and is_touched.sum() == is_touched[touched].sum():
+                is_touched[touched] = True
+        if is_touched.all():
+            return DenseGradient(None, values)
+        row_ids = is_touched.nonzero().T.contiguous()
+        return RowSparse(row_ids, values[row_ids[0]])
+
+    def _empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    def _joined(self) -> Factors:
+        rows = () if self.rows is None else (as_factors(self.rows.row_ids[0], self.rows.values),)
+        return joined((*rows, *self.factors), self.kernels.has_streams)
+
+
+def joined(parts: tuple[Factors, ...], has_spare_room: bool) -> Factors:
+    """One below another. Spare room falls into the next part's rows, with a column that is void."""
+    if len(parts) == 1:
+        return parts[0]
+    offsets, indices, entries = [], [], 0
+    for part in parts:
+        offsets.append(part.offsets[:-1] + entries)
+        count = len(part.indices)
+        is_void = ~is_stored(part.offsets, count) if has_spare_room else None
+        indices.append(part.indices if is_void is None else part.indices.masked_fill(is_void, -1))
+        entries += count
+    offsets.append(parts[0].offsets.new_full((1,), entries))
+    values, upstream = ([part[i] for part in parts] for i in (2, 3))
+    return Factors(*map(torch.cat, (offsets, indices, values, upstream)))
+
+
+def terms_of(
+    x: Batch, upstream: Tensor, alpha: float, shape: tuple[int, ...], kernels: Kernels, owns: bool
+) -> Terms:
+    """For `alpha * x.T @ upstream`. It copies `upstream`, and `x` unless it `owns` that."""
+    terms = Terms(upstream, shape, kernels)
+    if alpha != 1:
+        terms._set((), kernels.touched_rows(x, upstream, alpha), None)
+        return terms
+    offsets, indices, values = x.offsets, x.indices, x.values
+    if not owns:
+        offsets, indices, values = kernels.checked_copies(x)
+    own = kernels.new_gradient(upstream, (len(offsets) - 1, upstream.shape[-1]), False)
+    own.copy_(upstream if upstream.ndim == 2 else upstream.reshape(own.shape))
+    terms.factors = (Factors(offsets, indices, values, own),)
+    if terms.replays is not None:
+        terms.replays.note_change(terms)
+    return terms
