@@ -12,7 +12,7 @@ def tensors_in(tree):
     """The dense tensors in some arguments, with each sparse one's parts in its place."""
     found = []
     for leaf in tree_leaves(tree):
-        if isinstance(leaf, torch.Tensor):
+        if isinstance(leaf, torch.Tensor) and not hasattr(leaf, "terms"):
             found += [leaf._indices(), leaf._values()] if leaf.is_sparse else [leaf]
     return found
 

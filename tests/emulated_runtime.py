@@ -164,6 +164,8 @@ class Watcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         runtime, graph, kwargs = self.runtime, self.runtime.graph, kwargs or {}
+        if any(hasattr(kind, "written_out") for kind in types):
+            return NotImplemented  # the factored gradient's own work is seen instead
         if operator in AS_ON_CUDA and all(getattr(arg, "is_sparse", False) for arg in args):
             with self:
                 return AS_ON_CUDA[operator](*args)

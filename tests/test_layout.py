@@ -123,9 +123,10 @@ def test_the_core_s_tests_pass_without(leaves, tmp_path):
     run_python("-m", "pytest", *tests, *options, cwd=tmp_path)
 
 
-def test_a_steady_step_makes_few_calls_in_few_files(monkeypatch):
+@pytest.mark.parametrize("sparse_grad", [False, True])
+def test_a_steady_step_makes_few_calls_in_few_files(monkeypatch, sparse_grad):
     monkeypatch.setattr("sparse_linear.optim._optimizer.before_step", [])  # as with no GPU in use
-    layer = sl.SparseLinear(100_000, 16, sparse_grad=True)
+    layer = sl.SparseLinear(100_000, 16, sparse_grad=sparse_grad)
     optimizer = sl.optim.AdamW(layer.parameters(), updates="deferred")
     x, calls = sp.random_array((8, 100_000), density=2e-4, format="csr", dtype="f"), []
     upstream, before = torch.ones(8, 16), sys.getprofile()

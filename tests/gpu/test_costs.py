@@ -8,7 +8,6 @@ from twins import Twins, row_sparse
 
 import sparse_linear as sl
 from sparse_linear._deferred.costs import most_touched_rows
-from sparse_linear._gpu.gradients import record_of
 
 MODES = ["dense", "lazy", "deferred"]
 CLIPS = [None, sl.optim.clip_grad_norm_, sl.optim.clip_grad_value_]
@@ -20,34 +19,33 @@ pytestmark = pytest.mark.usefixtures("defer_small_weights")
 @pytest.mark.parametrize("clip", CLIPS)
 @pytest.mark.parametrize("updates", MODES)
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_a_step_waits_once_for_the_size_of_its_gradient(gpu, name, updates, clip):
+def test_a_step_never_waits(gpu, name, updates, clip):
     trainer = Trainer(gpu, name, updates=updates, clip=clip, **OPTIMIZERS[name])
     for _ in range(3):  # the first makes the state
         with gpu.counting() as counts:
             trainer.step()
-        assert counts.waits == 1
+        assert counts.waits == 0
     is_deferred = updates == "deferred" and name != "Adagrad"
     assert trainer.optimizer.pending_steps(trainer.layer.weight) == 3 * is_deferred
 
 
-@pytest.mark.parametrize(("uses", "set_to_none", "waits"), [(1, False, 1 + 1), (2, True, 2 + 3)])
-def test_an_accumulated_gradient_is_checked(emulator, uses, set_to_none, waits):
-    trainer = Trainer(emulator, uses=uses, clip=sl.optim.clip_grad_norm_)
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_accumulating_and_pytorchs_clipping_do_not_wait(gpu, set_to_none):
+    trainer = Trainer(gpu, uses=2, clip=torch.nn.utils.clip_grad_norm_)
     trainer.step()
-    with emulator.counting() as counts:
+    with gpu.counting() as counts:
         trainer.optimizer.zero_grad(set_to_none)
-        trainer.backward()
+        trainer.backward(), trainer.backward()
         trainer.finish()
-    assert counts.waits == waits
+    assert counts.waits == 0
 
 
-@pytest.mark.parametrize("capturable", [False, True])
-def test_a_step_with_a_dense_gradient_never_waits(gpu, capturable):
-    trainer = Trainer(gpu, sparse_grad=False, clip=sl.optim.clip_grad_norm_, capturable=capturable)
+def test_a_coo_gradient_waits_for_its_size_and_for_its_check(gpu):
+    trainer = Trainer(gpu, sparse_grad=True)
     trainer.step()
     with gpu.counting() as counts:
         trainer.step()
-    assert counts.waits == 0
+    assert counts.waits == 2
 
 
 def test_a_learning_rate_on_the_device_is_not_waited_for(gpu):
@@ -55,7 +53,7 @@ def test_a_learning_rate_on_the_device_is_not_waited_for(gpu):
     trainer.step()
     with gpu.counting() as counts:
         trainer.step()
-    assert counts.waits == 1
+    assert counts.waits == 0
 
 
 def test_starting_the_history_again_does_not_wait(gpu):
@@ -65,7 +63,7 @@ def test_starting_the_history_again_does_not_wait(gpu):
             trainer.step()
             pending.append(trainer.optimizer.pending_steps(trainer.layer.weight))
     assert pending.count(1) > 1
-    assert counts.waits == 30
+    assert counts.waits == 0
 
 
 def test_copying_the_next_batch_need_not_wait(gpu):
@@ -92,21 +90,7 @@ def test_launches_and_allocations(emulator, options, launches, allocations):
     with emulator.counting() as counts:
         trainer.layer(trainer.x).backward(upstream)
         trainer.optimizer.step()
-    assert (counts.launches, counts.waits, counts.allocations) == (launches, 1, allocations)
-
-
-def test_autograd_keeps_the_memory_by_which_we_know_a_gradient(gpu):
-    trainer = Trainer(gpu)
-    trainer.backward()
-    assert record_of(trainer.layer.weight.grad) is not None
-
-
-def test_clipping_launches_nothing_of_ours(emulator):
-    trainer = Trainer(emulator)
-    trainer.backward()
-    with emulator.counting() as counts:
-        sl.optim.clip_grad_norm_(trainer.layer.parameters(), 0.1)
-    assert (counts.launches, counts.waits) == (0, 0)
+    assert (counts.launches, counts.waits, counts.allocations) == (launches, 0, allocations)
 
 
 @pytest.mark.parametrize("change", ["ids", "values", "rebuilt", "scaled"])
@@ -127,7 +111,7 @@ def test_a_gradient_of_ours_that_was_changed_is_checked_again(gpu, change):
 
 
 def test_a_bad_row_in_a_gradient_of_ours_is_refused(gpu):
-    trainer = Trainer(gpu)
+    trainer = Trainer(gpu, sparse_grad=True)
     trainer.backward()
     before = trainer.layer.weight.detach().clone()
     trainer.layer.weight.grad._indices()[0, -1] = 400

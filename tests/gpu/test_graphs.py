@@ -66,7 +66,8 @@ def test_replays_are_the_eager_steps(gpu, name, options, updates):
         {"dtype": torch.bfloat16},
         {"dtype": torch.float16},
         {"dtype": torch.float64},
-        {"sparse_grad": False},
+        {"sparse_grad": True},
+        {"width": 1, "uses": 2},
         {"uses": 2},
         {"clip": sl.optim.clip_grad_value_},
         {"clip": sl.optim.clip_grad_value_, "uses": 2},
@@ -101,7 +102,7 @@ def test_replays_are_torchs_dense_adamw(gpu):
     torch.testing.assert_close(trainer.layer.bias.cpu(), linear.bias)
 
 
-def test_a_replayed_gradient_is_a_sound_sparse_tensor(gpu):
+def test_a_replayed_gradient_can_be_read_and_viewed_between_replays(gpu):
     trainer = Trainer(gpu)
     with gpu.capture() as graph:
         trainer.layer(trainer.x).sum().backward()
@@ -110,7 +111,7 @@ def test_a_replayed_gradient_is_a_sound_sparse_tensor(gpu):
         graph.replay()
         gradient = trainer.layer.weight.grad
         assert_equal(gradient, densified(batch).sum(0)[:, None].expand(-1, 4))
-        assert_equal(gradient.coalesce().indices()[0], batch.indices.unique() if batch.nnz else [0])
+        assert_equal(gradient[:, 0], densified(batch).sum(0))
 
 
 def test_the_operations_on_a_batch_that_can_be_captured(gpu, monkeypatch):
@@ -142,7 +143,7 @@ def test_a_replayed_backward_with_the_rest_left_eager(gpu, name, is_scaled, uses
             trainer.x.copy_(batch)
             backward()
             if is_scaled:  # as GradScaler does
-                trainer.layer.weight.grad._values().mul_(0.25)
+                trainer.layer.weight.grad.mul_(0.25)
             trainer.finish()
         assert_equal(replayed.layer.weight, eager.layer.weight)
 
@@ -238,19 +239,22 @@ def test_a_gradient_from_before_the_capture_is_refused(gpu, uses):
     assert_refused(trainer, trainer.backward, "computed before the capture")
 
 
-def test_a_sum_of_gradients_that_pytorch_would_coalesce_is_refused(gpu):
-    trainer = Trainer(gpu, capturable=True, width=1, uses=2).warm_up()
-    assert_refused(trainer, trainer.step, "add up to 600 rows.*sparse_grad=False")
-    trainer.uses = 1
-    assert_refused(trainer, lambda: (trainer.step(), trainer.backward()), "add up to 600 rows")
+def test_a_coo_gradient_for_another_optimizer_is_refused(gpu):
+    trainer = Trainer(gpu, sparse_grad=True)
+    del trainer.optimizer
+    assert_refused(trainer, trainer.backward, r"only for an optimizer of sl\.optim")
 
 
-def test_zeroing_a_replayed_gradient_warns(gpu):
-    trainer = Trainer(gpu, capturable=True).warm_up()
-    trainer.optimizer.zero_grad(set_to_none=False)
-    trainer.captured().replay()
-    with pytest.warns(UserWarning, match="later replays will not train"):
-        trainer.optimizer.zero_grad(set_to_none=False)
+def test_a_replayed_gradient_may_be_zeroed(gpu):
+    replayed, eager = (Trainer(gpu, capturable=True).warm_up() for _ in range(2))
+    replayed.optimizer.zero_grad()
+    with gpu.capture() as graph:
+        replayed.backward()
+    for _ in range(2):
+        replayed.optimizer.zero_grad(set_to_none=False)
+        graph.replay()
+        replayed.finish(), eager.step()
+    assert_same_bits(replayed.tensors(), eager.tensors())
 
 
 def test_a_scheduler_or_a_copy_within_the_capture_is_refused(gpu):
@@ -261,7 +265,7 @@ def test_a_scheduler_or_a_copy_within_the_capture_is_refused(gpu):
 
 
 def test_the_fallback_is_refused(gpu, monkeypatch):
-    trainer = Trainer(gpu, capturable=True, sparse_grad=False).warm_up()
+    trainer = Trainer(gpu, capturable=True).warm_up()
     monkeypatch.setitem(kernels.by_device, gpu.device, GpuReference())
     assert_refused(trainer, trainer.step, "where the CUDA kernels are in use")
     trainer.layer.sparse_grad = True

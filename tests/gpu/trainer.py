@@ -23,7 +23,7 @@ class Trainer:
         features=FEATURES,
         width=4,
         dtype=None,
-        sparse_grad=True,
+        sparse_grad=False,
         clip=None,
         uses=1,
         **options,

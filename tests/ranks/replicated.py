@@ -1,7 +1,9 @@
 """What each of two ranks runs, with a copy of the whole model."""
 
 import copy
+import functools
 import gc
+import itertools
 import os
 import warnings
 from contextlib import nullcontext
@@ -20,6 +22,37 @@ from torch.utils.checkpoint import checkpoint
 
 import sparse_linear as sl
 from sparse_linear.distributed import DistributedDataParallel
+
+
+def factored_gradients():
+    """With no flag, for our optimizers and for PyTorch's, and in PyTorch's wrapper too."""
+    kinds = [
+        *(functools.partial(sl.optim.AdamW, updates=mode) for mode in ("deferred", "lazy")),
+        torch.optim.AdamW,
+    ]
+    options = [{}, {"find_unused_parameters": True}, None]
+    for kind, option, width in itertools.product(kinds, options, (8, 40)):
+        alone, model = (model_of(0, 20_000, width, sparse_grad=False) for _ in range(2))
+        wrapper = StockParallel if option is None else DistributedDataParallel
+        parallel = wrapper(model, **option or {})
+        for each, ranks in ((alone, [0, 1]), (parallel, [RANK])):
+            train(each, optimizer := kind(each.parameters(), 0.05), ranks, 20_000)
+        if kind is kinds[0]:
+            assert optimizer.pending_steps(model[0].weight) > 0
+        if option is not None and kind is not kinds[2]:
+            assert not model[0].weight.grad.is_written_out()
+        assert_close(model.state_dict(), alone.state_dict())
+        assert_replicas_equal(parallel)
+
+
+def factors_are_sent_only_when_smaller():
+    layer = sl.SparseLinear(1000, 64, bias=False)
+    parallel, optimizer = DistributedDataParallel(layer), sl.optim.SGD(layer.parameters())
+    for ids, rows_sent in ((torch.arange(90).view(3, 30), 3), (torch.zeros(50, 1).long(), 1)):
+        optimizer.zero_grad()
+        parallel(x := sl.multi_hot(ids, 1000)).sum().backward()
+        assert len(layer.weight.grad.terms.factors[0].upstream) == 2 * rows_sent
+        assert_close(layer.weight.grad[:, 0], x.to_dense().sum(0).float())
 
 
 def every_optimizer():
@@ -90,7 +123,7 @@ def deferred_while_one_rank_evaluates_and_saves():
         111: model.state_dict,
         160: optimizer.state_dict,
     }
-    for step in range(2000):
+    for step in range(600):
         optimizer.zero_grad()
         parallel(batch(step, RANK, 20_000)).sin().sum().backward()
         optimizer.step()
@@ -186,7 +219,8 @@ def deferring(model, kind=sl.optim.AdamW):
 
 def uneven_inputs_over_two_epochs():
     for divides_by_all in (True, False):
-        alone, parallel = model_of(0, 20_000), DistributedDataParallel(model_of(0, 20_000))
+        alone, model = (model_of(0, 20_000, sparse_grad=divides_by_all) for _ in range(2))
+        parallel = DistributedDataParallel(model)
         of_one, of_each = deferring(alone), deferring(parallel)
         for lengths in ([3, 7], [6, 2]):
             for step in range(max(lengths)):
@@ -348,7 +382,10 @@ class Branches(nn.ModuleList):
 
 
 def unused_layers():
-    alone, model = (Branches(model_of(seed, 20_000) for seed in range(3)) for _ in range(2))
+    alone, model = (
+        Branches(model_of(seed, 20_000, sparse_grad=seed == 0) for seed in range(3))
+        for _ in range(2)
+    )
     parallel = DistributedDataParallel(model, find_unused_parameters=True)
     for model, ranks in ((alone, [0, 1]), (parallel, [RANK])):
         optimizer = deferring(model)

@@ -55,6 +55,28 @@ def whole(model):
     return {key: t.full_tensor() if isinstance(t, DTensor) else t for key, t in state.items()}
 
 
+def factored_gradients_with_pytorchs_clipping():
+    for dim in (0, 1):
+        alone, parallel = model_of(0, sparse_grad=False), model_of(0, sparse_grad=False)
+        parallel = sharded(parallel, dim)
+        for model, ranks in ((alone, EVERY_RANK), (parallel, [RANK])):
+            optimizer = sl.optim.AdamW(model.parameters(), 0.05, updates="deferred")
+            scaler = torch.amp.GradScaler("cpu")
+            for step in range(6):
+                optimizer.zero_grad(set_to_none=step % 2 == 0)
+                for part in (step, step + 6):
+                    loss = sum(model(batch(part, rank)).sin().sum() for rank in ranks)
+                    scaler.scale(loss / len(ranks)).backward()
+                scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+                nn.utils.clip_grad_value_(model.parameters(), 0.05)
+                scaler.step(optimizer), scaler.update()
+        weight = parallel.module[0].weight
+        assert optimizer.pending_steps(weight) > 1
+        assert not weight.grad.to_local().is_written_out()
+        assert_close(whole(parallel), whole(alone))
+
+
 def outputs_and_gradients():
     sizes = [(50, 8), (7, 7), (2, 1), (4, 0)]  # some leave a rank nothing
     for dim, (features, width), sparse_grad in itertools.product((0, 1), sizes, (False, True)):

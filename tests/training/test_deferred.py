@@ -1,5 +1,6 @@
 """updates="deferred" gives the dense run, whoever reads the weight and whenever."""
 
+import contextlib
 import copy
 import gc
 import pickle
@@ -249,20 +250,22 @@ def test_resuming_gives_the_uninterrupted_run():
 
 
 @pytest.mark.parametrize(
-    ("name", "options"),
+    ("name", "options", "cause"),
     [
-        ("SGD", {}),
-        ("Adagrad", {}),
-        ("Adagrad", {"weight_decay": 0.1}),
-        ("Adam", {"weight_decay": 0.1}),
-        ("AdamW", {"amsgrad": True}),
-        ("AdamW", {"betas": (0.9, 0.0), "eps": 0.1}),
+        ("SGD", {}, None),
+        ("Adagrad", {}, None),
+        ("Adagrad", {"weight_decay": 0.1}, "weight decay is coupled"),
+        ("Adam", {"weight_decay": 0.1}, "weight decay is coupled.* AdamW"),
+        ("AdamW", {"amsgrad": True}, "amsgrad"),
+        ("AdamW", {"betas": (0.9, 0.0), "eps": 0.1}, "beta2"),
     ],
     ids=str,
 )
-def test_other_options_leave_nothing_pending(name, options):
-    twins = Twins(name, updates="deferred", lr=0.05, **options).train(4)
-    assert twins.pending == 0
+def test_other_options_leave_nothing_pending_and_say_so_once(name, options, cause):
+    twins = Twins(name, updates="deferred", lr=0.05, **options)
+    with pytest.warns(UserWarning, match=cause) if cause else contextlib.nullcontext():
+        twins.train(1)
+    assert twins.train(3).pending == 0
     twins.assert_same()
 
 
@@ -280,7 +283,8 @@ def test_other_weights_leave_nothing_pending(make):
     weight = nn.Parameter(make())
     weight.grad = random_gradient(weight)
     optimizer = sl.optim.AdamW([weight], updates="deferred")
-    optimizer.step()
+    with pytest.warns(UserWarning, match="deferral is off .* while it is"):
+        optimizer.step()
     assert (optimizer.pending_steps(weight), type(weight)) == (0, nn.Parameter)
 
 

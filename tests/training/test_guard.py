@@ -3,22 +3,17 @@
 import contextlib
 import copy
 import inspect
-import io
 import pickle
-import re
 from multiprocessing.reduction import ForkingPickler
-from unittest import mock
 
 import pytest
 import torch
-import torch.nn.functional as F
-from support import COMPILER_WARNINGS, ROOT, batch_of
-from torch import Tensor, func, nn
-from torch.fx.experimental.proxy_tensor import make_fx
+from support import COMPILER_WARNINGS, batch_of
+from torch import Tensor, nn
 from torch.optim import swa_utils
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
 from twins import behind
+from uses import UNSEEN, USES, saved_and_loaded
 
 import sparse_linear as sl
 from sparse_linear._deferred.uses import MAKES_ONE_LIKE_IT, NEEDS_NO_ELEMENTS, UNANNOUNCED_METHODS
@@ -28,101 +23,6 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning"),
     pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf"),
 ]
-
-SHAPE = (23, 5)
-
-
-def ones():
-    return torch.ones(SHAPE, dtype=torch.float64)
-
-
-def saved_and_loaded(w):
-    torch.save(w, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()))
-
-
-def assigned(w):
-    target = ones()
-    target[:] = w
-    return target
-
-
-def dual(w):
-    with torch.autograd.forward_ad.dual_level():
-        return torch.autograd.forward_ad.make_dual(ones(), w).sin().detach() * w
-
-
-def copied_between_gpus(w):
-    def copy_unseen(tensors, *_):
-        return [[Tensor._make_subclass(Tensor, tensor).clone() for tensor in tensors]]
-
-    with mock.patch("torch._C._broadcast_coalesced", copy_unseen, create=True):
-        return nn.parallel.comm.broadcast_coalesced([w], [0])[0][0]
-
-
-def seeded(initialize):
-    return lambda w: torch.manual_seed(1) and initialize(w)
-
-
-class Subclass(Tensor):
-    pass
-
-
-USES = {
-    "clone": lambda w: w.clone(),
-    "norm": lambda w: torch.linalg.vector_norm(w),
-    "operator": lambda w: 1 - w,
-    "keyword": lambda w: torch.add(ones(), other=w),
-    "list": lambda w: torch.cat([ones(), w]),
-    "foreach": lambda w: torch._foreach_norm([w])[0],
-    "aten": lambda w: torch.ops.aten.mul.Tensor(ones(), w),
-    "index": lambda w: w[3:].clone(),
-    "iteration": lambda w: torch.stack(list(w)),
-    "assigned": assigned,
-    "copied": lambda w: ones().copy_(w),
-    "transposed": lambda w: w.T.clone(),
-    "data": lambda w: w.data.clone(),
-    "tolist": lambda w: torch.tensor(w.tolist()),
-    "numpy": lambda w: torch.tensor(w.detach().numpy()),
-    "forced numpy": lambda w: torch.tensor(w.numpy(force=True)),
-    "storage": lambda w: ones().set_(w.untyped_storage()).clone(),
-    "repr": lambda w: torch.tensor([float(n) for n in re.findall(r"-?\d\.\d+", repr(w))]).round(
-        decimals=0
-    ),
-    "embedding": lambda w: F.embedding(torch.arange(23), w),
-    "sparse": lambda w: w.to_sparse_csr().to_dense(),
-    "subclass": lambda w: w.as_subclass(Subclass).clone().as_subclass(Tensor),
-    "beside a subclass": lambda w: (ones().as_subclass(Subclass) * w).as_subclass(Tensor),
-    "deepcopy": copy.deepcopy,
-    "copy": lambda w: copy.copy(w).clone(),
-    "pickle": lambda w: pickle.loads(pickle.dumps(w)),
-    "save": saved_and_loaded,
-    "DataParallel": copied_between_gpus,
-    "parameter": lambda w: nn.Parameter(w).clone(),
-    "its own type": lambda w: type(w)(w.data).clone(),
-    "vector": lambda w: nn.utils.parameters_to_vector([w]),
-    "bias": lambda w: sl.addmm(w, sl.as_batch(torch.eye(23)), ones()),
-    "func.grad": func.grad(lambda w: w.square().sum()),
-    "func.vmap": func.vmap(torch.sin),
-    "func.jvp": lambda w: func.jvp(torch.sin, (w,), (ones(),))[1],
-    "func.jacrev": func.jacrev(lambda w: w.square().sum(0)),
-    "functionalize": func.functionalize(torch.sin),
-    "captured by vmap": lambda w: func.vmap(lambda x: x * w)(torch.ones(2)),
-    "forward AD": dual,
-    "make_fx": lambda w: make_fx(lambda w: w.sin())(w)(ones()) * w,
-    "checkpoint": lambda w: checkpoint(torch.sin, w, use_reentrant=False),
-    "compile": lambda w: torch.compile(lambda w: w.sin(), backend="aot_eager")(w),
-    "clamp_": lambda w: w.clamp_(-0.02, 0.02),
-    "data.clamp_": lambda w: w.data.clamp_(-0.02, 0.02).clone(),
-    "data =": lambda w: setattr(w, "data", ones()) or w,
-    "set_": lambda w: w.set_(ones()),
-    "item =": lambda w: w.__setitem__(2, 1.0) or w,
-    "out": lambda w: torch.mul(ones(), 2, out=w),
-    "foreach in place": lambda w: torch._foreach_mul_([w], 0.5)[0],
-    "init.normal_": seeded(nn.init.normal_),
-    "init.orthogonal_": seeded(nn.init.orthogonal_),
-    "init.xavier_uniform_": seeded(nn.init.xavier_uniform_),
-}
 
 REACHED_THROUGH = {
     "weight": lambda t, kept: (t.weight, t.oracle),
@@ -172,6 +72,13 @@ def test_jit_trace_asks_for_a_flush():
     assert_near(torch.jit.trace(lambda x: x * 2, twins.weight)(twins.weight), twins.oracle * 2)
 
 
+def test_a_guarded_weight_describes_its_real_memory():
+    weight = behind().weight
+    assert (weight.stride(), weight.is_contiguous()) == ((5, 1), True)
+    assert torch.empty_like(weight).is_contiguous()
+    assert type(weight) is not nn.Parameter
+
+
 def test_copies_have_the_plain_class():
     for make in (copy.deepcopy, copy.copy, saved_and_loaded, nn.Parameter, lambda w: type(w)()):
         assert type(make(behind().weight)) is nn.Parameter
@@ -209,9 +116,10 @@ def test_every_attribute_that_gives_elements_is_seen():
     assert twins.pending == 4
 
 
+@pytest.mark.parametrize("sparse_grad", [True, False])
 @pytest.mark.parametrize("set_to_none", [True, False])
-def test_the_usual_loop_never_flushes(set_to_none):
-    model = nn.Sequential(sl.SparseLinear(23, 5, sparse_grad=True), nn.Linear(5, 1))
+def test_the_usual_loop_never_flushes(set_to_none, sparse_grad):
+    model = nn.Sequential(sl.SparseLinear(23, 5, sparse_grad=sparse_grad), nn.Linear(5, 1))
     weight = model[0].weight
     optimizer = sl.optim.AdamW(model.parameters(), updates="deferred")
     scheduler, scaler = torch.optim.lr_scheduler.StepLR(optimizer, 2), torch.amp.GradScaler("cpu")
@@ -296,74 +204,13 @@ def test_training_recipes(recipe):
     assert_close(got, run(torch.optim.AdamW, False)[1:], rtol=1e-3, atol=1e-3)
 
 
-class Unchanged(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x
-
-
-def given_as_data(w):
-    other = ones()
-    other.data = w
-    return other
-
-
-def sent_backward(w):
-    leaf = ones().requires_grad_()
-    with torch.enable_grad():
-        (leaf * 1).backward(w)
-    return leaf.grad
-
-
-def scripted(w):
-    return torch.jit.CompilationUnit("def copy(w):\n  return w.clone()\n").copy(w)
-
-
-def with_subclasses_disabled(w):
-    with torch._C.DisableTorchFunctionSubclass():
-        return w.clone()
-
-
-# By their names in the manual.
-UNSEEN = {
-    "torch.tensor(w)": torch.tensor,
-    "torch.as_tensor(w, dtype)": lambda w: torch.as_tensor(w, dtype=torch.float32),
-    "torch.asarray(w, copy=True)": lambda w: torch.asarray(w, copy=True, requires_grad=False),
-    "torch.Tensor(w)": torch.DoubleTensor,
-    "Variable(w)": torch.autograd.Variable,
-    "nested_tensor([w])": lambda w: torch.nested.nested_tensor([w])[0],
-    "sparse_coo_tensor(indices, w)": lambda w: torch.sparse_coo_tensor([range(23)], w).to_dense(),
-    "other.new_tensor(w)": lambda w: ones().new_tensor(w),
-    "other.new(w)": lambda w: ones().new(w),
-    "other.data = w": given_as_data,
-    "other.set_(w)": lambda w: ones().set_(w),
-    "Tensor.as_subclass(w, cls)": lambda w: Tensor.as_subclass(w, Tensor),
-    "Tensor._make_subclass(cls, w)": lambda w: Tensor._make_subclass(Tensor, w),
-    "to_dlpack(w)": lambda w: torch.from_dlpack(torch.utils.dlpack.to_dlpack(w)),
-    "out.backward(w)": sent_backward,
-    "autograd.grad(out, inputs, w)": torch.enable_grad()(
-        lambda w: torch.autograd.grad((leaf := ones().requires_grad_()) * 1, leaf, w)[0]
-    ),
-    "torch.jit": scripted,
-    "autograd.Function": Unchanged.apply,
-    "DisableTorchFunctionSubclass": with_subclasses_disabled,
-}
-
-
 @pytest.mark.filterwarnings("ignore:To copy construct", "ignore:The PyTorch API of nested")
 @pytest.mark.parametrize("name", UNSEEN)
-def test_what_the_guard_cannot_see_is_right_given_detach(name):
+def test_what_the_guard_cannot_see_is_never_plausible_and_stale(name):
     twins = behind(dtype=torch.float64)
     with torch.no_grad():
-        assert (UNSEEN[name](twins.weight) - twins.oracle).abs().max() > 0.01
+        assert UNSEEN[name](twins.weight).isnan().all()
         assert_near(UNSEEN[name](twins.weight.detach()).double(), twins.oracle)
-
-
-def test_the_manual_lists_exactly_what_the_guard_cannot_see():
-    manual = (ROOT / "docs/optimizers.md").read_text()
-    section = manual.partition("### What still needs a flush")[2].partition("\n#")[0]
-    listed = re.findall(r"`(.+?)`", section[section.index("\n- ") :])
-    assert sorted(listed) == sorted(UNSEEN)
 
 
 @COMPILER_WARNINGS

@@ -182,6 +182,7 @@ def train_through_failed_allocations():
     """Each thing that fails needs more than the 64 MB that malloc may hold in reserve."""
     small, tall, long = (batch_of(n, 300_000) for n in ([5] * 900, [0] * 400_000, [8_000_000]))
     run, twin, dense = (Run("deferred", 300_000, 32, sparse_grad=s) for s in (True, True, False))
+    del dense.optimizer  # so that its gradient is written out
     twin.train([small] * 2)
     long_out, dense_out = run.layer(long).sum(), dense.layer(small).sum()
     with running_out_of_memory():  # for the output

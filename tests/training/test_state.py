@@ -63,11 +63,12 @@ def test_the_full_pass_is_taken_while_there_is_a_view(name):
     twins.assert_same()
 
 
-def test_a_view_that_got_past_the_guard_is_found_at_the_next_step():
-    twins, other = behind(), torch.empty(0)
-    other.data = twins.weight
+def test_a_dlpack_of_a_state_dict_entry_counts_as_a_view():
+    twins = behind()
+    kept = twins.layer.state_dict()
+    view = torch.from_dlpack(kept["weight"])
     assert "shares its memory" in the_one_warning(lambda: twins.train(3))
-    twins.assert_same(other)
+    twins.assert_same(view)
 
 
 def test_memory_that_numpy_lends_counts_as_a_view():
