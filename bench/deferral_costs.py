@@ -49,7 +49,6 @@ def load_of(features: int, width: int, touched: int) -> Workload:
 
 def entrant(updates: str, weight: Tensor, bias: Tensor, upstream: Tensor) -> Entrant:
     layer = Ours(weight, bias)
-    layer.sparse_grad = True
     optimizer = sl.optim.AdamW(layer.parameters(), eps=EPS, updates=updates)
     trainer = Trainer(layer, [optimizer], "AdamW")
 

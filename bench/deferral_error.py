@@ -62,7 +62,7 @@ def two_term_bound(case: Case, steps: range) -> float:
 
 
 def measure(case: Case, steps: int) -> Curves:
-    layer = sl.SparseLinear(ROWS, len(ROOTS), bias=False, dtype=torch.float64, sparse_grad=True)
+    layer = sl.SparseLinear(ROWS, len(ROOTS), bias=False, dtype=torch.float64)
     torch.nn.init.zeros_(layer.weight)
     row = torch.zeros_like(ROOTS, requires_grad=True)
     options = {"lr": RATE, "betas": case.betas, "eps": EPS, "weight_decay": DECAY}

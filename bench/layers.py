@@ -44,8 +44,6 @@ class Contender(nn.Module):
 
 
 class Ours(Contender):
-    sparse_grad = False
-
     def convert(self, x: sp.csr_array) -> sl.SparseBatch:
         return sl.as_batch(x).to(self.bias.device, self.bias.dtype)
 
@@ -53,7 +51,7 @@ class Ours(Contender):
         return converted.with_capacity(converted.nnz)
 
     def forward(self, x: sl.SparseBatch) -> Tensor:
-        return sl.addmm(self.bias, x, self.weight, sparse_grad=self.sparse_grad)
+        return sl.addmm(self.bias, x, self.weight)
 
 
 class AddmmCsr(Contender):

@@ -48,7 +48,7 @@ Outcome = tuple[float, float]  # seconds of training, and held-out log loss
 
 def our_steps(name: str, log: ClickLog, batch_size: int, passes: int) -> Iterator[nn.Module]:
     """Gives the layer after each step."""
-    layer = sl.SparseLinear(log.x.shape[1], 1, sparse_grad=True)
+    layer = sl.SparseLinear(log.x.shape[1], 1)
     nn.init.zeros_(layer.weight)
     optimizer = OPTIMIZERS[name](layer.parameters())
     x, clicks = sl.as_batch(log.x), torch.from_numpy(log.clicks)[:, None]

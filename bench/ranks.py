@@ -50,7 +50,7 @@ class SparseBag(torch.nn.Module):
 
 
 CONTENDERS = {
-    OURS: (lambda *size: Layer(*size, sparse_grad=True), sl.distributed.DistributedDataParallel),
+    OURS: (Layer, sl.distributed.DistributedDataParallel),
     "dense gradient": (Layer, DistributedDataParallel),
     "EmbeddingBag, sparse": (SparseBag, DistributedDataParallel),
 }

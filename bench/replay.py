@@ -38,7 +38,6 @@ Pair = tuple[str, str]  # a mode and a peer
 def ours(mode: str, weight: Tensor, bias: Tensor) -> Trainer:
     name, updates = MODES[mode]
     layer = Ours(weight, bias)
-    layer.sparse_grad = True
     updates = "dense" if updates == "deferred" else updates  # which cannot be captured
     kind = getattr(sl.optim, name)
     optimizer = kind(layer.parameters(), eps=EPS, updates=updates, capturable=True)

@@ -48,8 +48,8 @@ class Training:
         self.held_out = self.split(counts[corpus.test])
         self.start = nn.ModuleList(
             [
-                sl.SparseLinear(self.words, WIDTH, sparse_grad=True),
-                sl.SampledLinear(WIDTH, self.words, sparse_grad=True),
+                sl.SparseLinear(self.words, WIDTH),
+                sl.SampledLinear(WIDTH, self.words),
             ]
         ).to(self.device)
         if not options.plain_start:

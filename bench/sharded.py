@@ -40,7 +40,7 @@ Step = Callable[[Any, Tensor], Tensor]
 
 def ours(name: str, options: argparse.Namespace) -> tuple[Step, Callable[..., Any]]:
     device = "cpu" if name == REPLICATED else "meta"
-    layer = sl.SparseLinear(options.features, WIDTH, device=device, sparse_grad=True)
+    layer = sl.SparseLinear(options.features, WIDTH, device=device)
     if name != REPLICATED:
         sl.distributed.shard(layer, init_device_mesh("cpu", (RANKS,)), dim=int(name[-1]))
     for parameter in layer.parameters():

@@ -15,9 +15,9 @@ import sparse_linear as sl
 READINGS = 10
 MOST_GROWTH_MB = 4  # 45 bytes a step, over the default run
 SETTINGS = {
-    "deferred AdamW": (True, "deferred"),
-    "lazy AdamW": (True, "lazy"),
-    "dense gradient": (False, "dense"),
+    "deferred AdamW": (False, "deferred"),
+    "lazy AdamW on COO": (True, "lazy"),
+    "dense AdamW": (False, "dense"),
 }
 
 

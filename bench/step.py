@@ -32,7 +32,7 @@ CHECKED_STEPS = 3
 
 def ours(mode: str, weight: Tensor, bias: Tensor) -> tuple[sl.SparseLinear, torch.optim.Optimizer]:
     name, updates = MODES[mode]
-    layer = sl.SparseLinear(*weight.shape, device=weight.device, sparse_grad=True)
+    layer = sl.SparseLinear(*weight.shape, device=weight.device)
     layer.weight.data.copy_(weight)
     layer.bias.data.copy_(bias)
     return layer, getattr(sl.optim, name)(layer.parameters(), eps=EPS, updates=updates)

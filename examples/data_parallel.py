@@ -70,7 +70,7 @@ def main() -> None:
     rank = dist.get_rank()
 
     torch.manual_seed(0)
-    first = sl.SparseLinear(FEATURES, 32, sparse_grad=True)
+    first = sl.SparseLinear(FEATURES, 32)
     model = nn.Sequential(first, nn.ReLU(), nn.Linear(32, 2)).to(device)
     optimizer = sl.optim.AdamW(model.parameters(), lr=0.01, updates="deferred")
     options.folder.mkdir(parents=True, exist_ok=True)

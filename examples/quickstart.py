@@ -22,7 +22,7 @@ labels = torch.as_tensor(corpus.labels, dtype=torch.int64)
 print(f"{x.shape[0]:,} passages, {x.shape[1]:,} features")
 
 model = nn.Sequential(
-    sl.SparseLinear(x.shape[1], 64, sparse_grad=True),  # in place of nn.Linear
+    sl.SparseLinear(x.shape[1], 64),  # in place of nn.Linear
     nn.ReLU(),
     nn.Linear(64, len(text_data.PACKAGES)),
 )

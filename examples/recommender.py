@@ -22,8 +22,8 @@ WIDTH, BATCH, NEGATIVES, TOP = 64, 128, 1024, 20
 class Recommender(nn.Module):
     def __init__(self, popularity: Tensor) -> None:
         super().__init__()
-        self.embed = sl.SparseLinear(len(popularity), WIDTH, sparse_grad=True)
-        self.head = sl.SampledLinear(WIDTH, len(popularity), sparse_grad=True)
+        self.embed = sl.SparseLinear(len(popularity), WIDTH)
+        self.head = sl.SampledLinear(WIDTH, len(popularity))
         self.frequencies = popularity**0.75
 
     def hidden(self, seen: sl.SparseBatch) -> Tensor:

@@ -16,7 +16,7 @@ VOCABULARY, LENGTH, PADDING = 20_000, 8, 0
 class Classifier(nn.Module):
     def __init__(self, pretrained: nn.Embedding) -> None:
         super().__init__()
-        self.embed = sl.SparseLinear.from_embedding(pretrained.weight, sparse_grad=True)
+        self.embed = sl.SparseLinear.from_embedding(pretrained.weight)
         self.lstm = nn.LSTM(pretrained.embedding_dim, 32, batch_first=True)
         self.head = nn.Linear(32, 2)
 

@@ -51,7 +51,7 @@ def main() -> None:
     mesh, rank = init_device_mesh(options.device, (dist.get_world_size(),)), dist.get_rank()
 
     torch.manual_seed(0)
-    first = sl.SparseLinear(FEATURES, 32, device="meta", sparse_grad=True)
+    first = sl.SparseLinear(FEATURES, 32, device="meta")
     model = nn.Sequential(sl.distributed.shard(first, mesh), nn.ReLU(), nn.Linear(32, 2))
     model = sl.distributed.DistributedDataParallel(model.to(options.device))
     optimizer = sl.optim.AdamW(model.parameters(), lr=0.01, updates="deferred")

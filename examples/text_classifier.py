@@ -95,7 +95,7 @@ def tf_idf(corpus: text_data.Corpus) -> sp.csr_array:
 
 def new_model(features: int, hidden: int, classes: int, dropout: float) -> nn.Sequential:
     return nn.Sequential(
-        sl.SparseLinear(features, hidden, sparse_grad=True),  # was nn.Linear
+        sl.SparseLinear(features, hidden),  # was nn.Linear
         nn.ReLU(),
         nn.Dropout(dropout),
         nn.Linear(hidden, classes),

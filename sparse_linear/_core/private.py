@@ -33,8 +33,8 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 with_class = Tensor._make_subclass
 wrapper_subclass = Tensor._make_wrapper_subclass
 
-# A way to make taking a tensor's pointer raise, and a count of its users. That takes its `_cdata`, and has
-# one for each tensor or NumPy array on it, and one for its own Python object.
+# A way to make taking a tensor's pointer raise, and a count of a storage's users. That has one for
+# each tensor or NumPy array on it, and one for its own Python object.
 refuse_raw_access = torch._C._set_throw_on_mutable_data_ptr
 storage_users = torch._C._storage_Use_Count
 

@@ -42,7 +42,7 @@ def current_stream(tensor: Tensor) -> torch.cuda.Stream:
 
 def record_use(*tensors: Tensor | None) -> None:
     """Keeps PyTorch from reusing their memory, once freed, before this stream is done with it."""
-    present = [tensor for tensor in tensors if tensor is not None]
+    present = [tensor for tensor in tensors if tensor is not None and is_on_gpu(tensor)]
     stream = current_stream(present[0]) if present else None
     for tensor in present:
         tensor.record_stream(stream)  # type: ignore[arg-type]

@@ -54,10 +54,10 @@ UNANNOUNCED_METHODS = ("as_subclass", "set_", "new", "__deepcopy__", "__reduce_e
 
 def is_own_operator(function: Any) -> bool:
     """A compiled graph calls these, and they bring the rows that they read up to date."""
-    return getattr(function, "namespace", None) == "sparse_linear" and function.name() in (
-        "sparse_linear::forward",
-        "sparse_linear::values_gradient",
-    )
+    if getattr(function, "namespace", None) != "sparse_linear":
+        return False
+    ours = torch.ops.sparse_linear
+    return function is ours.forward.default or function is ours.values_gradient.default
 
 
 def name_of(function: Any) -> str:

@@ -11,31 +11,40 @@ from sparse_linear._ops.terms import Terms
 
 
 class Replays:
-    """Eager code may move the gradient to other memory. The next replay must undo that."""
+    """Eager code or another graph may move the gradient to other memory. A replay undoes that."""
 
     def __init__(self, terms: Terms) -> None:
-        self._has_replayed = torch.ones((), dtype=torch.bool, device=terms.device)
-        self._captured: Any = (), None, None
-        self._is_moved = False
+        self._captured: list[Any] = []  # what it was at the end of each capture
+        # Each graph writes its place in that list, from 1, and eager code writes 0.
+        self._last_writer = torch.empty((), dtype=torch.int32, device=terms.device)
+        self.is_moved = False
+
+    def start(self) -> None:
+        self._captured.append(((), None, None))
+        self._last_writer.fill_(len(self._captured))
+        self.is_moved = False
 
     def note_change(self, terms: Terms) -> None:
         if streams.is_capturing():
-            self._captured = terms.factors, terms.rows, terms.dense
-        elif not self._is_moved:
-            self._has_replayed.zero_()
-            self._is_moved = True
+            self._captured[-1] = terms.factors, terms.rows, terms.dense
+        else:
+            self._last_writer.zero_()
+            self.is_moved = True
 
     def bring_back(self, terms: Terms) -> bool:
-        """It waits for the GPU, but only after such a move."""
-        if not (self._is_moved and not streams.is_capturing() and self._has_replayed):
+        """It waits for the GPU, but only after a move."""
+        if streams.is_capturing() or not (self.is_moved or len(self._captured) > 1):
             return False
-        (terms.factors, terms.rows, terms.dense), self._is_moved = self._captured, False
+        if not 0 < (writer := int(self._last_writer)) <= len(self._captured):
+            return False
+        (terms.factors, terms.rows, terms.dense), self.is_moved = self._captured[writer - 1], False
         return True
 
 
 def watch_for_replays(terms: Terms) -> None:
     if streams.is_capturing():
-        terms.replays = Replays(terms)
+        terms.replays = terms.replays or Replays(terms)
+        terms.replays.start()
 
 
 def refuse_if_from_before_the_capture(weight: torch.Tensor) -> None:
@@ -43,7 +52,8 @@ def refuse_if_from_before_the_capture(weight: torch.Tensor) -> None:
     with subclasses_ignored():
         gradient = weight.grad
     if type(gradient) is FactoredGradient:
-        is_old = gradient.terms.replays is None and gradient.terms.dense is None
+        replays = gradient.terms.replays
+        is_old = gradient.terms.dense is None if replays is None else replays.is_moved
     else:
         is_old = gradient is not None and gradient.is_sparse and gradient._nnz() > 0
     if is_old:

@@ -39,9 +39,9 @@ class GpuReference(Kernels):
             return False
         if not hasattr(self, "module") or (weight is not None and id(weight) not in slots):
             raise RuntimeError(
-                "a gradient of some rows can be captured only for an optimizer of sl.optim, and only "
-                "where the CUDA kernels are in use, which `python -m sparse_linear` tells. For "
-                "another optimizer, use sparse_grad=False."
+                "a gradient of some rows can be captured only for an optimizer of sl.optim, and "
+                "only where the CUDA kernels are in use, which `python -m sparse_linear` tells. "
+                "For another optimizer, use sparse_grad=False."
             )
         if weight is not None:
             gradients.refuse_if_from_before_the_capture(weight)
@@ -108,8 +108,7 @@ class GpuKernels(GpuReference, NativeKernels):
         history: Any = None,
         stamps: Tensor | None = None,
     ) -> bool:
-        if streams.is_on_gpu(tensors.weight):
-            streams.record_use(*tensors[1:], *(clock[:2] if isinstance(clock, Clock) else ()))
+        streams.record_use(*tensors[1:], *(clock[:2] if isinstance(clock, Clock) else ()))
         if not isinstance(clock, Clock):
             return super().update(tensors, gradient, rule, every_row, clock, history, stamps)
         lr, steps = (part if part is None else part.view(1) for part in clock[:2])

@@ -157,12 +157,16 @@ def weight_gradient(
     kernels = kernels_for(upstream, x.values) if traced is None else REFERENCE
     shape = (x.shape[-1],) if is_vector else (x.shape[-1], upstream.shape[-1])
     leaf = getattr(node, "variable", None)
-    if kernels.has_streams and form is not Form.DENSE and kernels.is_capturing_onto(leaf):
-        form = Form.FACTORED  # a graph cannot wait for the size of a COO tensor
+    # A graph cannot wait for the size of a COO tensor.
+    is_captured = kernels.has_streams and form is not Form.DENSE and kernels.is_capturing_onto(leaf)
     is_ordinary = type(upstream) in ORDINARY_TYPES and type(x.values) in ORDINARY_TYPES
-    if form is Form.FACTORED and is_ordinary and not is_recorded and not upstream.is_meta:
-        return FactoredGradient(terms_of(x, upstream, alpha, shape, kernels, owns))
-    if form is Form.COO:
+    can_factor = is_ordinary and not is_recorded and not upstream.is_meta
+    if can_factor and (form is Form.FACTORED or is_captured):
+        terms = terms_of(x, upstream, alpha, shape, kernels, owns)
+        if form is Form.COO:
+            terms.as_rows()  # which adds in the order of an eager step
+        return FactoredGradient(terms)
+    if form is Form.COO and not is_captured:
         find_rows = _recorded_rows if is_recorded else kernels.sparse_weight_gradient
         gradient = as_gradient(find_rows(x, upstream, alpha), shape)
         with subclasses_ignored():

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map_only  # until pytrees are public
 from sparse_linear._core.private import (
     backward_pass_id,
     dispatch_ignored,
+    never_entered_by_compiler,
     no_torch_function,
     refuse_raw_access,
     storage_users,
@@ -45,13 +46,18 @@ class FactoredGradient(Tensor):
             self.has_memory = False
         return terms.dense is not None
 
+    @never_entered_by_compiler
     def written_out(self) -> Tensor:
         """An ordinary tensor on its memory, which it has from then on."""
         with dispatch_ignored():
             if not (self.is_written_out() and self.has_memory):
-                _SET_DATA(self, self.terms.write_out())
-                self.has_memory = True
+                self._point_at(self.terms.write_out())
             return Tensor.detach(self)
+
+    def _point_at(self, memory: Tensor) -> None:
+        with dispatch_ignored():
+            _SET_DATA(self, memory)
+        self.has_memory = True
 
     @property
     def data(self) -> Tensor:  # type: ignore[override]
@@ -62,10 +68,9 @@ class FactoredGradient(Tensor):
         if value is self:
             return
         value = value.written_out() if type(value) is FactoredGradient else value.detach()
-        with dispatch_ignored():
-            _SET_DATA(self, value)
+        self._point_at(value)
         self.terms = Terms(value, value.shape, self.terms.kernels)
-        self.terms.dense, self.has_memory = value, True
+        self.terms.replace((), None, value)
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         return repr(_read(self))
@@ -80,11 +85,15 @@ class FactoredGradient(Tensor):
         return self.written_out().__reduce_ex__(protocol)
 
     @classmethod
+    @never_entered_by_compiler
     def __torch_dispatch__(  # type: ignore[override]
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if function is _DETACH and args[0].terms.dense is None:  # autograd's, on every step
-            return cls(args[0].terms)
+        if function is _DETACH:  # autograd's, on every step
+            alias = cls(args[0].terms)
+            if alias.terms.dense is not None and args[0].is_written_out():
+                alias._point_at(args[0].written_out())
+            return alias
         kwargs = kwargs or {}
         if (keep_small := _KEEP_SMALL.get(function.overloadpacket)) and "out" not in kwargs:
             result = keep_small(function, *args, **kwargs)
@@ -146,8 +155,6 @@ def _as_dense(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     plain_args = [plain(a.name, given) for a, given in zip(described, args, strict=False)]
     result = function(*plain_args, **{name: plain(name, given) for name, given in kwargs.items()})
-    if function is _DETACH:
-        return result
     is_in_place = bool(args) and isinstance(result, Tensor) and result is plain_args[0]
     return args[0] if is_in_place and function._schema.is_mutable else result
 
@@ -258,6 +265,14 @@ def _clone(function: Any, gradient: Any, **options: Any) -> Any:
     return FactoredGradient(gradient.terms.copy()) if _is_small(gradient) else NotImplemented
 
 
+def _record_stream(function: Any, gradient: Any, stream: Any) -> Any:
+    if not _is_small(gradient):
+        return NotImplemented
+    for part in gradient.terms.parts():
+        function(part, stream)
+    return None
+
+
 def _new_like(function: Any, gradient: Any, size: Any, stride: Any, **options: Any) -> Any:
     """With `copy_`, this is how autograd clones a gradient that a hook has kept."""
     is_same = (tuple(size), tuple(stride)) == (gradient.shape, gradient.stride())
@@ -305,6 +320,7 @@ _KEEP_SMALL: dict[Any, Callable[..., Any]] = {
         (_norm, "linalg_vector_norm"),
         (_zero, "zero_"),
         (_clone, "clone"),
+        (_record_stream, "record_stream"),
         (_new_like, "new_empty_strided"),
         (_copy, "copy_"),
         (_unscale, "_amp_foreach_non_finite_check_and_unscale_"),

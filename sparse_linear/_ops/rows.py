@@ -50,12 +50,14 @@ def rows_of(gradient: Tensor, kernels: Kernels | None = None) -> Rows:
         return _rows_of_elements(indices, values, gradient.shape)
     values = (values if values.ndim == 2 else as_matrix(values)).resolve_neg().contiguous()
     kernels, rows = kernels or kernels_for(values), RowSparse(indices.contiguous(), values)
-    if not (kernels.has_streams and streams.is_capturing()):  # the checks wait
+    is_captured = kernels.has_streams and streams.is_capturing()
+    if not is_captured:  # the checks wait
         if kernels.is_ascending(rows.row_ids, count):  # is_coalesced() may be wrong
             return rows
         check_indices(indices[0], count, "gradient row")
     check_extent(count, "features")
-    return kernels.touched_rows(as_factors(rows.row_ids[0], values).batch(count), values, 1.0)
+    add_up = kernels.touched_rows if is_captured else kernels.sparse_weight_gradient
+    return add_up(as_factors(rows.row_ids[0], values).batch(count), values, 1.0)
 
 
 def _rows_of_elements(indices: Tensor, values: Tensor, shape: torch.Size) -> RowSparse:

@@ -6,17 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparse_linear._core import streams
 from sparse_linear._core.arguments import Batch, DenseGradient, Factors, Gradient, Rows, RowSparse
 from sparse_linear._core.coordinates import is_stored
 from sparse_linear._core.reference import Kernels
 from sparse_linear._core.validation import MAX_EXTENT
 from sparse_linear._ops.rows import as_factors, as_matrix
 
+# There one thread sums a column's entries, and a popular column has one for each row.
+_MOST_ROWS_FUSED_ON_A_GPU = 1024
+
 
 class Terms:
     """It is `rows` plus the product of each of `factors`, or else `dense`, once there is that.
 
-    Factors never change, and may be shared. The rows are this object's own. After the move to
+    Only a graph changes factors, so they may be shared. The rows are this object's own. After the move to
     `dense`, they remember which rows were touched.
     """
 
@@ -31,7 +35,11 @@ class Terms:
         if kernels.has_streams:
             kernels.watch_for_replays(self)
 
-    def _set(self, factors: tuple[Factors, ...], rows: Rows | None, dense: Tensor | None) -> None:
+    def replace(
+        self, factors: tuple[Factors, ...], rows: Rows | None, dense: Tensor | None
+    ) -> None:
+        if self.kernels.has_streams:  # this stream may still be reading what is dropped
+            streams.record_use(*self.parts())
         self.factors, self.rows, self.dense = factors, rows, dense
         self._factor_bytes = self._factor_bytes if factors else 0
         if self.replays is not None:
@@ -45,13 +53,19 @@ class Terms:
     def clear(self) -> None:
         if self.kernels.has_streams:
             self.kernels.watch_for_replays(self)
-        self._set((), None, None)
+        self.replace((), None, None)
 
     def add(self, other: "Terms") -> None:
+        if self.kernels.has_streams:
+            streams.record_use(*other.parts())
         if other.rows is not None:
             self.add_rows(other.rows)
         for factors in other.factors:
-            self.add_factors(factors)
+            is_rewritten = other.replays is not None and not streams.is_capturing()
+            self.add_factors(Factors(*map(Tensor.clone, factors)) if is_rewritten else factors)
+
+    def parts(self) -> list[Tensor]:
+        return [*(part for factors in self.factors for part in factors), *(self.rows or ())]
 
     def add_rows(self, rows: Rows) -> None:
         self.add_factors(as_factors(rows.row_ids[0].clone(), rows.values.clone()))
@@ -64,7 +78,7 @@ class Terms:
         if entries + len(factors.indices) > MAX_EXTENT // 2:
             self.as_rows()
         self._factor_bytes += sum(part.nbytes for part in factors)
-        self._set((*self.factors, factors), self.rows, None)
+        self.replace((*self.factors, factors), self.rows, None)
         first = self.factors[0]
         rows = len(first.indices) if self.rows is None else len(self.rows.values)
         most_bytes = min(rows, self.shape[0] // 4) * first.upstream.shape[1] * self.dtype.itemsize
@@ -81,7 +95,7 @@ class Terms:
         if self.rows is not None:
             operation(self.rows.values, number)
         scaled = (f._replace(upstream=operation(f.upstream.clone(), number)) for f in self.factors)
-        self._set(tuple(scaled), self.rows, None)
+        self.replace(tuple(scaled), self.rows, None)
 
     def as_rows(self) -> Rows:
         if self.factors or self.rows is None:
@@ -91,8 +105,10 @@ class Terms:
             if self.factors:
                 joined = self._joined()
                 rows = self.kernels.touched_rows(joined.batch(self.shape[0]), joined.upstream, 1.0)
-            self._set((), rows, None)
+            self.replace((), rows, None)
         assert self.rows is not None
+        if self.kernels.has_streams:
+            streams.record_use(*self.rows)
         return self.rows
 
     def read(self) -> Tensor:
@@ -108,19 +124,28 @@ class Terms:
         if self.dense is None:
             with torch.inference_mode(False), torch.no_grad():
                 dense = self.read().detach()
-            self._set((), self.rows, dense)
+            self.replace((), self.rows, dense)
         assert self.dense is not None
         return self.dense
 
     def for_step(self, dense: Tensor | None, wants_rows: bool) -> Gradient:
         """`dense` is the written-out tensor as it is now, which its user may have replaced."""
         if dense is None:
+            if self.kernels.has_streams:
+                streams.record_use(*self.parts())
+                if sum(len(each.upstream) for each in self.factors) > _MOST_ROWS_FUSED_ON_A_GPU:
+                    return self.as_rows()
             if len(self.factors) == 1 and self.rows is None:
                 return self.factors[0]
             return self._joined() if self.factors else self.as_rows()
         values = as_matrix(dense).resolve_neg().contiguous()
         if not wants_rows:
             return DenseGradient(None, values)
+        if self.kernels.has_streams and streams.is_capturing():
+            raise RuntimeError(
+                "a lazy step cannot be captured after a view of its gradient or a write into it, "
+                "since it must wait to learn the touched rows. Use updates='dense'."
+            )
         # Looking at a gradient must not change the step, even for a touched row of zeros.
         is_touched = (values != 0).any(1)
         if self.rows is not None and self.rows.values.shape[1:] == values.shape[1:]:
@@ -164,7 +189,7 @@ def terms_of(
     """For `alpha * x.T @ upstream`. It copies `upstream`, and `x` unless it `owns` that."""
     terms = Terms(upstream, shape, kernels)
     if alpha != 1:
-        terms._set((), kernels.touched_rows(x, upstream, alpha), None)
+        terms.replace((), kernels.touched_rows(x, upstream, alpha), None)
         return terms
     offsets, indices, values = x.offsets, x.indices, x.values
     if not owns:

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from sparse_linear._batch import SparseBatch
 from sparse_linear._batch.conversion import Input
 from sparse_linear._batch.memory import from_numpy
+from sparse_linear._core.arguments import RowSparse
 from sparse_linear._core.kernels import on_huge_pages
-from sparse_linear._core.private import coo_indices, coo_values
+from sparse_linear._core.slots import slots
 from sparse_linear._layers.linear import SparseLinear
 from sparse_linear._ops.addmm import addmm
 from sparse_linear.optim import Adam
@@ -86,7 +87,7 @@ class Network:
         self.activation, self.dtype = activation, layers.weights[0].dtype
         self.sizes = (len(layers.weights[0]), *map(len, layers.biases))
         # On the meta device it draws nothing from PyTorch's random state.
-        self._first = SparseLinear(self.sizes[0], self.sizes[1], device="meta", sparse_grad=True)
+        self._first = SparseLinear(self.sizes[0], self.sizes[1], device="meta")
         # The penalty's strength summed over all steps, and the part that each row has paid.
         self._charged, self._paid = 0.0, np.zeros(self.sizes[0])
         self.damping = 0.0  # the part of it that shortens the steps
@@ -98,7 +99,8 @@ class Network:
         self._weights = [nn.Parameter(_as_own_tensor(weight)) for weight in layers.weights]
         self._biases = [nn.Parameter(_as_own_tensor(bias)) for bias in layers.biases]
         self._first.weight, self._first.bias = self._weights[0], self._biases[0]
-        self._optimizer = self._new_optimizer()
+        groups = [{"params": self._weights}, {"params": self._biases}]
+        self._optimizer = Adam(groups, updates="deferred")
         self._copy: Layers | None = None
 
     def __call__(self, x: Input) -> Tensor:
@@ -120,8 +122,9 @@ class Network:
         try:
             loss.backward()
             with torch.no_grad():
-                sparse, *dense = (_gradient_of(parameter) for parameter in parameters)
-                rows, gradients = coo_indices(sparse)[0], [coo_values(sparse), *dense]
+                factored, *dense = (_gradient_of(parameter) for parameter in parameters)
+                (rows,), touched = factored.terms.as_rows()
+                gradients = [touched, *dense]
                 is_late = (self._paid[rows.numpy()] < self._charged).any()
                 allowed = max(_DEBT_SHARE * self.damping, _LEAST_DEBT)
                 if is_sweep := self._charged - self._swept > allowed:
@@ -151,18 +154,11 @@ class Network:
         """Widens the first gradient to the rows that owe too much, as they may never come again."""
         is_due = self._charged - self._paid > allowed
         is_due[rows.numpy()] = True
-        due, weight = torch.from_numpy(np.flatnonzero(is_due)), self._weights[0]
+        due = torch.from_numpy(np.flatnonzero(is_due))
         widened = values.new_zeros(len(due), values.shape[1])
         widened[torch.searchsorted(due, rows)] = values
-        weight.grad = torch.sparse_coo_tensor(
-            due[None],
-            widened,
-            weight.shape,
-            device="cpu",
-            is_coalesced=True,
-            check_invariants=False,
-        )
-        return due, coo_values(weight.grad)
+        _gradient_of(self._weights[0]).terms.rows = RowSparse(due[None], widened)
+        return due, widened
 
     def _penalize(self, rows: Tensor, gradients: list[Tensor], strength: float) -> float:
         """Adds the penalty's gradient, and returns twice the penalty.
@@ -200,19 +196,15 @@ class Network:
         self._settle()
         return Layers(tuple(map(_as_array, self._weights)), tuple(map(_as_array, self._biases)))
 
-    def _new_optimizer(self) -> Adam:
-        return Adam([{"params": self._weights}, {"params": self._biases}], updates="deferred")
-
     def _settle(self) -> None:
         """Brings every row up to date.
 
-        The optimizer is replaced, as one that is flushed often warns and stops deferring, and so
-        would round differently from its pickled copy.
+        It must not count as an interruption. After a few of those deferral stops, and the
+        estimator would round differently from its pickled copy.
         """
-        if self._optimizer.pending_steps(self._weights[0]):
+        if self._optimizer.pending_steps(weight := self._weights[0]):
             self._optimizer.flush()
-            state, self._optimizer = self._optimizer.state, self._new_optimizer()
-            self._optimizer.state.update(state)
+            slots[id(weight)].interruptions.cause = None
 
     def __getstate__(self) -> dict[str, Any]:
         """NumPy arrays, which joblib can compress and map, and any version of PyTorch can read."""
@@ -238,7 +230,7 @@ class Network:
         self.damping, self._swept = saved.get("damping", 0.0), saved.get("swept", 0.0)
 
 
-def _gradient_of(parameter: Tensor) -> Tensor:
+def _gradient_of(parameter: Tensor) -> Any:
     gradient = parameter.grad
     assert gradient is not None
     return gradient

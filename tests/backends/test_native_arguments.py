@@ -75,4 +75,4 @@ def test_corrupt_calls_are_refused_or_answered():
     outcomes = fuzz(seed=0, calls=1500)
     for name in CALLS:
         assert outcomes[name, "answered"] > 0
-        assert outcomes[name, "refused"] > 0
+        assert (outcomes[name, "refused"] == 0) == (name == "fingerprint")  # it takes any object

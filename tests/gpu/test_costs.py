@@ -77,10 +77,10 @@ def test_copying_the_next_batch_need_not_wait(gpu):
 @pytest.mark.parametrize(
     ("options", "launches", "allocations"),
     [
-        ({"updates": "dense"}, 9, 8),
-        ({"updates": "lazy"}, 9, 8),
-        ({"updates": "deferred"}, 11, 8),
-        ({"updates": "lazy", "capturable": True}, 12, 10),
+        ({"updates": "dense"}, 7, 8),
+        ({"updates": "lazy"}, 7, 8),
+        ({"updates": "deferred"}, 9, 8),
+        ({"updates": "lazy", "capturable": True}, 10, 11),
     ],
 )
 def test_launches_and_allocations(emulator, options, launches, allocations):

@@ -355,3 +355,42 @@ class TestTheEmulatedGraph:
         del trainer.x
         with pytest.raises(AssertionError, match="freed"):
             graph.replay()
+
+
+def captured_backward(gpu, trainer, set_to_none=True):
+    with gpu.capture() as graph:
+        trainer.optimizer.zero_grad(set_to_none)
+        trainer.layer(trainer.x).sum().backward()
+    return graph
+
+
+def test_a_copy_of_a_replayed_gradient_outlasts_the_next_replay(gpu):
+    graph, copies = captured_backward(gpu, trainer := Trainer(gpu)), []
+    for batch in (data := batches()):
+        trainer.x.copy_(batch)
+        graph.replay()
+        copies.append(trainer.layer.weight.grad.clone())
+    assert_equal(sum(copies)[:, 0], sum(densified(batch).sum(0) for batch in data))
+
+
+def test_two_graphs_take_turns_with_one_gradient(gpu):
+    trainer, graphs = Trainer(gpu).warm_up(), []
+    for batch in (data := batches()[:2]):
+        trainer.x = batch.to(gpu.device).with_capacity(300)
+        graphs.append((trainer.x, captured_backward(gpu, trainer, set_to_none=False)))
+    for turn in (0, 1, 1, 0):
+        graphs[turn][1].replay()
+        assert_equal(trainer.layer.weight.grad[:, 0], densified(data[turn]).sum(0))
+
+
+def test_a_step_on_a_replayed_gradient_that_eager_code_has_moved_is_refused(gpu):
+    trainer = Trainer(gpu, capturable=True).warm_up()
+    captured_backward(gpu, trainer).replay()
+    trainer.layer.weight.grad.norm()
+    assert_refused(trainer, trainer.finish, "computed before the capture")
+
+
+def test_a_lazy_step_on_a_written_out_gradient_is_refused(gpu):
+    trainer = Trainer(gpu, capturable=True, updates="lazy").warm_up()
+    trainer.clip = lambda *_: trainer.layer.weight.grad.add_(1)
+    assert_refused(trainer, trainer.step, "after a view of its gradient")

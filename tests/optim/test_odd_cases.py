@@ -25,6 +25,7 @@ def test_a_parameter_listed_twice(name, options, form):
 @forms
 @pytest.mark.parametrize("updates", ["dense", "deferred"])
 @pytest.mark.parametrize("eps", [1e-30, 1e-20, 1e-18])
+@pytest.mark.filterwarnings("ignore:deferral is off .* eps is near 0")
 def test_adam_with_a_tiny_eps(eps, updates, form, defer_small_weights):
     twins = Twins("Adam", updates=updates, lr=0.01, eps=eps)
     for _ in range(4):
@@ -33,6 +34,7 @@ def test_adam_with_a_tiny_eps(eps, updates, form, defer_small_weights):
 
 
 @pytest.mark.parametrize("updates", ["dense", "deferred"])
+@pytest.mark.filterwarnings("ignore:deferral is off .* not a contiguous")
 def test_a_parameter_with_the_negation_bit(updates, defer_small_weights):
     twins = Twins("AdamW", lr=0.1)
     twins.weight = torch._neg_view(-twins.weight.detach())
@@ -108,6 +110,7 @@ def test_a_float64_tensor_as_the_rate(real_device, name, flags):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", ["SGD", "Adagrad", "AdamW", "FTRL"])
+@pytest.mark.filterwarnings("ignore:deferral is off .* torch.bfloat16")
 def test_another_default_device_changes_nothing(device, name, dtype, defer_small_weights):
     x, weights = sl.multi_hot([[1, 3], [3]], 9).to(device), []
     for default in ("cpu", "meta"):

@@ -345,6 +345,7 @@ def test_state_with_other_strides(name, options, is_sparse):
 
 @pytest.mark.parametrize("updates", ["dense", "deferred"])
 @pytest.mark.parametrize("name", ["SGD", "Adagrad", "AdamW"])
+@pytest.mark.filterwarnings("ignore:deferral is off .* decay is coupled")
 def test_schedules_that_end_a_rounding_below_zero(name, updates, defer_small_weights):
     rates = []
     for steps in range(3, 8):

@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import os
+import warnings
 from datetime import timedelta
 from unittest import mock
 
@@ -225,6 +226,7 @@ def resumed(model, kind, folder):
 
 
 def checkpoints_resume_exactly():
+    warnings.filterwarnings("ignore", "deferral is off .* torch.bfloat16")
     for dim, dtype, kind in CHECKPOINTS:
         folder = FOLDER / f"{RANKS} {dim} {dtype} {kind}"
         first, second = (sharded(model_of(seed, dtype=dtype), dim) for seed in (0, 1))

@@ -44,14 +44,6 @@ def private(tmp_path_factory):
     return run_recipe("Opacus", tmp_path_factory.mktemp("opacus"))
 
 
-def test_the_manual_quotes_pytorchs_error():
-    layer = sl.SparseLinear(5, 2, sparse_grad=True)
-    layer(sl.one_hot([1], 5)).sum().backward()
-    quoted = " ".join(re.search(r"`NotImplementedError: (.*?)`", PAGE, re.DOTALL)[1].split())
-    with pytest.raises(NotImplementedError, match=re.escape(quoted)):
-        nn.utils.clip_grad_norm_(layer.parameters(), 1.0)
-
-
 @pytest.mark.parametrize(("max_norm", "accumulation"), [(0.05, 1), (0.05, 2), (0, 1)])
 @pytest.mark.usefixtures("defer_small_weights")
 def test_trainer_clips_evaluates_and_resumes(hugging_face, tmp_path, max_norm, accumulation):
@@ -60,7 +52,7 @@ def test_trainer_clips_evaluates_and_resumes(hugging_face, tmp_path, max_norm, a
 
     def trained(is_sparse, folder, checkpoint=None):
         model = hugging_face["BagOfWords"]()
-        model.layer = sl.SparseLinear(200, 2, sparse_grad=True) if is_sparse else nn.Linear(200, 2)
+        model.layer = sl.SparseLinear(200, 2) if is_sparse else nn.Linear(200, 2)
         if checkpoint is None:
             model.layer.load_state_dict(start)
         dataset = sl.data.SparseDataset(x.to_sparse() if is_sparse else x, y)
@@ -77,15 +69,24 @@ def test_trainer_clips_evaluates_and_resumes(hugging_face, tmp_path, max_norm, a
             use_cpu=True,
         )
         sparse = (sl.optim.AdamW, {"lr": 0.01, "updates": "deferred"})
-        trainer = (hugging_face["SparseTrainer"] if is_sparse else transformers.Trainer)(
+        pending = []
+
+        class Watch(transformers.TrainerCallback):
+            def on_optimizer_step(self, *_, optimizer, **__):
+                if is_sparse:
+                    pending.append(optimizer.optimizer.pending_steps(model.layer.weight))
+
+        trainer = transformers.Trainer(
             model,
             arguments,
             hugging_face["named_batch"],
             dataset,
             dataset,
             optimizer_cls_and_kwargs=sparse if is_sparse else (torch.optim.AdamW, {"lr": 0.01}),
+            callbacks=[Watch],
         )
         trainer.train(checkpoint)
+        assert not is_sparse or max(pending) == 4  # since the last checkpoint
         norms = [entry["grad_norm"] for entry in trainer.state.log_history if "grad_norm" in entry]
         weight = model.layer.weight.T if is_sparse else model.layer.weight
         logits = trainer.predict(dataset).predictions
@@ -172,3 +173,28 @@ def test_what_opacus_cannot_take():
         private_step(sl.SparseLinear(9, 3), torch.ones(6, 2, 9).to_sparse(), "ghost")
     with pytest.raises(NotImplementedError, match="buffers"):
         private_step(sl.SparseLinear(3, 3), torch.ones(6, 3), "hooks")
+
+
+@pytest.mark.parametrize("algorithm", ["norm", "value"])
+@pytest.mark.filterwarnings("ignore:::lightning", "ignore::FutureWarning")
+@pytest.mark.usefixtures("defer_small_weights")
+def test_lightning_clips_and_keeps_rows_deferred(tmp_path, algorithm):
+    recipe, weights = run_recipe("Lightning", tmp_path), []
+    for kind, options in ((sl.optim.AdamW, {"updates": "deferred"}), (torch.optim.AdamW, {})):
+        torch.manual_seed(0)
+        model = recipe["Classifier"]()
+        optimizer = kind(model.parameters(), 0.1, **options)
+        model.configure_optimizers = lambda optimizer=optimizer: optimizer
+        clipping = {"gradient_clip_val": 0.01, "gradient_clip_algorithm": algorithm}
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        pending = []
+        optimizer.register_step_post_hook(
+            lambda o, *_, w=model.layer.weight, pending=pending: pending.append(
+                isinstance(o, sl.optim.AdamW) and o.pending_steps(w)
+            )
+        )
+        trainer = recipe["lightning"].Trainer(max_steps=4, accelerator="cpu", **clipping, **quiet)
+        trainer.fit(model, sl.data.SparseLoader(recipe["dataset"], batch_size=1))
+        assert not options or pending == [1, 2, 3, 4]
+        weights.append(model.layer.weight)
+    assert_close(*weights)

@@ -60,7 +60,8 @@ def test_another_process_gets_current_rows_from_then_on(place):
     twins = behind(dtype=torch.float64)
     ours, theirs = REACHED_THROUGH[place](twins, None)
     received = pickle.loads(ForkingPickler.dumps(ours))
-    assert twins.train(3).pending == 0
+    with pytest.warns(UserWarning, match="another process"):
+        assert twins.train(3).pending == 0
     assert_near(received, theirs)
 
 

@@ -12,7 +12,7 @@ TABLE = "tokens.weight"
 class Model(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.tokens = sl.SparseLinear(VOCABULARY, 16, bias=False, sparse_grad=True)
+        self.tokens = sl.SparseLinear(VOCABULARY, 16, bias=False)
         self.lstm = nn.LSTM(16, 16, batch_first=True)
         self.head = nn.Linear(16, 2)
 
