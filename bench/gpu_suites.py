@@ -31,9 +31,12 @@ SUITES = {
     "widths": Suite((_WIDTHS,)),
     "optimizers": Suite(("tests/optim", "tests/training/test_deferred.py")),
     "batches and gradients": Suite(
-        ("tests/batch", "tests/ops"), ("tests/batch/test_pandas.py", _COMPILE)
+        ("tests/batch", "tests/ops"),
+        ("tests/batch/test_pandas.py", "tests/batch/test_raw_ids.py", _COMPILE),
     ),
     "output and int8 layers": Suite(("tests/head", "tests/test_quantized.py")),
+    "embeddings": Suite(("tests/test_embedding.py", "tests/test_resize.py")),
+    "factored gradient": Suite(("tests/training/test_factored.py",)),
     "compile": Suite((_COMPILE, "tests/export/test_runtimes.py")),
     "one rank": Suite(("tests/distributed/test_one_rank.py",)),
     "properties": Suite(("tests/backends/test_properties.py",), needs="hypothesis"),

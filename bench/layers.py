@@ -126,19 +126,13 @@ class EmbeddingBag(Contender):
         return bags.add_(self.bias)
 
 
-class FusedTable(EmbeddingBag):
-    """FBGEMM's table, which applies Adagrad, or on a GPU lazy Adam, inside backward."""
-
-    def __init__(self, weight: Tensor, bias: Tensor, optimizer: str, eps: float) -> None:
-        super().__init__(weight[:0], bias)
-        try:
-            self.table = self._new_table(weight, optimizer, eps)
-        except Exception as error:  # a build for another PyTorch or device fails in many ways
-            raise RuntimeError(f"this FBGEMM does not work here ({error!r})") from error
-        self.table.split_embedding_weights()[0].copy_(weight)
-
-    @staticmethod
-    def _new_table(weight: Tensor, optimizer: str, eps: float) -> nn.Module:
+def fbgemm_tables(
+    shapes: list[tuple[int, ...]],
+    device: torch.device,
+    optimizer: str = "Adagrad",
+    eps: float = 1e-3,
+) -> nn.Module:
+    try:
         from fbgemm_gpu import split_table_batched_embeddings_ops_training as tables
 
         on_cpu = (tables.EmbeddingLocation.HOST, tables.ComputeDevice.CPU)
@@ -146,12 +140,23 @@ class FusedTable(EmbeddingBag):
         kinds = tables.OptimType
         kind, rate = (kinds.ADAM, 1e-3) if optimizer == "Adam" else (kinds.EXACT_ADAGRAD, 1e-2)
         return tables.SplitTableBatchedEmbeddingBagsCodegen(
-            [(*weight.shape, *(on_cpu if weight.is_cpu else on_gpu))],
+            [(*shape, *(on_cpu if device.type == "cpu" else on_gpu)) for shape in shapes],
             optimizer=kind,
             learning_rate=rate,
             eps=eps,
-            device=weight.device,
+            device=device,
         )
+    except Exception as error:  # a build for another PyTorch or device fails in many ways
+        raise RuntimeError(f"this FBGEMM does not work here ({error!r})") from error
+
+
+class FusedTable(EmbeddingBag):
+    """FBGEMM's table, which applies Adagrad, or on a GPU lazy Adam, inside backward."""
+
+    def __init__(self, weight: Tensor, bias: Tensor, optimizer: str, eps: float) -> None:
+        super().__init__(weight[:0], bias)
+        self.table = fbgemm_tables([tuple(weight.shape)], weight.device, optimizer, eps)
+        self.table.split_embedding_weights()[0].copy_(weight)
 
     def convert(self, x: sp.csr_array) -> list[Tensor]:
         offsets, indices, values = self.parts(x)

@@ -11,10 +11,14 @@ from sparse_linear import optim
 from sparse_linear._batch import SparseBatch
 from sparse_linear._batch.conversion import as_batch
 from sparse_linear._batch.encoders import multi_hot, one_hot
+from sparse_linear._batch.hashing import hash_ids
 from sparse_linear._batch.operations import cat, dropout, normalize
+from sparse_linear._batch.vocabulary import Vocabulary
 from sparse_linear._core.names import publish
 from sparse_linear._layers.convert import convert
+from sparse_linear._layers.embedding import ConvertedTable, Embedding, EmbeddingBag
 from sparse_linear._layers.linear import SparseLinear
+from sparse_linear._layers.resize import resize
 from sparse_linear._ops.addmm import addmm
 from sparse_linear._version import __version__
 
@@ -31,10 +35,13 @@ from sparse_linear import distributed
 from sparse_linear import export
 
 __all__ = [
+    "Embedding",
+    "EmbeddingBag",
     "QuantizedSparseLinear",
     "SampledLinear",
     "SparseBatch",
     "SparseLinear",
+    "Vocabulary",
     "__version__",
     "addmm",
     "as_batch",
@@ -44,14 +51,20 @@ __all__ = [
     "distributed",
     "dropout",
     "export",
+    "hash_ids",
     "multi_hot",
     "normalize",
     "one_hot",
     "optim",
+    "resize",
     "sampled_addmm",
 ]
 
-publish(__name__, formerly="_convert _encode _functional _layer _operations _ops.sampled _replace")
+publish(
+    __name__,
+    ConvertedTable,
+    formerly="_convert _encode _functional _layer _operations _ops.sampled _replace",
+)
 # Unpickling calls the constructor, which checks the arrays. The other names are those of v1 and v2.
 torch.serialization.add_safe_globals(
     [(SparseBatch, f"{__name__}{home}.SparseBatch") for home in ("", "._batch", "._batch.batch")]

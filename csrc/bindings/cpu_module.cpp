@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/cpu_call.h"
+#include "bindings/labels.h"
 #include "bindings/operations.h"
 #include "core/optim/history.h"
 #include "cpu/base/memory.h"
@@ -177,6 +178,7 @@ void advise_huge_pages(handle tensor) {
 PYBIND11_MODULE(_cpu, module) {
   using namespace sl;
   bindings::bind_operations<bindings::CpuCall>(module);
+  bindings::bind_labels(module);
   py::register_exception<cpu::MalformedBatch>(module, "MalformedBatch", PyExc_ValueError);
 
   module.def("validate", bindings::validate);

@@ -75,21 +75,22 @@ Bucket Buckets::at(int64_t number) const {
 // within each bucket, and it then moves its entries there.
 void Buckets::distribute(const Rows& x) {
   const int64_t stride = count_ + kCacheLine;  // keeps two threads' rooms off one line
-  const Scratch<Room> rooms(threads_ * stride);
+  const int threads = threads_for(x.nnz(), threads_);
+  const Scratch<Room> rooms(threads * stride);
   const auto each_part = [&](auto kernel) {
     const auto run = [&](int64_t part) {
       const Distribution plan{x, shift_, rooms.data() + part * stride, entries_.data()};
-      return kernel(plan, even_part(x.nnz(), part, threads_));
+      return kernel(plan, even_part(x.nnz(), part, threads));
     };
-    if (!parallel_all(threads_, threads_, run)) throw MalformedBatch();
+    if (!parallel_all(threads, threads, run)) throw MalformedBatch();
   };
 
-  std::fill_n(rooms.data(), threads_ * stride, Room{});
+  std::fill_n(rooms.data(), threads * stride, Room{});
   each_part(kernels().count_by_bucket);
   int32_t total = 0;
   for (int64_t bucket = 0; bucket < count_; ++bucket) {
     entries_before_[bucket] = total;
-    for (int64_t part = 0; part < threads_; ++part) {
+    for (int64_t part = 0; part < threads; ++part) {
       Room& room = rooms[part * stride + bucket];
       room = {total, total + room.end};
       total = room.end;
@@ -101,14 +102,19 @@ void Buckets::distribute(const Rows& x) {
 
 void Buckets::find_columns() {
   const Scratch<int64_t> counts(count_);
-  for_each([&](const Bucket& bucket, int64_t /*part*/) {
+  const auto find = [&](const Bucket& bucket, int64_t /*part*/) {
     if (ranks_with_bitmap(shift_, bucket.size)) {
       counts[bucket.number] = kernels().rank(bucket, shift_);
     } else {
       counts[bucket.number] =
           with_real_type(type_, [&]<class T>(T) { return rank_by_sorting<T>(bucket); });
     }
-  });
+  };
+  if (threads_for(entries_before_[count_], threads_) > 1) {
+    for_each(find);
+  } else {
+    for (int64_t bucket = 0; bucket < count_; ++bucket) find(at(bucket), 0);
+  }
   for (int64_t bucket = 0; bucket < count_; ++bucket) {
     distinct_before_[bucket + 1] = distinct_before_[bucket] + static_cast<int32_t>(counts[bucket]);
   }

@@ -113,12 +113,27 @@ Range rows_around(Range columns, const int64_t* row_ids, int64_t count, Range po
           positions.end == count ? columns.end : row_ids[positions.end]};
 }
 
+// The update prefetches only for later rows. These arrive while the bucket is summed.
+void prefetch_first_rows(const Update& op, const int64_t* row_ids, int64_t count) {
+  constexpr int64_t kBytes = 2048;
+  const WeightAndMoments& tensors = op.tensors;
+  const int64_t row_bytes = tensors.weight.row_bytes();
+  for (int64_t k = 0; k < count && k * std::max(row_bytes, kCacheLine) < kBytes; ++k) {
+    for (const void* array : {tensors.weight.data, tensors.first, tensors.second}) {
+      for (int64_t at = 0; array != nullptr && at < std::min(row_bytes, kBytes); at += kCacheLine)
+        prefetch(reinterpret_cast<uintptr_t>(array) + row_ids[k] * row_bytes + at);
+    }
+  }
+}
+
 void by_buckets(const Update& op, const Rows& x, const Strategy& strategy, const Context& context) {
   const Matrix& weight = op.tensors.weight;
   const bool is_transposed = strategy.method == Method::kTransposed ||
                              weight.width * size_of(sum_type(weight.type)) > kNarrowSumBytes;
   const int threads = threads_of(strategy, context);
-  const Buckets buckets(x, threads, threads == 1 ? 1 : 16 * threads);
+  const int64_t most_rows = op.every_row ? x.features : x.nnz();
+  const Buckets buckets(
+      x, threads, parts_for(6 * most_rows * ceil_div(weight.row_bytes(), kCacheLine), threads));
   int64_t most = 1;
   for (int part = 0; part < buckets.parts(); ++part)
     most = std::max(most, buckets.most_distinct(part));
@@ -134,6 +149,7 @@ void by_buckets(const Update& op, const Rows& x, const Strategy& strategy, const
     int64_t* const row_ids = all_ids[thread];
     int32_t* const offsets = all_offsets[thread];
     std::copy_n(bucket.columns, bucket.distinct, row_ids);
+    if (!op.every_row) prefetch_first_rows(op, row_ids, bucket.distinct);
     Update part = with_rows(op, row_ids, bucket.distinct, values[thread]);
     const Matrix& out = part.gradient.values;
     if (is_transposed) {

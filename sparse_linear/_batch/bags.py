@@ -41,7 +41,7 @@ def as_bags(data: Any) -> Bags:
         *leading, length = data.shape
         starts = torch.arange(math.prod(leading) + 1, device="cpu") * length
         return Bags(data, tuple(leading), starts)
-    if not _is_bag(data):
+    if not is_bag(data):
         raise TypeError(f"expected bags, of shape (..., K), but got {data!r}. See sl.one_hot.")
     return _of_collections(data)
 
@@ -87,7 +87,7 @@ def _of_collections(data: Any) -> Bags:
             bags = [() if is_missing(bag) else bag for bag in bags]
             if not {*map(type, bags)} <= {list, tuple, np.ndarray, Tensor}:
                 bags = [*map(_iterable, bags)]
-            is_even = is_even and all(map(_is_bag, bags))
+            is_even = is_even and all(map(is_bag, bags))
         if not is_even:
             raise ValueError(_UNEVEN)
     return Bags(_joined(bags), tuple(shape), _starts_of([*map(len, bags)]))
@@ -107,7 +107,7 @@ def _holds_bags(collections: list[Any], is_outermost: bool) -> bool:
     firsts = [next(itertools.filterfalse(is_missing, items), None) for items in collections]
     if is_outermost and firsts[0] is None:  # rows that are all missing are still rows
         return len(collections[0]) > 0
-    return any(map(_is_bag, firsts))
+    return any(map(is_bag, firsts))
 
 
 def _joined(bags: list[Any]) -> Any:
@@ -148,6 +148,6 @@ def _first_items(bags: list[Any]) -> Iterator[Any]:
     return (next(iter(bag)) for bag in bags if len(bag))
 
 
-def _is_bag(item: object) -> bool:
+def is_bag(item: object) -> bool:
     is_collection = isinstance(item, Collection) and not isinstance(item, str | bytes | Mapping)
     return (is_collection or is_columnar(item)) and getattr(item, "ndim", 1) > 0

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -20,6 +20,7 @@ from sparse_linear._batch.host import do_columns_ascend, is_readable
 from sparse_linear._batch.memory import may_borrow
 from sparse_linear._batch.parts import Array, compressed, owned, signed, values_for
 from sparse_linear._batch.selection import chosen_entries, chosen_rows, key_for_each_dim, takes_all
+from sparse_linear._batch.tensor_methods import LikeATensor
 from sparse_linear._core import streams
 from sparse_linear._core.coordinates import (
     add_up,
@@ -45,25 +46,7 @@ PARTS = ("offsets", "indices", "values")
 _CSR_TYPES = (sp.csr_array, sp.csr_matrix) if HAS_KERNELS else ()
 
 
-class NotAnArray:
-    """NumPy would otherwise take a batch for a nested list, and find it empty."""
-
-    __slots__ = ()
-    __array_ufunc__ = None
-
-    shape: torch.Size
-
-    def __array__(self, *_: object, **__: object) -> NoReturn:
-        raise TypeError(
-            "NumPy cannot work on a SparseBatch. Use its own methods, such as x.sum(dim), or "
-            "convert it with x.to_scipy() or x.to_dense()."
-        )
-
-    def __array_function__(self, function: Callable[..., Any], *_: object) -> tuple[int, ...]:
-        return tuple(self.shape) if function is np.shape else self.__array__()
-
-
-class SparseBatch(NotAnArray):
+class SparseBatch(LikeATensor):
     """Sparse rows, compressed: row `r` holds the entries `offsets[r]` to `offsets[r + 1] - 1`.
 
     Entries of a row may come in any order, and repeated columns add up. The arrays are checked

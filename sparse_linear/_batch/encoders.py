@@ -18,6 +18,7 @@ from sparse_linear._batch.columnar import columns_of
 from sparse_linear._batch.dense import as_tensor, without_gaps
 from sparse_linear._batch.host import array_of, is_readable, new_vector
 from sparse_linear._batch.memory import from_numpy
+from sparse_linear._batch.vocabulary import Vocabulary
 from sparse_linear._core.coordinates import offsets_of_lengths, unflatten
 from sparse_linear._core.private import is_exporting, never_entered_by_compiler
 from sparse_linear._core.validation import (
@@ -47,7 +48,7 @@ def one_hot(
             an empty row. A categorical column is read by its labels, never by its codes.
         num_classes: the number of columns, if each id is the number of its own.
         categories: the label of each column, if the ids are labels such as strings. Give the list
-            from training, and any later data lights the same columns.
+            from training, and any later data lights the same columns. A Vocabulary is faster.
         unknown: whether an id that has no column raises (`"error"`) or gives no entry (`"ignore"`).
         ignore_index: an id that gives no entry, such as padding.
 
@@ -123,15 +124,17 @@ def _as_columns(
         refuse_tracing("encoding ids")
     ignore_index = operator.index(ignore_index)
     if categories is not None:
-        known = Categories(categories, ignore_index)
-        if num_classes is not None and num_classes != known.count:
+        known = categories if isinstance(categories, Vocabulary) else Categories(categories)
+        if num_classes is not None and num_classes != len(known):
             raise ValueError(
-                f"num_classes is {num_classes}, but there are {known.count} categories. "
+                f"num_classes is {num_classes}, but there are {len(known)} categories. "
                 "Leave num_classes out."
             )
-        places = known.places_of(ids)
+        look_up = known._places_of if isinstance(known, Vocabulary) else known.places_of
+        places = from_numpy(look_up(ids, ignore_index))
+        places = places.to(ids.device) if isinstance(ids, Tensor) else places
         present = places != UNKNOWN if unknown == "ignore" else None
-        return _Columns(places, present, MISSING, known.count, ids, are_labels=True)
+        return _Columns(places, present, MISSING, len(known), ids, are_labels=True)
 
     if num_classes is None:
         raise TypeError("give num_classes, or else categories, the list of labels from training")
@@ -278,5 +281,5 @@ def _as_ids(ids: Any, unknown: str) -> tuple[Tensor, Tensor | None]:
         if is_exporting():
             raise TypeError("an export cannot check uint64 ids, so give it int64 ones")
         if (ids.long() < 0).any():
-            raise IndexError("an id is 2^63 or more. Reduce hashed ids modulo num_classes.")
+            raise IndexError("an id is 2^63 or more. Map such labels to ids with sl.hash_ids.")
     return ids if ids.dtype == torch.int32 else ids.long(), present

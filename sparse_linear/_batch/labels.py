@@ -3,7 +3,8 @@
 import datetime as dt
 import numbers
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,7 +32,8 @@ _KINDS: dict[str, Any] = {
 }
 
 
-class _FineTime(NamedTuple):
+@dataclass(frozen=True)
+class FineTime:
     """Python's own times end at microseconds."""
 
     coarse: dt.datetime | dt.timedelta
@@ -85,7 +87,7 @@ def _times(times: NDArray[Any], is_utc: bool = False) -> NDArray[Any]:
     if is_utc:
         keys[known] = [key.replace(tzinfo=dt.timezone.utc) for key in keys[known]]
     for at in known[(coarse != distinct)[known]]:
-        keys[at] = _FineTime(keys[at], int((distinct[at] - coarse[at]) // np.timedelta64(1, "ns")))
+        keys[at] = FineTime(keys[at], int((distinct[at] - coarse[at]) // np.timedelta64(1, "ns")))
     return keys[places.ravel()].reshape(times.shape)
 
 
@@ -109,12 +111,12 @@ def _as_key(label: Any) -> object:
 def kinds_of(labels: Collection[Any]) -> set[str]:
     """Labels of two kinds are never equal."""
     examples = dict(zip(map(type, labels), labels, strict=True))
-    has_times = any(issubclass(kind, dt.datetime | _FineTime) for kind in examples)
+    has_times = any(issubclass(kind, dt.datetime | FineTime) for kind in examples)
     return {*map(_kind_of, labels if has_times else examples.values())}
 
 
 def _kind_of(label: object) -> str:
-    label = label.coarse if isinstance(label, _FineTime) else label
+    label = label.coarse if isinstance(label, FineTime) else label
     if isinstance(label, dt.datetime):
         return "times with a time zone" if label.tzinfo else "dates or times with no time zone"
     return next(name for name, kind in _KINDS.items() if isinstance(label, kind))

@@ -110,3 +110,12 @@ def version_of(tensor: Tensor) -> int | None:
     """A count of the changes in place. An inference tensor keeps none."""
     with subclasses_ignored():
         return None if tensor.is_inference() else tensor._version
+
+
+def has_native_owner(leaf: Tensor) -> bool:
+    """Whether C++ code holds this very tensor, other than to accumulate its gradient."""
+    if not leaf.requires_grad:
+        return bool(leaf._use_count() > 1)  # type: ignore[attr-defined]
+    with torch.inference_mode(False):
+        accumulator = torch.autograd.graph.get_gradient_edge(leaf)  # so that there is exactly one
+    return accumulator is not None and bool(leaf._use_count() > 2)  # type: ignore[attr-defined]

@@ -19,6 +19,10 @@ class Updater:
         """The same, with the indexed rows up to date."""
         return tensor
 
+    def lend_rows(self, tensor: Tensor, indices: Tensor) -> Tensor:
+        """The same again, for code that may keep a view of those rows."""
+        return tensor
+
     def settle(self, cause: str) -> None:
         """Brings every row up to date, because `cause` needs them."""
 

@@ -18,6 +18,7 @@ from torch.compiler import is_compiling
 from torch.multiprocessing.reductions import reduce_tensor
 
 from sparse_linear._core.arguments import ORDINARY_TYPES
+from sparse_linear._core.kernels import traced_kernels
 from sparse_linear._core.private import (
     is_jit_tracing,
     never_entered_by_compiler,
@@ -26,6 +27,7 @@ from sparse_linear._core.private import (
     subclasses_ignored,
 )
 from sparse_linear._core.slots import Slot, memory_of, settle, slots, state_dict_entries
+from sparse_linear._deferred import by_rows
 from sparse_linear._deferred.uses import (
     DESCRIBES_MEMORY,
     MAKES_ONE_LIKE_IT,
@@ -35,6 +37,8 @@ from sparse_linear._deferred.uses import (
     is_own_operator,
     name_of,
 )
+
+_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 
 
 class Guard:
@@ -159,6 +163,14 @@ def _flush_deferred_rows_and_call(
     return function(*args, **kwargs)
 
 
+def _on_a_few_rows(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if (look_up := by_rows.LOOKUPS.get(function)) is not None:
+        return look_up(*args, **kwargs)
+    if function not in by_rows.BY_ROWS or kwargs or _guarded_within(args[1:]):
+        return NotImplemented
+    return by_rows.BY_ROWS[function](function, *args)
+
+
 def _as_edges(inputs: Iterable[Any]) -> tuple[Any, ...]:
     """Autograd needs only their place in the graph."""
     with subclasses_ignored():
@@ -214,6 +226,13 @@ class GuardedTensor(Tensor, metaclass=_GuardedType):
                         *args[1:],
                     )
                 return function(*args, **(kwargs or {}))
+        if not (is_prelude or _is_for_the_compiler()) and traced_kernels() is None:
+            if function == _DATA and type(args[0]) is GuardedParameter:
+                frame = sys._getframe(1)
+                if by_rows.is_subscripted_at_once(frame.f_code, frame.f_lasti):
+                    return by_rows.DataOf(args[0])
+            elif (result := _on_a_few_rows(function, args, kwargs or {})) is not NotImplemented:
+                return result
         return _flush_deferred_rows_and_call(function, args, kwargs or {})
 
     @never_entered_by_compiler

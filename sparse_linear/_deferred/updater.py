@@ -57,6 +57,7 @@ class DeferredUpdater(KernelUpdater):
         self._guards: dict[int, guard.Guard] = {}  # by the tensor's id
         self._unguarded_fingerprint = self.fingerprint
         self._own_reads: list[Tensor] = []  # the indices of products that other ranks may not make
+        self._lent: tuple[Tensor, object] | None = None  # the memory, and who had it before
         with _making:
             _updaters.add(self)
 
@@ -75,6 +76,13 @@ class DeferredUpdater(KernelUpdater):
                 self._note_read(indices, is_training)
             self._backlog.catch_up(indices)
             return found.memory
+
+    def lend_rows(self, tensor: Tensor, indices: Tensor) -> Tensor:
+        with self._lock:
+            memory = self.current_rows(tensor, indices, False)
+            if memory is not tensor and self._lent is None:
+                self._lent = memory, views.references(memory)
+            return memory
 
     def settle(self, cause: str) -> None:
         with self._lock:
@@ -105,6 +113,9 @@ class DeferredUpdater(KernelUpdater):
         self, held: Held, gradient: Gradient, rule: Rule, is_lazy: bool, wrappers: Held = ()
     ) -> str | None:
         with self._lock:
+            if self._lent is not None and views.references(self._lent[0]) != self._lent[1]:
+                self.settle("a view of some of its rows")
+            self._lent = None
             seen, backlog, self._own_reads = self._interruptions, self._backlog, []
             is_dense = type(gradient) is DenseGradient
             if is_dense and self._strong_slot().gets_rows:
@@ -203,7 +214,7 @@ class DeferredUpdater(KernelUpdater):
             self.fingerprint = self._unguarded_fingerprint
             for each in list(self._guards.values()):
                 each.end()
-            self._guards = {}
+            self._guards, self._lent = {}, None
 
 
 _updaters: "weakref.WeakSet[DeferredUpdater]" = weakref.WeakSet()

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import shared_cache
 
 from sparse_linear._core import streams
-from sparse_linear._core.private import storage_users
+from sparse_linear._core.private import has_native_owner, storage_users
 from sparse_linear._core.slots import slots, state_dict_entries, traced_ids
 from sparse_linear.optim._optimizer import Optimizer
 
@@ -65,15 +65,6 @@ def take_over_loaded_moments(optimizer: Optimizer, event: str) -> None:
                     state[name] = moment.clone()
 
 
-def has_native_owner(leaf: Tensor) -> bool:
-    """Whether C++ code holds this very tensor, other than to accumulate its gradient."""
-    if not leaf.requires_grad:
-        return bool(leaf._use_count() > 1)  # type: ignore[attr-defined]
-    with torch.inference_mode(False):
-        accumulator = torch.autograd.graph.get_gradient_edge(leaf)  # so that there is exactly one
-    return accumulator is not None and bool(leaf._use_count() > 2)  # type: ignore[attr-defined]
-
-
 def is_allocated_by_pytorch(tensor: Tensor) -> bool:
     """Not so memory that NumPy, a buffer or a mapped file lends."""
     if tensor.untyped_storage().resizable():
@@ -90,17 +81,17 @@ def _placement(tensor: Tensor) -> tuple[object, ...]:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def _references(tensor: Tensor) -> tuple[int, int]:
+def references(tensor: Tensor) -> tuple[int, int]:
     """To its storage: those of tensors, and those of Python code."""
     storage = tensor.untyped_storage()
     return storage_users(storage._cdata), sys.getrefcount(storage)
 
 
-_TENSORS_WHEN_ALONE, _OBJECTS_WHEN_ALONE = _references(torch.empty(1, device="cpu"))
+_TENSORS_WHEN_ALONE, _OBJECTS_WHEN_ALONE = references(torch.empty(1, device="cpu"))
 
 
 def _is_seen_by_others(tensor: Tensor, allowed: int) -> bool:
-    tensors, objects = _references(tensor)
+    tensors, objects = references(tensor)
     if tensors > _TENSORS_WHEN_ALONE + allowed or objects > _OBJECTS_WHEN_ALONE:
         return True
     return not is_allocated_by_pytorch(tensor)

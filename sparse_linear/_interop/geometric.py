@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from sparse_linear._batch.batch import NotAnArray
+from sparse_linear._batch.tensor_methods import LikeATensor
 
 # The parts of PyTorch Geometric that pick out the nodes and edges of one graph.
 _SUBSETTERS = {
@@ -12,7 +12,7 @@ _SUBSETTERS = {
 }
 
 
-class NodeFeatures(NotAnArray):
+class NodeFeatures(LikeATensor):
     __slots__ = ()
 
     @property  # type: ignore[misc]

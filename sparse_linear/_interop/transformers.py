@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from sparse_linear._interop.stack import calls_from
+from sparse_linear._layers.base import RowSparseModule
 
 
 def was_loaded(tensor: Tensor) -> bool:
@@ -47,7 +48,7 @@ def _mismatches(module: nn.Module, load: FrameType | None) -> dict[str, tuple[in
     return shapes
 
 
-class Initializable(nn.Module):
+class Initializable(RowSparseModule):
     """A base for any module with `reset_parameters`, which transformers will then call."""
 
     _is_hf_initialized = _InitializeWhenAsked()
@@ -74,7 +75,7 @@ class Initializable(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         was_meta = all(parameter.is_meta for parameter in self.parameters())
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(fn, recurse)
         if was_meta and not any(parameter.is_meta for parameter in self.parameters()):
             self._was_emptied = True
         return self

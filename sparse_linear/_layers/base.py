@@ -1,5 +1,6 @@
 """What the layers share: parameters with row-sparse gradients and deferred updates."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn
@@ -15,10 +16,57 @@ from sparse_linear._core.slots import settle, state_dict_entries
 from sparse_linear._core.validation import TRACING_ADVICE
 
 
-class Layer(nn.Module):
-    __constants__ = ("in_features", "out_features", "sparse_grad")
-
+class RowSparseModule(nn.Module):
     _ROW_SPARSE: ClassVar[tuple[str, ...]]  # the parameters of which a batch touches only some rows
+
+    weight: Tensor
+    _last_call: Any = None  # `sl.distributed.shard` sets it, and it then does the work
+
+    def _initialize_rows(self, rows: Tensor, generator: torch.Generator | None = None) -> None:
+        raise NotImplementedError
+
+    def _set_features(self, count: int) -> None:
+        """Notes how many rows those parameters are to have."""
+        raise NotImplementedError
+
+    def _row_sparse_parameters(self) -> list[Tensor]:
+        """For `sl.distributed`, which asks any module that has this method or the next."""
+        found = (self._parameters.get(name) for name in self._ROW_SPARSE)
+        return [p for p in found if p is not None and self._last_call is None]
+
+    def _sharded_weights(self) -> list[Tensor]:
+        return [] if self._last_call is None else [self.weight]
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError(
+            f"torch.jit.script cannot compile a {type(self).__name__}. {TRACING_ADVICE}"
+        )
+
+    def train(self, mode: bool = True) -> Self:
+        if not mode:  # inference is fastest on a weight with nothing pending
+            for parameter in self.parameters():
+                settle(parameter, "eval()")
+        return super().train(mode)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        for parameter in self.parameters():  # PyTorch may swap them, which a guard would prevent
+            settle(parameter, "to()")
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        for parameter in self.parameters():
+            settle(parameter, "state_dict()")
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name in self._ROW_SPARSE:
+            saved: Any = destination.get(prefix + name)
+            if type(saved) is Tensor or hasattr(saved, "device_mesh"):
+                state_dict_entries[id(saved)] = saved
+
+
+class Layer(RowSparseModule):
+    __constants__ = ("in_features", "out_features", "sparse_grad")
 
     weight: nn.Parameter
     bias: nn.Parameter | None
@@ -43,10 +91,9 @@ class Layer(nn.Module):
             "bias", nn.Parameter(weight.new_empty(self.out_features)) if bias else None
         )
 
-    def _row_sparse_parameters(self) -> list[Tensor]:
-        """For `sl.distributed`, which asks any module that has this method or the next."""
-        found = (self._parameters.get(name) for name in self._ROW_SPARSE)
-        return [parameter for parameter in found if parameter is not None]
+    def _initialize_rows(self, rows: Tensor, generator: torch.Generator | None = None) -> None:
+        bound = 1 / math.sqrt(self.in_features) if self.in_features else 0
+        nn.init.uniform_(rows, -bound, bound, generator)
 
     def _weights_with_sparse_gradients(self) -> list[Tensor]:
         return self._row_sparse_parameters() if self.sparse_grad else []
@@ -70,38 +117,11 @@ class Layer(nn.Module):
                 "Use sl.distributed.DistributedDataParallel, or sparse_grad=False."
             )
 
-    def __prepare_scriptable__(self) -> NoReturn:
-        raise RuntimeError(
-            f"torch.jit.script cannot compile a {type(self).__name__}. {TRACING_ADVICE}"
-        )
-
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}" + (", sparse_grad=True" if self.sparse_grad else "")
         )
-
-    def train(self, mode: bool = True) -> Self:
-        if not mode:  # inference is fastest on a weight with nothing pending
-            for parameter in self.parameters():
-                settle(parameter, "eval()")
-        return super().train(mode)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        for parameter in self.parameters():  # PyTorch may swap them, which a guard would prevent
-            settle(parameter, "to()")
-        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        for parameter in self.parameters():
-            settle(parameter, "state_dict()")
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name in self._ROW_SPARSE:
-            saved: Any = destination.get(prefix + name)
-            if type(saved) is Tensor or hasattr(saved, "device_mesh"):
-                state_dict_entries[id(saved)] = saved
 
 
 def check_dtype(dtype: torch.dtype | None) -> None:

@@ -1,4 +1,4 @@
-"""Puts SparseLinear layers in the place of a model's nn.Linear ones, in the middle of training."""
+"""Puts this package's layers in the place of a model's stock ones, in the middle of training."""
 
 import itertools
 from typing import Any, NoReturn, TypeVar
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from sparse_linear._layers.embedding import can_be_made_ours, is_table, our_class_for
 from sparse_linear._layers.hooks import has_hooks
 from sparse_linear._layers.linear import SparseLinear
 from sparse_linear._layers.transposed import check_muon
@@ -19,14 +20,16 @@ _SWAPPED_KEYS = {"row_var": "col_var", "col_var": "row_var"}  # Adafactor's
 def convert(
     model: Model, *names: str, optimizer: Optimizer | None = None, sparse_grad: bool = False
 ) -> Model:
-    """Replaces the named `nn.Linear` submodules with equal SparseLinear ones, and returns `model`.
+    """Makes a model's embedding tables, or else the named submodules, this package's own.
 
-    Device, type, `requires_grad`, mode and gradient are kept. If it raises, nothing has changed.
+    It returns `model`. A table stays the same object with the same parameter, so its ties, hooks
+    and optimizers go on working. An `nn.Linear` is replaced by an equal SparseLinear, whose
+    device, type, `requires_grad`, mode and gradient are kept. If it raises, nothing has changed.
 
     Args:
         model: the module that holds the layers. It is changed in place.
-        names: as `model.named_modules()` gives them.
-        optimizer: one that already trains the model. It is pointed at the new weights, and its
+        names: of tables and `nn.Linear` layers, as `model.named_modules()` gives them.
+        optimizer: one that already trains the model. It is pointed at new linear weights, and its
             state is transposed. Any other that holds an old weight raises when it is next used.
         sparse_grad: as for SparseLinear. The optimizer must then take sparse gradients.
 
@@ -37,16 +40,26 @@ def convert(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, but is {type(model).__name__}")
-    if not names:
-        raise ValueError(f"name the layers to convert. {_choices(model)}")
+    modules = dict(model.named_modules(remove_duplicate=False))
+    tables = [
+        module
+        for name, module in modules.items()
+        if is_table(module) and can_be_made_ours(module) and (not names or name in names)
+    ]
+    if not (names or tables):
+        raise ValueError(f"there is no table, so name the layers to convert. {_choices(model)}")
+    classes = {table: our_class_for(type(table)) for table in tables}
+    names = tuple(n for n in names if not (isinstance(n, str) and modules.get(n) in classes))
     if optimizer is not None:
-        _check_optimizer(optimizer)
+        check_optimizer(optimizer)
     linears = {name: _find(model, name) for name in names}
     for linear in linears.values():
         check_muon(optimizer, linear.weight, linear.in_features)
     layers = {name: _equal_layer(linear, sparse_grad) for name, linear in linears.items()}
     states = {name: _transposed_state(optimizer, name, old.weight) for name, old in linears.items()}
 
+    for table, kind in classes.items():
+        table.__class__ = kind
     for name, layer in layers.items():
         model.set_submodule(name, layer)
         if optimizer is not None:
@@ -70,7 +83,7 @@ def _find(model: nn.Module, name: str) -> nn.Linear:
         raise ValueError(f"the model has no submodule {name!r}. {_choices(model)}")
     linear = modules[name]
     if type(linear) is not nn.Linear:  # a subclass or a parametrization computes something else
-        raise TypeError(f"{name!r} is a {type(linear).__name__}, not a plain nn.Linear")
+        raise TypeError(f"{name!r} is a {type(linear).__name__}, not a plain nn.Linear or a table")
     if has_hooks(linear) or "forward" in vars(linear):
         raise ValueError(f"{name!r} has hooks, which would be lost. Add them after converting.")
     path = name.split(".")
@@ -120,7 +133,7 @@ def _transposed(matrix: Tensor) -> Tensor:
     return matrix.detach().T.clone(memory_format=torch.contiguous_format)
 
 
-def _check_optimizer(optimizer: Optimizer) -> None:
+def check_optimizer(optimizer: Optimizer) -> None:
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be an Optimizer, but is {type(optimizer).__name__}")
     inner = [held for held in vars(optimizer).values() if isinstance(held, Optimizer)]
@@ -128,8 +141,8 @@ def _check_optimizer(optimizer: Optimizer) -> None:
         held.param_groups is not optimizer.param_groups for held in inner
     ):
         raise TypeError(
-            f"{type(optimizer).__name__} would not go on as before with a transposed weight. "
-            "Convert the model first, and then make the optimizer."
+            f"{type(optimizer).__name__} would not go on as before with a weight of another shape. "
+            "Change the model first, and then make the optimizer."
         )
 
 

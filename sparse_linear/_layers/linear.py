@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
@@ -46,8 +43,6 @@ class SparseLinear(TransposedWeight):
 
     _ROW_SPARSE = ("weight",)
 
-    _last_call: Any = None  # `sl.distributed.shard` sets it, and it then does the work
-
     def __init__(
         self,
         in_features: int,
@@ -67,13 +62,12 @@ class SparseLinear(TransposedWeight):
 
     def reset_parameters(self) -> None:
         """Draws from `nn.Linear`'s distribution: uniform within `1 / sqrt(in_features)`."""
-        bound = 1 / math.sqrt(self.in_features) if self.in_features else 0
         if self._last_call is None:
-            nn.init.uniform_(self.weight, -bound, bound)
+            self._initialize_rows(self.weight)
         else:
-            self._last_call.initialize(self.weight, bound)
+            self._last_call.initialize(self.weight, self._initialize_rows)
         if self.bias is not None:
-            nn.init.uniform_(self.bias, -bound, bound)
+            self._initialize_rows(self.bias)
         if self.in_features == self.out_features:
             nn.init.ones_(self.get_buffer(MARKER))
 
@@ -87,12 +81,11 @@ class SparseLinear(TransposedWeight):
             self._check_wrapper()
         return addmm(self.bias, input, self.weight, sparse_grad=self.sparse_grad)
 
-    def _row_sparse_parameters(self) -> list[Tensor]:
-        return super()._row_sparse_parameters() if self._last_call is None else []
-
-    def _sharded_weights(self) -> list[Tensor]:
-        """For `sl.distributed`, which asks any module that has this method."""
-        return [] if self._last_call is None else [self.weight]
+    def _set_features(self, count: int) -> None:
+        self.in_features = count
+        self._buffers.pop(MARKER, None)
+        if count == self.out_features:
+            self.register_buffer(MARKER, self.weight.new_ones(1))
 
     def _check_whole(self) -> None:
         """Before the weight is copied."""

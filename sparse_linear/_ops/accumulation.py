@@ -57,7 +57,7 @@ def _add_in_place(total: Tensor, gradient: Tensor) -> Tensor:
 def _lengthened(rows: Tensor, count: int, most: int) -> Tensor:
     shape = (count, *rows.shape[1:])
     if rows.untyped_storage().nbytes() >= torch.Size(shape).numel() * rows.itemsize:
-        return rows.new_empty(0).set_(rows.untyped_storage(), 0, shape)
+        return rows.as_strided(shape, rows.new_empty(shape, device="meta").stride(), 0)
     room = rows.new_empty((max(min(2 * count, most), count), *shape[1:]))
     room[: len(rows)] = rows
     return room[:count]

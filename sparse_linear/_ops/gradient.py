@@ -60,7 +60,7 @@ class FactoredGradient(Tensor):
         self.has_memory = True
 
     @property
-    def data(self) -> Tensor:  # type: ignore[override]
+    def data(self) -> Tensor:
         return self.detach()
 
     @data.setter

@@ -20,8 +20,8 @@ _MOST_ROWS_FUSED_ON_A_GPU = 1024
 class Terms:
     """It is `rows` plus the product of each of `factors`, or else `dense`, once there is that.
 
-    Only a graph changes factors, so they may be shared. The rows are this object's own. After the move to
-    `dense`, they remember which rows were touched.
+    Only a graph changes factors, so they may be shared. The rows are this object's own. After the
+    move to `dense`, they remember which rows were touched.
     """
 
     replays: Any = None  # if a CUDA graph writes it: see _gpu/gradients.py

@@ -64,6 +64,9 @@ class SampledLinear(Layer):
         self._make_parameters((self.out_features, self.in_features), bias, device, dtype)
         self.reset_parameters()
 
+    def _set_features(self, count: int) -> None:
+        self.out_features = count
+
     def reset_parameters(self) -> None:
         """Draws what `nn.Linear` would from the same seed."""
         nn.Linear.reset_parameters(self)  # type: ignore[arg-type]
@@ -123,16 +126,18 @@ class SampledLinear(Layer):
         negatives: int | None = None,
         frequencies: Any = None,
         reduction: Reduction = "mean",
+        pos_weight: Tensor | float | None = None,
     ) -> Tensor:
         """`F.binary_cross_entropy_with_logits`, with the arguments of `cross_entropy`.
 
-        Targets are from 0 to 1, and a label that is repeated counts once.
+        Targets are from 0 to 1, and a label that is repeated counts once. `pos_weight`
+        multiplies the loss of the positive labels, and is one number or one for each class.
 
         With `negatives`, the loss and its gradients are unbiased estimates of the exact ones. The
         mean is over rows and classes. `reduction="none"` gives a dense `(..., out_features)`, and
         cannot be sampled.
         """
-        loss = losses.BINARY_CROSS_ENTROPY
+        loss = losses.BINARY_CROSS_ENTROPY._replace(pos_weight=pos_weight)
         return self._loss(loss, h, targets, negatives, frequencies, reduction)
 
     def topk(self, h: Tensor, k: int, *, exclude: Input | None = None) -> torch.return_types.topk:

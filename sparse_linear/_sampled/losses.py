@@ -4,9 +4,10 @@ Each is a function of the targets' logits and of one total, for each row, over t
 Sampling changes only that total: the drawn classes estimate it, and no target is counted in it.
 """
 
+import functools
 import math
 from collections.abc import Callable
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import torch
@@ -31,8 +32,9 @@ _REDUCTIONS = ("mean", "sum", "none")
 class Loss(NamedTuple):
     total: Total
     estimate: Estimate
-    of_rows: Callable[[Terms, Tensor, Tensor], Tensor]  # from the targets' values and rows
+    of_rows: Callable[..., Tensor]  # from the targets' values and rows
     is_of_each_class: bool
+    pos_weight: Any = None
 
 
 def _cross_entropy(terms: Terms, values: Tensor, rows: Tensor) -> Tensor:
@@ -46,10 +48,14 @@ def _cross_entropy(terms: Terms, values: Tensor, rows: Tensor) -> Tensor:
     )
 
 
-def _binary_cross_entropy(terms: Terms, values: Tensor, rows: Tensor) -> Tensor:
+def _binary_cross_entropy(
+    terms: Terms, values: Tensor, rows: Tensor, pos_weight: Tensor | None = None
+) -> Tensor:
     logits, others = terms
-    each = functional.binary_cross_entropy_with_logits(logits, values, reduction="none")
-    return others + add_up(each, rows, len(others))
+    return others + add_up(_each_binary(logits, values, pos_weight=pos_weight), rows, len(others))
+
+
+_each_binary = functools.partial(functional.binary_cross_entropy_with_logits, reduction="none")
 
 
 def _softplus(logits: Tensor) -> Tensor:
@@ -97,11 +103,10 @@ def compute(
     dtype = h.dtype if autocast_type(h) is None else torch.float32
 
     matrix = targets.matrix
+    pos_weight = _checked_pos_weight(loss.pos_weight, classes, matrix.values)
     if loss.is_of_each_class and reduction == "none":
         logits = widened(functional.linear(*operands[:3]))
-        each = functional.binary_cross_entropy_with_logits(
-            logits, matrix.to_dense(), reduction="none"
-        )
+        each = _each_binary(logits, matrix.to_dense(), pos_weight=pos_weight)
         return _with_ignored_rows(each, targets, len(h)).view(operands.shape).to(dtype)
     rows = matrix._rows()
     if negatives is None:
@@ -109,12 +114,30 @@ def compute(
     else:
         drawn = draw(negatives, classes, table)
         terms = sampled_terms(operands, matrix, rows, drawn, loss.estimate, sparse_grad)
-    losses = loss.of_rows(terms, matrix.values, rows)
+    of_targets = () if pos_weight is None else (pos_weight.index_select(0, matrix.indices),)
+    losses = loss.of_rows(terms, matrix.values, rows, *of_targets)
     if reduction == "none":
         return _with_ignored_rows(losses, targets, len(h)).view(leading).to(dtype)
     if reduction == "sum":
         return losses.sum().to(dtype)
     return (losses.mean() / (classes if loss.is_of_each_class else 1)).to(dtype)
+
+
+def _checked_pos_weight(given: Any, classes: int, like: Tensor) -> Tensor | None:
+    if given is None:
+        return None
+    if not isinstance(given, Tensor | Real):
+        raise TypeError(
+            "pos_weight must be a number, or a tensor in the order of the classes, but is "
+            f"{type(given).__name__}"
+        )
+    weights = torch.as_tensor(given, dtype=like.dtype, device=like.device)
+    if weights.shape not in ((), (1,), (classes,)):
+        raise ValueError(
+            f"pos_weight must be one number or one for each of the {classes:,} classes, but has "
+            f"shape {tuple(weights.shape)}"
+        )
+    return weights.expand(classes)
 
 
 def _with_ignored_rows(losses: Tensor, targets: Targets, count: int) -> Tensor:

@@ -67,7 +67,7 @@ def norm_over_ranks(gradient: Any, own: Tensor, order: float) -> Tensor:
     dist.all_gather(list(of_ranks.split(1)), own[None], group)
     sizes = part_sizes(gradient.shape[sharded_dim(gradient)], group.size())
     held = of_ranks[: max(sum(size > 0 for size in sizes), 1)]
-    return held.sum() if order == 0 else torch.linalg.vector_norm(held, order)  # type: ignore[no-any-return]
+    return held.sum() if order == 0 else torch.linalg.vector_norm(held, order)
 
 
 class ShardGradient(Tensor):

@@ -3,6 +3,7 @@
 Entries travel to the weight, and outputs travel back. The backward pass takes the same ways.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +25,13 @@ from sparse_linear._core.slots import current_rows, memory_of, slots
 from sparse_linear._core.validation import check_extent, check_real, check_structure
 from sparse_linear._ops import autograd
 from sparse_linear._ops.checks import autocast_type, check_input
-from sparse_linear.distributed._dtensor import gradient_for, group_of, local_of, sharded_dim
+from sparse_linear.distributed._dtensor import (
+    gradient_for,
+    group_of,
+    local_of,
+    part_sizes,
+    sharded_dim,
+)
 from sparse_linear.distributed._exchange import Exchange, Phase
 from sparse_linear.distributed._parcels import ByFeatures, ByOutputs, Parcels
 
@@ -36,7 +43,7 @@ class Call(NamedTuple):
     number: int
 
     @not_compiled
-    def make_next(self, layer: Any, x: Input) -> Tensor:
+    def make_next(self, layer: Any, x: Input, is_lookup: bool = False) -> Tensor:
         if (wrapper := running_data_parallel()) is not None:
             if not hasattr(wrapper, "sharded_weights"):
                 raise TypeError(
@@ -46,14 +53,22 @@ class Call(NamedTuple):
             if layer.weight not in wrapper.sharded_weights:
                 raise ValueError("this layer was sharded after it was wrapped. Wrap it afterwards.")
         layer._last_call = call = self._replace(number=self.number + 1)
-        return product(layer.bias, x, layer.weight, layer.sparse_grad, call)
+        if is_lookup:  # which autocast leaves alone
+            return product(None, x, layer.weight, layer._wants_coo(), call)
+        out = product(layer.bias, x, layer.weight, layer.sparse_grad, call)
+        return out.to(autocast_type(layer.weight) or out.dtype)
 
     @staticmethod
-    def initialize(weight: Tensor, bound: float) -> None:
+    def initialize(weight: Tensor, draw: Callable[..., None], zero_row: int | None = None) -> None:
         """Ranks with one seed must not draw the same part."""
         seed = int(torch.randint(2**62, (), device="cpu")) + group_of(weight).rank()
         random = torch.Generator(weight.device).manual_seed(seed)
-        nn.init.uniform_(local_of(weight), -bound, bound, random)
+        draw(part := local_of(weight), random)
+        if zero_row is not None:
+            sizes = part_sizes(len(weight), group_of(weight).size())
+            first = 0 if sharded_dim(weight) else sum(sizes[: group_of(weight).rank()])
+            if 0 <= zero_row - first < len(part):
+                nn.init.zeros_(part[zero_row - first])
 
 
 def product(bias: Tensor | None, x: Input, weight: Tensor, sparse_grad: bool, call: Call) -> Tensor:
@@ -79,7 +94,7 @@ def product(bias: Tensor | None, x: Input, weight: Tensor, sparse_grad: bool, ca
     form = autograd.form_for(weight, slots.get(id(weight)), sparse_grad)
     out = _Product.apply(batch.values, weight, parcels, exchange, form)
     out = (out if bias is None else out + bias).view(*batch.shape[:-1], weight.shape[1])
-    return out.to(weight.dtype).to(autocast_type(weight) or weight.dtype)
+    return out.to(weight.dtype)
 
 
 def _checked(x: Input, weight: Tensor) -> SparseBatch:

@@ -1,7 +1,7 @@
 """Divides a layer's weight among the ranks."""
 
 import itertools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -9,6 +9,7 @@ import torch.distributed as dist
 from sparse_linear._core.kernels import on_huge_pages
 from sparse_linear._core.slots import slots
 from sparse_linear._layers.convert import retire
+from sparse_linear._layers.embedding import Embedding, EmbeddingBag
 from sparse_linear._layers.linear import SparseLinear
 from sparse_linear.distributed._dtensor import local_of, part_sizes
 from sparse_linear.distributed._private import as_parameter, dtensor_around, is_dtensor
@@ -17,10 +18,12 @@ from sparse_linear.distributed._product import Call
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
+Layer = TypeVar("Layer", bound=SparseLinear | Embedding | EmbeddingBag)
+
 _layer_numbers = itertools.count()
 
 
-def shard(layer: SparseLinear, mesh: "DeviceMesh", dim: int = 0) -> SparseLinear:
+def shard(layer: Layer, mesh: "DeviceMesh", dim: int = 0) -> Layer:
     """Divides a layer's weight among the ranks of a mesh, in place, and returns the layer.
 
     Every rank calls this, before it makes an optimizer or wraps the model. `layer.weight` becomes
@@ -29,7 +32,7 @@ def shard(layer: SparseLinear, mesh: "DeviceMesh", dim: int = 0) -> SparseLinear
     mean over the ranks. `sl.distributed.DistributedDataParallel` looks after the bias.
 
     Args:
-        layer: a SparseLinear.
+        layer: a SparseLinear, or an Embedding or EmbeddingBag of this package.
         mesh: a DeviceMesh with one dimension.
         dim: 0 gives each rank a range of the features, and 1 gives it a slice of the outputs.
 
@@ -62,8 +65,8 @@ def shard(layer: SparseLinear, mesh: "DeviceMesh", dim: int = 0) -> SparseLinear
     layer.weight, layer._last_call = parameter, Call(number, 0)
     if weight.is_meta:
         layer.reset_parameters()
-    if layer.bias is not None:
-        dist.broadcast(layer.bias.detach(), group=group, group_src=0)
+    if (bias := getattr(layer, "bias", None)) is not None:
+        dist.broadcast(bias.detach(), group=group, group_src=0)
     retire(
         weight,
         "sl.distributed.shard has replaced this weight, so training the old one would do nothing. "
@@ -72,11 +75,14 @@ def shard(layer: SparseLinear, mesh: "DeviceMesh", dim: int = 0) -> SparseLinear
     return layer
 
 
-def _check_arguments(layer: SparseLinear, mesh: "DeviceMesh", dim: int) -> None:
+def _check_arguments(layer: object, mesh: "DeviceMesh", dim: int) -> None:
     from torch.distributed.device_mesh import DeviceMesh
 
-    if not isinstance(layer, SparseLinear):
-        raise TypeError(f"only a SparseLinear can be sharded, but got {type(layer).__name__}")
+    if not isinstance(layer, SparseLinear | Embedding | EmbeddingBag):
+        raise TypeError(
+            f"only a SparseLinear or a table of this package can be sharded, but got "
+            f"{type(layer).__name__}. sl.convert makes them from stock layers."
+        )
     if not isinstance(mesh, DeviceMesh):
         raise TypeError(
             f"mesh must be a DeviceMesh, but is {type(mesh).__name__}. init_device_mesh makes one."
@@ -87,24 +93,27 @@ def _check_arguments(layer: SparseLinear, mesh: "DeviceMesh", dim: int) -> None:
         raise ValueError(f"dim must be 0 for features or 1 for outputs, but is {dim!r}")
 
 
-def _obstacle(layer: SparseLinear) -> str | None:
+def _obstacle(layer: Any) -> str | None:
     if is_dtensor(weight := layer.weight):
         return "it is sharded already"
     if "weight" not in dict(layer.named_parameters(recurse=False)):
         return "its weight is computed from other tensors"
+    is_table = not isinstance(layer, SparseLinear)
+    if is_table and (layer.max_norm is not None or layer.scale_grad_by_freq):
+        return "it has max_norm or scale_grad_by_freq"
+    if getattr(layer, "mode", None) == "max":
+        return "its mode is 'max'"
     if id(weight) in slots:
         return "an optimizer has its weight. Make the optimizer afterwards"
     return None
 
 
-def _agree(layer: SparseLinear, dim: int, group: dist.ProcessGroup) -> int:
+def _agree(layer: Any, dim: int, group: dist.ProcessGroup) -> int:
     """Raises on every rank or on none. Returns a number that no other layer of these ranks has."""
-    layer._check_marker()
+    if isinstance(layer, SparseLinear):
+        layer._check_marker()
     weight = layer.weight
-    form = (
-        f"{tuple(weight.shape)} {weight.dtype}, bias={layer.bias is not None}, {dim=}, "
-        f"sparse_grad={layer.sparse_grad}, meta={weight.is_meta}"
-    )
+    form = f"({layer.extra_repr()}) {weight.dtype}, {dim=}, meta={weight.is_meta}"
     reports = [
         (form, _obstacle(layer), next(_layer_numbers) << 24 | dist.get_rank())
     ] * group.size()

@@ -95,6 +95,9 @@ class SparseMLP(BaseEstimator):  # type: ignore[misc]
     def _checked_y(self, y: Any) -> Any:
         raise NotImplementedError
 
+    def _weighted(self, samples: Samples, classes: Any, is_partial: bool) -> Samples:
+        return samples
+
     def _new_targets(self, samples: Samples, classes: Any, is_partial: bool) -> Targets:
         raise NotImplementedError
 
@@ -118,6 +121,7 @@ class SparseMLP(BaseEstimator):  # type: ignore[misc]
             if y.ndim == 2 and y.shape[1] == 1 and not sp.issparse(y):
                 y = column_or_1d(y, warn=True)
             samples = Samples.of(x, self._checked_y(y), weights)
+            samples = self._weighted(samples, classes, is_partial)
             may_diverge = not is_partial or _may_overflow(samples, options)
             if goes_on:
                 self._check_layers(options)

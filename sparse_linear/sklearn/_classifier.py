@@ -1,7 +1,8 @@
 """SparseMLPClassifier."""
 
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import scipy.sparse as sp
@@ -18,12 +19,20 @@ from sparse_linear.sklearn._prediction import predicted
 from sparse_linear.sklearn._samples import Samples
 from sparse_linear.sklearn._targets import Classes, Labels, Targets
 
+_PARAMETERS_DOC = PARAMETERS_DOC.replace(
+    "\n    Attributes:",
+    """        class_weight: a dict from a class to the weight of its rows, or "balanced" to make
+            the classes weigh the same in all. It multiplies `sample_weight`.
+
+    Attributes:""",
+)
+
 
 class SparseMLPClassifier(ClassifierMixin, SparseMLP):  # type: ignore[misc]
     __doc__ = f"""`MLPClassifier` for sparse input: a step costs only the features in its batch.
 
     It minimizes the cross-entropy with Adam, in float32 if `X` is float32 and otherwise in float64.
-    {PARAMETERS_DOC}        classes_: the classes, in the order of `predict_proba`'s columns.
+    {_PARAMETERS_DOC}        classes_: the classes, in the order of `predict_proba`'s columns.
 
     Example:
         >>> import scipy.sparse
@@ -32,6 +41,51 @@ class SparseMLPClassifier(ClassifierMixin, SparseMLP):  # type: ignore[misc]
         >>> model.predict(x).tolist()
         ['ant', 'bee', 'cow']
     """
+
+    class_weight: Any = None  # also that of an estimator which was pickled without one
+
+    def __init__(
+        self,
+        hidden_layer_sizes: Sequence[int] | int = (100,),
+        activation: Literal["relu", "tanh", "logistic", "identity"] = "relu",
+        *,
+        alpha: float = 1e-4,
+        batch_size: int | Literal["auto"] = "auto",
+        learning_rate_init: float | Literal["auto"] = "auto",
+        max_iter: int = 200,
+        shuffle: bool = True,
+        random_state: int | np.random.RandomState | None = None,
+        tol: float = 1e-4,
+        verbose: bool | int = False,
+        warm_start: bool = False,
+        early_stopping: bool = False,
+        validation_fraction: float = 0.1,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-8,
+        n_iter_no_change: int = 10,
+        class_weight: Mapping[Any, float] | Literal["balanced"] | None = None,
+    ) -> None:
+        super().__init__(
+            hidden_layer_sizes=hidden_layer_sizes,
+            activation=activation,
+            alpha=alpha,
+            batch_size=batch_size,
+            learning_rate_init=learning_rate_init,
+            max_iter=max_iter,
+            shuffle=shuffle,
+            random_state=random_state,
+            tol=tol,
+            verbose=verbose,
+            warm_start=warm_start,
+            early_stopping=early_stopping,
+            validation_fraction=validation_fraction,
+            beta_1=beta_1,
+            beta_2=beta_2,
+            epsilon=epsilon,
+            n_iter_no_change=n_iter_no_change,
+        )
+        self.class_weight = class_weight
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -94,6 +148,29 @@ class SparseMLPClassifier(ClassifierMixin, SparseMLP):  # type: ignore[misc]
         if y.ndim == 1:
             check_classification_targets(y)
         return y
+
+    def _weighted(self, samples: Samples, classes: Any, is_partial: bool) -> Samples:
+        if (given := self.class_weight) is None:
+            return samples
+        if samples.y.ndim > 1:
+            raise ValueError("class_weight needs one class a row. For labels, use sample_weight.")
+        present, places = np.unique(samples.y, return_inverse=True)
+        if isinstance(given, Mapping):
+            known = (classes, getattr(self, "classes_", None)) if is_partial else ()
+            names = {*present, *(name for each in known if each is not None for name in each)}
+            if (strange := given.keys() - names) and names - given.keys():
+                raise ValueError(f"class_weight has {strange}, but the classes are {present}")
+            weights = np.array([given.get(name, 1) for name in present], np.float64)
+        elif isinstance(given, str) and given == "balanced" and not is_partial:
+            totals = np.bincount(places, samples.weights)
+            weights = totals[totals > 0].mean() / np.where(totals > 0, totals, 1)
+        else:
+            raise ValueError(
+                f"class_weight must be a dict, None or, for fit alone, 'balanced', but is {given!r}"
+            )
+        if not (np.isfinite(weights) & (weights >= 0)).all():
+            raise ValueError(f"each class_weight must be finite and not negative, but got {given}")
+        return Samples.of(samples.x, samples.y, samples.weights * weights[places])
 
     def _new_targets(self, samples: Samples, classes: Any, is_partial: bool) -> Targets:
         y, targets = samples.y, _described(samples.y, classes)

@@ -130,7 +130,7 @@ def test_matmul_with_other_things():
         *(np.linalg.norm, sum, sp.csr_array),
         lambda x: np.concatenate([x, x]),
         lambda x: np.array([x, x]),
-        lambda x: np.ones(7) * x,
+        lambda x: np.ones(7) + x,
         lambda x: np.ones((1, 2)) @ x,
     ],
 )

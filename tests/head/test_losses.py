@@ -307,3 +307,20 @@ def test_no_gradient_adds_to_one_place_twice_as_a_gpu_would_do_it_in_any_order()
     with NoRepeats():
         loss.backward()
     assert torch.ops.aten.mm.default in seen
+
+
+@pytest.mark.parametrize("pos_weight", [3.0, torch.arange(1.0, 7)], ids=["one", "each"])
+@pytest.mark.parametrize("options", [{}, {"reduction": "none"}, {"negatives": 6}], ids=str)
+def test_pos_weight_is_pytorchs(pos_weight, options):
+    head, h = sl.SampledLinear(3, 6), torch.randn(2, 3)
+    y = sl.multi_hot([[1, 5], [2]], 6, values=[[1.0, 0.5], [1.0]])
+    got = head.binary_cross_entropy(h, y, pos_weight=pos_weight, **options)
+    stock = torch.nn.BCEWithLogitsLoss(
+        pos_weight=torch.as_tensor(pos_weight), reduction=options.get("reduction", "mean")
+    )
+    want = stock(head(h), y.to_dense().float())
+    torch.testing.assert_close(
+        *([v, *torch.autograd.grad(v.sum(), head.weight)] for v in (got, want))
+    )
+    with pytest.raises(ValueError, match="each of the 6 classes"):
+        head.binary_cross_entropy(h, y, pos_weight=torch.ones(2))

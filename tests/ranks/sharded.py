@@ -225,6 +225,29 @@ def resumed(model, kind, folder):
     return optimizer
 
 
+def tables_train_as_one_process_does():
+    for dim, is_sparse in itertools.product((0, 1, None), (False, True)):
+        torch.manual_seed(0)
+        whole_tables = [nn.Embedding(25, 4, 20), nn.EmbeddingBag(25, 4, padding_idx=3)]
+        tables = [sl.convert(copy.deepcopy(table)) for table in whole_tables]
+        for table, stock in zip(tables, whole_tables, strict=True):
+            table.sparse = is_sparse
+            model = DistributedDataParallel(table) if dim is None else shard(table, mesh(), dim)
+            ours = sl.optim.SGD(model.parameters(), 0.1, 0.9, updates="deferred")
+            theirs = torch.optim.SGD(stock.parameters(), 0.1, 0.9)
+            for ids in torch.randint(25, (4, RANKS, 3, 2)):
+                ours.zero_grad(), theirs.zero_grad()
+                model(ids[RANK]).sin().sum().backward()
+                (stock(ids.flatten(0, 1)).sin().sum() / RANKS).backward()
+                ours.step(), theirs.step()
+            assert ours.pending_steps(table.weight) == 4
+            assert_close(table.weight if dim is None else table.weight.full_tensor(), stock.weight)
+            with pytest.raises((ValueError, RuntimeError), match=r"sharded|still holds"):
+                sl.resize(table, 30)
+    weight = shard(sl.Embedding(25, 4, 20, device="meta"), mesh()).weight.full_tensor()
+    assert (weight == 0).all(1).nonzero().tolist() == [[20]]
+
+
 def checkpoints_resume_exactly():
     warnings.filterwarnings("ignore", "deferral is off .* torch.bfloat16")
     for dim, dtype, kind in CHECKPOINTS:

@@ -135,3 +135,15 @@ def test_libsvm_text_must_be_utf8(script, tmp_path):
     (tmp_path / "x.txt").write_text("1 1:0.5\n", encoding="utf-16")
     with pytest.raises(script("data_files").DataError, match="save it as UTF-8"):
         script("data_files").read_matrix(tmp_path / "x.txt")
+
+
+def test_the_click_model_learns_and_names_what_a_file_lacks(script, tmp_path, monkeypatch, capsys):
+    example = script("click_model")
+    example.make_file(path := tmp_path / "clicks.parquet", 100_000)
+    example.train(path, "clicked")
+    assert float(capsys.readouterr().out.split("batches: ")[1].split()[0]) < 0.53
+    for label, message in (("Clicked", "no column 'Clicked'"), ("site", "must be 0 or 1")):
+        monkeypatch.setattr("sys.argv", ["", str(path), f"--label={label}"])
+        with pytest.raises(SystemExit):
+            example.main()
+        assert message in capsys.readouterr().err

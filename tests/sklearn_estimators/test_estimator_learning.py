@@ -294,3 +294,16 @@ def test_early_stopping_waits_for_the_first_row_with_every_label_right():
     model.fit(x, labels)
     assert model.validation_scores_[:4] == [0] * 4
     assert model.best_validation_score_ > 0
+
+
+@pytest.mark.parametrize(
+    ("class_weight", "weights"), [({"b": 5}, [1, 1, 1, 5]), ("balanced", [2 / 3] * 3 + [2])]
+)
+def test_class_weight_multiplies_sample_weight(class_weight, weights):
+    x, y, options = np.eye(4), ["a", "a", "a", "b"], {"random_state": 0, "tol": 1}
+    got = SparseMLPClassifier(class_weight=class_weight, **options).fit(x, y, 2)
+    want = SparseMLPClassifier(**options).fit(x, y, 2 * np.array(weights))
+    np.testing.assert_allclose(got.coefs_[0], want.coefs_[0], rtol=1e-9)
+    for bad in ({"c": 2}, {"a": -1}, "even"):
+        with pytest.raises(ValueError, match="class_weight"):
+            SparseMLPClassifier(class_weight=bad).fit(x, y)

@@ -50,3 +50,18 @@ def test_batched_graphs_give_a_list_to_join(graphs):
     got, want = (Batch.from_data_list([graph, graph]) for graph in graphs)
     assert_equal(densified(sl.cat(got.x)), want.x)
     assert_equal(got.edge_index, want.edge_index)
+
+
+@pytest.mark.parametrize("is_ours", [False, True])
+def test_a_graph_convolution_takes_a_batch(is_ours):
+    from torch_geometric.nn import GCNConv
+
+    x, edges, conv = (
+        sl.multi_hot([[1, 4], [], [2]], 5),
+        torch.tensor([[0, 1], [1, 2]]),
+        GCNConv(5, 2),
+    )
+    want = conv(x.to_dense(), edges)
+    if is_ours:
+        conv.lin = sl.SparseLinear.from_embedding(conv.lin.weight.T)
+    torch.testing.assert_close(conv(x, edges), want)

@@ -1,7 +1,9 @@
 #include "core/optim/history.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
+#include <memory>
 #include <span>
 #include <stdexcept>
 
@@ -13,6 +15,8 @@ constexpr double kDeadMomentum = 1e-9;
 constexpr double kLeastSecondScale = 1e-20;  // keeps e_j and its pull within float32
 constexpr double kLeastWeightScale = 1e-30;  // at zero, an infinite weight would become NaN
 
+std::atomic<uint64_t> lineages{0};
+
 // Denormal numbers are slow.
 double unless_tiny(double x) { return std::abs(x) < 1e-150 ? 0 : x; }
 
@@ -21,6 +25,10 @@ void decay(Drift<double>& drift, const Adam<double>& rule) {
   drift.first_from_first = unless_tiny(drift.first_from_first * rule.first_keep);
   drift.second_from_second = unless_tiny(drift.second_from_second * rule.second_keep);
   for (double& pull : drift.pull) pull = unless_tiny(pull * rule.shrink);
+}
+
+std::array<double, 5> numbers_of(const Adam<double>& rule) {
+  return {rule.rate, rule.shrink, rule.first_keep, rule.second_keep, rule.eps};
 }
 
 bool is_moving(const Drift<double>& drift) {
@@ -34,6 +42,7 @@ bool History::record(const Rule& rule, const std::function<void()>& take_step) {
   if (rule.is<Sgd>()) {
     take_step();
     record_sgd(rule.as<Sgd, double>());
+    lineage_ = ++lineages;
   } else if (!rule.is<Adam>()) {
     throw std::invalid_argument("only SGD and Adam can be deferred");
   } else if (!record_adam(rule.as<Adam, double>(), take_step)) {
@@ -57,27 +66,40 @@ void History::record_sgd(const Sgd<double>& rule) {
   }
 }
 
-bool History::record_adam(const Adam<double>& rule, const std::function<void()>& take_step) {
+bool History::advance(const Adam<double>& rule, Advance& next) const {
   if (steps_ > 0 && drifts_[0].weight_from_weight * rule.shrink < kLeastWeightScale) return false;
-  // Work on copies, in case the step is refused.
-  const auto oldest_moving = drifts_.begin() + (steps_ - std::ssize(moving_));
-  std::vector<Drift<double>> drifts(oldest_moving, drifts_.begin() + steps_ + 1);
-  std::vector<Terms> terms = moving_;
-  terms.push_back({.origin = std::log(rule.eps)});
-  for (size_t i = 0; i < drifts.size(); ++i) {
-    decay(drifts[i], rule);
-    add_term(terms[i], drifts[i], rule);
-    const double error = fit(terms[i], drifts[i]);
+  const auto end = drifts_.begin() + steps_ + 1;
+  next = {lineage_, ++lineages, rule, {end - 1 - std::ssize(moving_), end}, moving_};
+  next.terms.push_back({.origin = std::log(rule.eps)});
+  for (size_t i = 0; i < next.drifts.size(); ++i) {
+    Drift<double>& drift = next.drifts[i];
+    decay(drift, rule);
+    add_term(next.terms[i], drift, rule);
+    const double error = fit(next.terms[i], drift);
     const bool is_sound =
-        error <= kMostRelativeError && drifts[i].second_from_second > kLeastSecondScale;
+        error <= kMostRelativeError && drift.second_from_second > kLeastSecondScale;
     if (steps_ > 0 && !is_sound) return false;
   }
+  return true;
+}
+
+bool History::record_adam(const Adam<double>& rule, const std::function<void()>& take_step) {
+  // A model's tables mostly have the same history, so only the first of them pays for the fit.
+  thread_local std::shared_ptr<const Advance> last;
+  if (!last || last->from != lineage_ || numbers_of(last->rule) != numbers_of(rule)) {
+    auto fresh = std::make_shared<Advance>();
+    if (!advance(rule, *fresh)) return false;
+    last = std::move(fresh);
+  }
+  const std::shared_ptr<const Advance> next = last;
 
   take_step();
+  const auto oldest_moving = drifts_.begin() + (steps_ - std::ssize(moving_));
   std::for_each(drifts_.begin(), oldest_moving, [&](Drift<double>& drift) { decay(drift, rule); });
-  std::ranges::copy(drifts, oldest_moving);
-  const auto settled = std::ranges::find_if(drifts, is_moving) - drifts.begin();
-  moving_.assign(terms.begin() + settled, terms.end());
+  std::ranges::copy(next->drifts, oldest_moving);
+  const auto settled = std::ranges::find_if(next->drifts, is_moving) - next->drifts.begin();
+  moving_.assign(next->terms.begin() + settled, next->terms.end());
+  lineage_ = next->to;
   return true;
 }
 

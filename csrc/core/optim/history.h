@@ -9,6 +9,7 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
 #include <functional>
 #include <vector>
 
@@ -39,12 +40,23 @@ class History {
     std::array<double, 5> moments{};
   };
 
+  // The moving entries after one more step of Adam.
+  struct Advance {
+    uint64_t from = 0;  // the lineages before and after it
+    uint64_t to = 0;
+    Adam<double> rule{};
+    std::vector<Drift<double>> drifts;
+    std::vector<Terms> terms;
+  };
+
+  bool advance(const Adam<double>& rule, Advance& next) const;
   void record_sgd(const Sgd<double>& rule);
   bool record_adam(const Adam<double>& rule, const std::function<void()>& take_step);
   static void add_term(Terms& terms, const Drift<double>& drift, const Adam<double>& rule);
   static double fit(const Terms& terms, Drift<double>& drift);
 
   int steps_ = 0;
+  uint64_t lineage_ = 0;  // histories that share it have had the same steps
   std::vector<Drift<double>> drifts_;
   std::vector<Terms> moving_;  // for the last drifts; before those, momentum has died away
 };

@@ -49,6 +49,8 @@ SL_FLATTEN void catch_up_typed(const CatchUp op, Range entries) {
     for (int64_t i = 0; i < stale; ++i) {
       rows[count] = rows[i];
       stamps[count] = claim(rows[i]);
+      prefetch(row_address(op.drifts, stamps[count], 1));
+      if (count < elements.rows_ahead()) elements.fetch_row(rows[count]);
       count += static_cast<int64_t>(in_range(stamps[count], op.steps));
     }
     for (int64_t i = 0; i < count; ++i) {

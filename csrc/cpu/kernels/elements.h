@@ -73,6 +73,14 @@ class Elements {
 
   SL_INLINE int64_t width() const { return kOneWide ? 1 : trained_.weight.width; }
 
+  // A loop fetches only for later rows, so its first are asked for with this.
+  SL_INLINE int64_t rows_ahead() const { return rows_ahead_; }
+  SL_INLINE void fetch_row(int64_t row) const {
+    each_array<Sum<T>>([&](const auto* start, auto /*member*/) {
+      prefetch_row(start, row, width(), std::min<int64_t>(width() * sizeof(T), kBytesAhead));
+    });
+  }
+
   // For a loop over positions up to `end`, which is now at `k`. row_at may give any number.
   template <class RowAt>
   SL_INLINE Later later(int64_t k, int64_t end, const RowAt& row_at) const {

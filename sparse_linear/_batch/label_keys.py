@@ -1,0 +1,124 @@
+"""Whole columns of strings or integers as pairs of 64-bit words, without a loop in Python."""
+
+import ctypes
+import functools
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sparse_linear._batch.columnar import is_columnar, is_from, items_and_gaps, out_of_pandas
+from sparse_linear._batch.dense import is_column, is_missing, without_gaps
+from sparse_linear._batch.memory import from_numpy
+from sparse_linear._core.native import HAS_KERNELS, cpu_module
+
+
+class Keys(NamedTuple):
+    """Of a string, its MurmurHash3_x64_128. Of an integer, its bits and whether it is negative."""
+
+    words: NDArray[np.int64]  # (labels, 2)
+    gaps: NDArray[np.bool_] | None
+    shape: tuple[int, ...]
+    kind: type  # int or str
+
+
+def keys_of(data: Any, seed: int = 0) -> Keys | None:
+    """None unless the labels are plainly all integers or all strings, apart from gaps."""
+    if type(data) in (list, tuple):
+        return _of_list(data if type(data) is list else list(data), None, (len(data),), seed)
+    if type(data) is np.ndarray:
+        return _of_array(data, None, seed)
+    data, gaps = out_of_pandas(data), None
+    if (text := _packed_text(data)) is not None:
+        offsets, letters, gaps = text
+        return Keys(hash_packed(offsets, letters, seed), gaps, (len(offsets) - 1,), str)
+    if isinstance(data, Tensor):
+        data = data.numpy(force=True) if not data.is_floating_point() else None
+    elif is_columnar(data):
+        data, gaps = items_and_gaps(data)
+    elif is_column(data) and (data.dtype.kind == "O" or isinstance(data.dtype, np.dtype)):
+        data = np.asarray(getattr(data, "array", data))
+    elif is_column(data) or isinstance(data, np.ma.MaskedArray):
+        data, gaps = without_gaps(data, "labels") if data.dtype.kind in "iu" else (None, None)
+        data = np.asarray(data)
+    return _of_array(data, gaps, seed) if isinstance(data, np.ndarray) else None
+
+
+def _of_array(data: NDArray[Any], gaps: Any, seed: int) -> Keys | None:
+    if data.dtype.kind in "iu":
+        return Keys(_of_integers(data.ravel()), gaps, data.shape, int)
+    is_text = data.dtype.kind in "OUT"
+    return _of_list(data.ravel().tolist(), gaps, data.shape, seed) if is_text else None
+
+
+def _of_integers(integers: NDArray[Any]) -> NDArray[np.int64]:
+    words = np.empty((len(integers), 2), np.int64)
+    words[:, 0], words[:, 1] = integers, integers < 0
+    return words
+
+
+def _of_list(labels: list[Any], gaps: Any, shape: tuple[int, ...], seed: int) -> Keys | None:
+    words = np.empty((len(labels), 2), np.int64)
+    if HAS_KERNELS and cpu_module.hash_strings(_murmur(), labels, seed, torch.from_numpy(words)):
+        return Keys(words, gaps, shape, str)
+    if gaps is not None:
+        return None
+    if (types := {*map(type, labels)}) == {int}:
+        for dtype in (np.int64, np.uint64):
+            if np.iinfo(dtype).min <= min(labels) and max(labels) <= np.iinfo(dtype).max:
+                return Keys(_of_integers(np.array(labels, dtype)), None, shape, int)
+    elif str in types and (missing := np.fromiter(map(is_missing, labels), np.bool_)).any():
+        filled = ["" if is_gap else label for label, is_gap in zip(labels, missing, strict=True)]
+        return _of_list(filled, missing, shape, seed)
+    return None
+
+
+def _packed_text(data: Any) -> tuple[NDArray[Any], Any, NDArray[np.bool_] | None] | None:
+    """For a column of strings: where each starts, their UTF-8 end to end, and the gaps."""
+    if is_from("polars", data, "Series"):
+        if str(data.dtype.base_type()) not in ("String", "Categorical", "Enum"):
+            return None
+        data = data.cast(str)
+        ends = data.str.len_bytes().fill_null(0).to_numpy().cumsum(dtype=np.int64)
+        gaps = data.is_null().to_numpy() if data.null_count() else None
+        return np.pad(ends, (1, 0)), data.str.join("").cast(bytes).item(), gaps
+    if not is_from("pyarrow", data, "Array", "ChunkedArray"):
+        return None
+    arrow, stored = sys.modules["pyarrow"], getattr(data.type, "value_type", data.type)
+    if str(stored) not in ("string", "large_string", "string_view") or len(data) == 0:
+        return None
+    try:
+        data = data.cast(arrow.large_string())
+    except NotImplementedError:
+        return None
+    data = data.combine_chunks() if hasattr(data, "chunks") else data
+    _, offsets, letters = data.buffers()
+    gaps = np.asarray(data.is_null()) if data.null_count else None
+    return np.frombuffer(offsets, np.int64, len(data) + 1, 8 * data.offset), letters or b"", gaps
+
+
+def hash_packed(offsets: NDArray[np.int64], letters: Any, seed: int) -> NDArray[np.int64]:
+    words, letters = np.empty((len(offsets) - 1, 2), np.int64), np.frombuffer(letters, np.int8)
+    if HAS_KERNELS:
+        arrays = from_numpy(offsets), from_numpy(letters)
+        cpu_module.hash_bytes(_murmur(), *arrays, seed, torch.from_numpy(words))
+        return words
+    address_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    signature = b"void (void const *, int, uint32_t, void *)"
+    address = address_in(("PyCapsule_GetPointer", ctypes.pythonapi))(_murmur(), signature)
+    arguments = (ctypes.c_char_p, ctypes.c_int, ctypes.c_uint32, ctypes.c_void_p)
+    hash_one = ctypes.CFUNCTYPE(None, *arguments)(address)
+    for out, start, end in zip(words, offsets, offsets[1:], strict=False):
+        hash_one(letters[start:end].tobytes(), end - start, seed, out.ctypes.data)
+    return words
+
+
+@functools.cache
+def _murmur() -> Any:
+    """The package's interface for compiled code."""
+    from murmurhash import mrmr
+
+    return mrmr.__pyx_capi__["hash128_x64"]
