@@ -1,6 +1,8 @@
 """Builds the native modules with CMake. Everything else is in pyproject.toml."""
 
+import hashlib
 import importlib.util
+import re
 import shlex
 import shutil
 import subprocess
@@ -41,6 +43,8 @@ def choose_compiler() -> str:
 
 
 COMPILER = choose_compiler()
+# The variables that can change what is built.
+SETTINGS = re.compile(r"CC$|CXX|CMAKE_|CUDA|NVCC_|TORCH_CUDA_|MACOSX_|ZIG_|(C|CPP|LD|ARCH)FLAGS")
 
 
 def find_nvcc() -> str | None:
@@ -72,9 +76,9 @@ def split_arguments(text: str) -> list[str]:
 def cmake(module: str, folder: Path, *options: str) -> None:
     # A kept CMake cache would point into the previous, deleted, build environment.
     # MSVC's servers outlive the build, and keep some of its files open.
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as build:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as work:
         configure = [
-            *("cmake", "-S", "csrc", "-B", build, *toolchain_options(), *options),
+            *("cmake", "-S", "csrc", "-B", work, *toolchain_options(), *options),
             f"-DSPARSE_LINEAR_MODULE={module}",
             f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={folder}",
             f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY_RELEASE={folder}",
@@ -83,7 +87,27 @@ def cmake(module: str, folder: Path, *options: str) -> None:
             *split_arguments(environ.get("CMAKE_ARGS", "")),
         ]
         subprocess.run(configure, check=True)
-        subprocess.run(["cmake", "--build", build, "--config", "Release"], check=True)
+        subprocess.run(["cmake", "--build", work, "--config", "Release"], check=True)
+
+
+def build(module: str, folder: Path, *options: str) -> None:
+    """Installing again, as for another extra, reuses a module that was built the same way."""
+    sources = sorted(path for path in Path("csrc").rglob("*.*") if path.suffix != ".pyc")
+    tools = [environ.get("CXX", "c++"), find_nvcc() or "nvcc"]
+    settings = sorted((name, value) for name, value in environ.items() if SETTINGS.match(name))
+    facts = [sys.version, options, settings, [output_of(tool, "--version") for tool in tools]]
+    facts += [output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv")]
+    facts += [(path.as_posix(), path.read_bytes()) for path in (*sources, Path("setup.py"))]
+    shelf = Path("build/modules")
+    kept = shelf / f"{module}-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}"
+    if not kept.is_dir():
+        shelf.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=shelf) as fresh:
+            cmake(module, Path(fresh, "out").resolve(), *options)
+            for old in shelf.glob(f"{module}-*"):
+                shutil.rmtree(old)
+            Path(fresh, "out").rename(kept)
+    shutil.copytree(kept, folder, dirs_exist_ok=True)
 
 
 def build_cuda(folder: Path) -> None:
@@ -98,7 +122,7 @@ def build_cuda(folder: Path) -> None:
         reason = "nvcc needs the system's own C++ compiler"
     else:
         try:
-            return cmake("cuda", folder, f"-DCMAKE_CUDA_COMPILER={nvcc}")
+            return build("cuda", folder, f"-DCMAKE_CUDA_COMPILER={nvcc}")
         except subprocess.CalledProcessError:
             reason = f"{nvcc} could not compile them"
     if choice == "1":
@@ -112,7 +136,7 @@ class CMakeBuild(build_ext):
         cuda_module.unlink(missing_ok=True)  # an earlier build's
         build_cuda(cuda_module.parent)
         try:
-            cmake("cpu", cuda_module.parent)
+            build("cpu", cuda_module.parent)
         except subprocess.CalledProcessError:
             sys.exit(
                 "sparse_linear: the kernels did not build, for the reason above. They need C++20. "

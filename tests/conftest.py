@@ -135,8 +135,8 @@ def instruction_set(request):
 
 @pytest.fixture
 def script(monkeypatch):
-    """Imports a module of examples/ or bench/."""
-    for folder in ("examples", "bench"):
+    """Imports a module of examples/, bench/ or .ci/."""
+    for folder in ("examples", "bench", ".ci"):
         monkeypatch.syspath_prepend(ROOT / folder)
     return importlib.import_module
 

@@ -115,8 +115,7 @@ def run_python(*arguments, cwd=ROOT, check=True, **environment):
     return result
 
 
-def python_of(page):
-    """The code of a page of the manual, as one script."""
-    return "\n".join(
-        re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    )
+def python_of(page, for_a_gpu=False):
+    """The code of a page of the manual, as one script. gpu/test_manual.py runs that for a GPU."""
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    return "\n".join(block for block in blocks if ('"cuda"' in block) == for_a_gpu)

@@ -15,10 +15,9 @@ import sparse_linear as sl
 import sparse_linear.sklearn
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-RUN_ELSEWHERE = {"graphs.md"}  # by gpu/test_manual.py
 # These need a heavy package, or take over five seconds.
 SLOW = {
-    *("distributed.md", "export.md", "serving.md", "sklearn.md", "tools.md", "tutorial.md"),
+    *("integrations.md", "scaling.md", "serving.md", "tutorial.md"),
     *("sl.export.to_mlir", "sl.export.to_onnx"),
 }
 
@@ -38,13 +37,20 @@ def cases(names):
     return [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in names]
 
 
-SCRIPTS = {p.name: code for p in PAGES if (code := python_of(p)) and p.name not in RUN_ELSEWHERE}
+SCRIPTS = {p.name: code for p in PAGES if (code := python_of(p))}
 
 
 @pytest.mark.parametrize("page", cases(SCRIPTS))
 def test_a_page_runs_as_one_script(page, tmp_path):
     (tmp_path / "page.py").write_text(SCRIPTS[page])
     run_python("page.py", cwd=tmp_path)
+
+
+def test_the_manual_is_short_and_the_readme_lists_it():
+    pages = PAGES[1:]
+    assert len(pages) <= 14
+    assert sum(len(page.read_text("utf-8").split()) for page in pages) <= 18_000
+    assert all(f"(docs/{page.name})" in PAGES[0].read_text("utf-8") for page in pages)
 
 
 def prose_of(page):

@@ -1,4 +1,4 @@
-"""What setup.py does on Windows, with CMake and setuptools replaced."""
+"""What setup.py does, with CMake and setuptools replaced."""
 
 import errno
 import os
@@ -41,3 +41,23 @@ def test_a_build_folder_that_is_still_in_use_fails_no_build(cmake):
     with mock.patch.object(os, "rmdir", side_effect=OSError(errno.ENOTEMPTY, "in use")) as rmdir:
         cmake("cpu", Path("out"))
     assert rmdir.called
+
+
+def test_a_module_is_built_again_only_if_something_has_changed(cmake, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    Path("csrc").mkdir(), Path("setup.py").touch()
+    builds = []
+
+    def fake(module, folder):
+        builds.append(module), folder.mkdir(), (folder / "_cpu.so").write_text(str(len(builds)))
+
+    def built():
+        names["build"]("cpu", Path("out"))
+        return Path("out/_cpu.so").read_text()
+
+    (names := cmake.__globals__).update(cmake=fake, output_of=lambda *_: "")
+    assert [built(), built()] == ["1", "1"]
+    Path("csrc/new.h").touch()
+    assert [built(), built()] == ["2", "2"]
+    monkeypatch.setenv("CMAKE_ARGS", "-DA=1")
+    assert built() == "3"

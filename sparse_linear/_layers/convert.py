@@ -1,7 +1,7 @@
 """Puts this package's layers in the place of a model's stock ones, in the middle of training."""
 
 import itertools
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +48,7 @@ def convert(
     ]
     if not (names or tables):
         raise ValueError(f"there is no table, so name the layers to convert. {_choices(model)}")
-    classes = {table: our_class_for(type(table)) for table in tables}
+    classes = {table: our_class_for(cast(type, type(table))) for table in tables}
     names = tuple(n for n in names if not (isinstance(n, str) and modules.get(n) in classes))
     if optimizer is not None:
         check_optimizer(optimizer)

@@ -121,11 +121,15 @@ def test_federated_rows_give_fedavg_on_whole_weights(tmp_path, monkeypatch):
 
 @pytest.mark.extended
 def test_the_benchmark_checks_and_times_each_contender():
-    printed = run_python("bench/ranks.py", "--features=2000", "--rows=8", "--device=cpu").stdout
+    printed = run_python(
+        "bench/distributed.py", "ranks", "--features=2000", "--rows=8", "--device=cpu"
+    ).stdout
     assert len(re.findall(r"(SparseLinear|gradient|sparse) +[12] ", printed)) == 6
 
 
 @pytest.mark.extended
 def test_the_benchmark_of_sharding_checks_and_times_each_contender():
-    printed = run_python("bench/sharded.py", "--features=2000", "--rows=8", "--steps=4").stdout
+    printed = run_python(
+        "bench/distributed.py", "sharded", "--features=2000", "--rows=8", "--steps=4"
+    ).stdout
     assert len(re.findall(r"(replicated|dim=[01]) +\d", printed)) == 3

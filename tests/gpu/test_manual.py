@@ -27,7 +27,9 @@ def emulate_torch_cuda(runtime, monkeypatch):
 def test_the_recipe(gpu, monkeypatch):
     if gpu.device.type != "cuda":
         emulate_torch_cuda(gpu, monkeypatch)
-    setup, training = python_of(ROOT / "docs/graphs.md").split("x, labels = next(batches)")
+    setup, training = python_of(ROOT / "docs/scaling.md", for_a_gpu=True).split(
+        "x, labels = next(batches)"
+    )
     page = {}
     exec(setup.replace('"cuda"', f'"{gpu.device}"'), page)
     linear = page["model"].to_linear().cpu()

@@ -6,7 +6,7 @@ import pytest
 @pytest.fixture
 def run(script, monkeypatch, tmp_path):
     monkeypatch.setattr("sys.argv", ["", str(tmp_path / "error.png"), "--steps=40"])
-    return script("deferral_error")
+    return script("parts.deferral_error")
 
 
 def test_the_bound_holds_and_is_drawn(run, tmp_path):

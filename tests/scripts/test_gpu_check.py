@@ -89,11 +89,11 @@ def test_the_rehearsal_lacks_the_other_packages(environment):
 
 @pytest.mark.extended
 def test_every_job_passes_but_the_planted_faults(rehearsal, script):
-    (folder, finished), suites = rehearsal, script("gpu_suites")
+    (folder, finished), suites = rehearsal, script("gpu.suites")
     expected = {"tests, import": "passed"}
     for name, suite in suites.SUITES.items():
         expected[f"tests, {name}"] = "skipped" if suite.needs else "passed"
-    expected |= {f"timings, {name}": "passed" for name in script("gpu_timings").WEIGHTS}
+    expected |= {f"timings, {name}": "passed" for name in script("gpu.timings").WEIGHTS}
     expected |= {f"sanitizer, {tool} of {name}": "FAILED" for tool, name in suites.SANITIZED}
     expected["sanitizer, memcheck of kernels"] = "passed"
     assert verdicts_in(folder) == expected, finished.stdout + finished.stderr
@@ -105,7 +105,7 @@ def test_every_job_passes_but_the_planted_faults(rehearsal, script):
 @pytest.mark.extended
 def test_the_results_hold_every_race_and_target(rehearsal, script):
     folder, finished = rehearsal
-    files = script("gpu_results").FILES
+    files = script("gpu.results").FILES
     assert len(files) <= 8
     assert {file.name for file in folder.iterdir()} == {*files} - {"build.log"}
     timings = json.loads((folder / "timings.json").read_text())
@@ -156,7 +156,7 @@ def test_every_file_with_cases_for_a_gpu_is_in_a_suite(script):
         places = [ROOT / path for path in paths if "::" not in path]
         return {file for place in places for file in (place, *place.rglob("test_*.py"))}
 
-    suites = script("gpu_suites").SUITES.values()
+    suites = script("gpu.suites").SUITES.values()
     covered = set().union(*(files_under(s.paths) - files_under(s.without) for s in suites))
     takes_a_device = re.compile(r"^def test_\w+\([^)]*\b(\w+_)?device\b", re.M)
     for_a_gpu = {f for f in ROOT.glob("tests/**/test_*.py") if takes_a_device.search(f.read_text())}

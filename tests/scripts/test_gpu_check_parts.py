@@ -12,8 +12,8 @@ import pytest
 
 @pytest.fixture
 def jobs(script, monkeypatch):
-    monkeypatch.setattr(script("gpu_jobs"), "stopping", threading.Event())
-    return script("gpu_jobs")
+    monkeypatch.setattr(script("gpu.jobs"), "stopping", threading.Event())
+    return script("gpu.jobs")
 
 
 def python(code):
@@ -71,7 +71,7 @@ def test_time_that_is_left_goes_to_later_stages(jobs, monkeypatch):
 
 BENCHMARK = """
 import json, sys
-*names, _, file = sys.argv[1:]
+*names, _, file = sys.argv[2:]
 races = []
 for name in names:
     if name.startswith("bad"):
@@ -91,10 +91,10 @@ def test_timings_resume_after_a_fault_but_not_two(
     jobs, script, monkeypatch, tmp_path, workloads, timed
 ):
     (tmp_path / "bench").mkdir()
-    (tmp_path / "bench/faulty.py").write_text(BENCHMARK)
+    (tmp_path / "bench/speed.py").write_text(BENCHMARK)
     monkeypatch.setattr(jobs, "ROOT", tmp_path)
-    results = script("gpu_results").Results(tmp_path / "results", [])
-    timings = script("gpu_timings").Timings(argparse.Namespace(device="cpu"), results, tmp_path)
+    results = script("gpu.results").Results(tmp_path / "results", [])
+    timings = script("gpu.timings").Timings(argparse.Namespace(device="cpu"), results, tmp_path)
     timings.race("faulty", workloads.split(), [], time.monotonic() + 600)
     races = json.loads((tmp_path / "results/timings.json").read_text())["races"]
     assert [race["workload"] for race in races] == timed.split()
@@ -113,7 +113,7 @@ def test_timings_resume_after_a_fault_but_not_two(
 def test_a_target_needs_every_race_and_the_right_card(script, ratios, card, conclusion):
     races = [{"mode": "forward", "ratio": ratio} for ratio in ratios]
     races.append({"mode": "AdamW", "ratio": 100})
-    assert script("gpu_results").target_lines(races, ["a", "b"], card)[1:] == [
+    assert script("gpu.results").target_lines(races, ["a", "b"], card)[1:] == [
         f"  forward: {conclusion}",
         "  forward and backward: not measured, target 2.5",
         "  a replayed step: not measured, target 5",
@@ -122,7 +122,7 @@ def test_a_target_needs_every_race_and_the_right_card(script, ratios, card, conc
 
 @pytest.mark.parametrize(("stage", "has_passed"), [("sanitizer", True), ("tests", False)])
 def test_only_the_sanitizer_may_run_out_of_time(jobs, script, tmp_path, stage, has_passed):
-    results = script("gpu_results").Results(tmp_path, [])
+    results = script("gpu.results").Results(tmp_path, [])
     results.record(stage, jobs.Outcome("it", jobs.Verdict.OUT_OF_TIME))
     assert results.has_passed() == has_passed
 
@@ -143,7 +143,7 @@ def test_the_architecture_is_the_drivers(script, tmp_path):
         library = str(tmp_path / f"driver{status}.so")
         command = ["c++", "-shared", "-fPIC", f"-DSTATUS={status}", "-xc++", "-", "-o", library]
         subprocess.run(command, input=DRIVER, text=True, check=True)
-        return script("gpu_build").visible_architecture(library)
+        return script("gpu.build").visible_architecture(library)
 
     assert architecture(0) == "12.1"
     with pytest.raises(OSError, match="error 100"):

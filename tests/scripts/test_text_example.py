@@ -152,7 +152,7 @@ def test_the_benchmark_of_the_output_layer(tmp_path):
     sp.save_npz(tmp_path / "x.npz", sp.random_array((300, 500), density=0.05, rng=0).tocsr())
     np.save(tmp_path / "y.npy", np.arange(300) % 2)
     options = ("--data", tmp_path, "--rounds=1", "--exact-rows=8", "--json", tmp_path / "out.json")
-    run_python("bench/sampled.py", *options, "--device=cpu")
+    run_python("bench/tasks.py", "sampled", *options, "--device=cpu")
     results = json.loads((tmp_path / "out.json").read_text())
     losses = [result["loss"] for result in results["training"].values()]
     assert len(losses) == 3

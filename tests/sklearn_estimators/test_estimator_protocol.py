@@ -177,9 +177,8 @@ def test_the_benchmark(script, tmp_path, monkeypatch, capsys):
     sp.save_npz(tmp_path / "x.npz", x.ceil())
     np.save(tmp_path / "y.npy", y)
     arguments = f"--epochs 3 --width 8 --threads 1 --json {tmp_path / 'out'} --data {tmp_path}"
-    monkeypatch.setenv("THP_MEM_ALLOC_ENABLE", "0")  # or fair_start would set it for later tests
     monkeypatch.setattr(sys, "argv", ["estimators.py", *arguments.split()])
-    script("estimators").main()
+    script("parts.estimators").main()
     saved = json.loads((tmp_path / "out").read_text())
     ours, peer = (saved["contenders"][name] for name in ("SparseMLPClassifier", "MLPClassifier"))
     assert saved["goal"] == pytest.approx(peer["best_accuracy"] - 0.005)

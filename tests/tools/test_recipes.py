@@ -17,7 +17,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 import opacus
 import transformers
 
-PAGE = (ROOT / "docs/tools.md").read_text()
+PAGE = (ROOT / "docs/integrations.md").read_text()
 pytestmark = [
     pytest.mark.filterwarnings("ignore:'pin_memory' argument is set:UserWarning"),
     pytest.mark.filterwarnings("ignore:Secure RNG turned off:UserWarning"),

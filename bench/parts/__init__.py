@@ -1,0 +1,1 @@
+"""One measurement a module. The commands above this folder list them."""
