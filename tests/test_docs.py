@@ -15,11 +15,8 @@ import sparse_linear as sl
 import sparse_linear.sklearn
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# These need a heavy package, or take over five seconds.
-SLOW = {
-    *("integrations.md", "scaling.md", "serving.md", "tutorial.md"),
-    *("sl.export.to_mlir", "sl.export.to_onnx"),
-}
+# These need a heavy package, or a new process.
+SLOW = {*(page.name for page in PAGES[1:]), "sl.export.to_mlir", "sl.export.to_onnx"}
 
 
 def public_names(module, prefix):

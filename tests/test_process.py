@@ -89,6 +89,7 @@ print(message)
 """
 
 
+@pytest.mark.slow
 def test_without_its_native_module_the_package_warns_once_and_works():
     *facts, warning = run_python("-c", WITHOUT_KERNELS).stdout.splitlines()
     assert "slower plain PyTorch: its native module did not load" in warning

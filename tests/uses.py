@@ -74,7 +74,7 @@ USES = {
     "repr": lambda w: torch.tensor([float(n) for n in re.findall(r"-?\d\.\d+", repr(w))]).round(
         decimals=0
     ),
-    "embedding": lambda w: F.embedding(torch.arange(23), w),
+    "embedding": lambda w: F.embedding_bag(torch.arange(23)[:, None], w, mode="max"),
     "sparse": lambda w: w.to_sparse_csr().to_dense(),
     "subclass": lambda w: w.as_subclass(Subclass).clone().as_subclass(Tensor),
     "beside a subclass": lambda w: (ones().as_subclass(Subclass) * w).as_subclass(Tensor),

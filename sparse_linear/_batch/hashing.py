@@ -34,8 +34,8 @@ def hash_ids(labels: Any, num_buckets: int, *, seed: int = 0) -> Tensor:
         seed: from 0 to 2^32 - 1. Give each field its own, if several share a table.
 
     Example:
-        >>> sl.hash_ids(["cat", "dog", "cat"], 1000)
-        tensor([70, 793, 70])
+        >>> sl.hash_ids(["cat", "dog", "cat"], 1000).tolist()
+        [70, 793, 70]
     """
     if not 0 < operator.index(num_buckets) < 2**63:
         raise ValueError(f"num_buckets must be from 1 to 2^63 - 1, but is {num_buckets}")

@@ -49,6 +49,7 @@ VIEWS = {
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("name", VIEWS)
+@pytest.mark.slow
 def test_the_full_pass_is_taken_while_there_is_a_view(name):
     twins = behind()
     view = VIEWS[name](twins)
