@@ -72,7 +72,7 @@ def filled(page: str, name: str, content: str) -> str:
     place = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
     if not place.search(page):
         sys.exit(f"error: the page has no place marked <!-- {name} -->")
-    return place.sub(lambda _: f"\n{content}\n\n", page)
+    return place.sub(lambda _: f"\n{content}\n\n", page, count=1)
 
 
 def main() -> None:

@@ -262,3 +262,10 @@ def test_a_converted_model_compiles_traces_and_exports():
     whole = torch.no_grad()(torch.compile(model.eval(), backend="aot_eager", fullgraph=True))
     for other in (whole, torch.fx.symbolic_trace(model), sl.export.to_program(model, ids).module()):
         assert_close(other(ids), stock[0](ids))
+
+
+def test_nested_ids_pad_to_their_longest_and_a_half_mean_does_not_overflow():
+    ids = sl.Vocabulary(["a"])([["a"] * 400, ["a"] * 3])
+    weight = torch.full((1, 2), 200.0, dtype=torch.float16)
+    assert sl.Embedding.from_pretrained(weight)(ids).to_padded_tensor(0).shape == (2, 400, 2)
+    assert sl.EmbeddingBag.from_pretrained(weight)(ids).tolist() == [[200, 200]] * 2

@@ -125,8 +125,7 @@ def test_the_core_s_tests_pass_without(leaves, tmp_path):
 
 @pytest.mark.parametrize("sparse_grad", [False, True])
 def test_a_steady_step_makes_few_calls_in_few_files(monkeypatch, sparse_grad):
-    for name in ("before_step", "_global_optimizer_pre_hooks"):  # as with no GPU, and no resize
-        monkeypatch.setattr(f"sparse_linear.optim._optimizer.{name}", [])
+    monkeypatch.setattr("sparse_linear.optim._optimizer.before_step", [])  # as with no GPU in use
     layer = sl.SparseLinear(100_000, 16, sparse_grad=sparse_grad)
     optimizer = sl.optim.AdamW(layer.parameters(), updates="deferred")
     x, calls = sp.random_array((8, 100_000), density=2e-4, format="csr", dtype="f"), []

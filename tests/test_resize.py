@@ -89,3 +89,12 @@ def test_what_cannot_grow_is_refused_and_unchanged():
     with pytest.raises(RuntimeError, match="still holds"):
         sl.resize(table, 6)
     assert (table.num_embeddings, len(table.weight), view.shape) == (5, 5, (2, 5))
+
+
+def test_a_backward_pass_from_before_is_refused():
+    table = sl.Embedding(5, 2)
+    loss = table(torch.tensor([1])).sum()
+    sl.resize(table, 9)
+    with pytest.raises(RuntimeError, match=r"before sl\.resize"):
+        loss.backward()
+    assert table.weight.grad is None

@@ -108,11 +108,14 @@ def _ids_like(data: Any, ids_of: Callable[[Any], NDArray[np.int64]]) -> Tensor:
         return torch.from_numpy(np.asarray(ids_of(data))).to(device)
     items, shape, starts = as_bags(data)
     ids, lengths = torch.from_numpy(ids_of(items)).flatten(), starts.diff()
-    longest = max(lengths.tolist(), default=0)
+    longest = int(lengths.max()) if len(lengths) else 0
     # A column's type does not show whether its bags are even, and the result's must not vary.
     may_vary = is_column(data) or is_columnar(data) or isinstance(data, Tensor)
     if len(shape) == 1 and (may_vary or (lengths != longest).any()):
-        return torch.nested.nested_tensor_from_jagged(ids.to(device), starts.to(device))
+        shortest = int(lengths.min()) if len(lengths) else 0
+        return torch.nested.nested_tensor_from_jagged(
+            ids.to(device), starts.to(device), min_seqlen=shortest, max_seqlen=longest
+        )
     padded = ids.new_full((len(lengths), longest), MISSING)
     padded[torch.arange(longest, device="cpu") < lengths[:, None]] = ids
     return padded.view(*shape, longest).to(device)

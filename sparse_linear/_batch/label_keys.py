@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 import sys
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ class Keys(NamedTuple):
     words: NDArray[np.int64]  # (labels, 2)
     gaps: NDArray[np.bool_] | None
     shape: tuple[int, ...]
-    kind: type  # int or str
+    kind: type  # int, str or bytes
 
 
 def keys_of(data: Any, seed: int = 0) -> Keys | None:
@@ -33,8 +34,8 @@ def keys_of(data: Any, seed: int = 0) -> Keys | None:
         return _of_array(data, None, seed)
     data, gaps = out_of_pandas(data), None
     if (text := _packed_text(data)) is not None:
-        offsets, letters, gaps = text
-        return Keys(hash_packed(offsets, letters, seed), gaps, (len(offsets) - 1,), str)
+        offsets, letters, gaps, kind = text
+        return Keys(hash_packed(offsets, letters, seed), gaps, (len(offsets) - 1,), kind)
     if isinstance(data, Tensor):
         data = data.numpy(force=True) if not data.is_floating_point() else None
     elif is_columnar(data):
@@ -76,28 +77,41 @@ def _of_list(labels: list[Any], gaps: Any, shape: tuple[int, ...], seed: int) ->
     return None
 
 
-def _packed_text(data: Any) -> tuple[NDArray[Any], Any, NDArray[np.bool_] | None] | None:
-    """For a column of strings: where each starts, their UTF-8 end to end, and the gaps."""
+def _packed_text(data: Any) -> tuple[NDArray[Any], Any, NDArray[np.bool_] | None, type] | None:
+    """For a column of strings or bytes: where each starts, all end to end, the gaps, the kind."""
+    kind: type
     if is_from("polars", data, "Series"):
-        if str(data.dtype.base_type()) not in ("String", "Categorical", "Enum"):
+        if (stored := str(data.dtype.base_type())) not in (
+            "String",
+            "Categorical",
+            "Enum",
+            "Binary",
+        ):
             return None
-        data = data.cast(str)
-        ends = data.str.len_bytes().fill_null(0).to_numpy().cumsum(dtype=np.int64)
         gaps = data.is_null().to_numpy() if data.null_count() else None
-        return np.pad(ends, (1, 0)), data.str.join("").cast(bytes).item(), gaps
-    if not is_from("pyarrow", data, "Array", "ChunkedArray"):
+        if (kind := bytes if stored == "Binary" else str) is str:
+            letters = (data := data.cast(str)).str.join("").cast(bytes).item()
+        else:
+            letters = b"".join(data.drop_nulls().to_list())
+        ends = data.cast(bytes).bin.size().fill_null(0).to_numpy().cumsum(dtype=np.int64)
+        return np.pad(ends, (1, 0)), letters, gaps, kind
+    if not is_from("pyarrow", data, "Array", "ChunkedArray") or len(data) == 0:
         return None
-    arrow, stored = sys.modules["pyarrow"], getattr(data.type, "value_type", data.type)
-    if str(stored) not in ("string", "large_string", "string_view") or len(data) == 0:
+    arrow, stored = sys.modules["pyarrow"], str(getattr(data.type, "value_type", data.type))
+    if not (
+        found := re.fullmatch(r"(?:large_|fixed_size_)?(string|binary)(_view|\[\d+\])?", stored)
+    ):
         return None
+    kind = str if found[1] == "string" else bytes
     try:
-        data = data.cast(arrow.large_string())
+        data = data.cast(arrow.large_string() if kind is str else arrow.large_binary())
     except NotImplementedError:
         return None
     data = data.combine_chunks() if hasattr(data, "chunks") else data
     _, offsets, letters = data.buffers()
     gaps = np.asarray(data.is_null()) if data.null_count else None
-    return np.frombuffer(offsets, np.int64, len(data) + 1, 8 * data.offset), letters or b"", gaps
+    offsets = np.frombuffer(offsets, np.int64, len(data) + 1, 8 * data.offset)
+    return offsets, letters or b"", gaps, kind
 
 
 def hash_packed(offsets: NDArray[np.int64], letters: Any, seed: int) -> NDArray[np.int64]:

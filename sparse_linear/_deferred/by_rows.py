@@ -20,14 +20,16 @@ _MOST_SHARE = 8  # for more than one row in this many, the full pass is about as
 def _rows_of(key: Any, like: Tensor) -> Tensor | None:
     """Those that an index can reach, if they are few."""
     first, count = key[0] if isinstance(key, tuple) and key else key, len(like)
-    if isinstance(first, slice):
-        is_plain = all(type(end) in (int, type(None)) for end in (first.start, first.stop))
-        first = range(count)[first] if is_plain else None
-    elif type(first) is int:
-        first = [first]
-    if isinstance(first, list | range) and len(first) <= max(count // _MOST_SHARE, 1):
-        are_integers = all(type(row) is int and abs(row) <= count for row in first)
-        first = torch.tensor(first, dtype=torch.int64, device="cpu") if are_integers else None
+    if type(first) is int and -count <= first < count:
+        first = slice(first, first + 1 or None)
+    if isinstance(first, slice) and all(
+        type(n) in (int, type(None)) for n in (first.start, first.stop)
+    ):
+        rows = range(count)[first]
+        if len(rows) <= max(count // _MOST_SHARE, 1):  # made in place, since a copy would wait
+            return torch.arange(len(rows), device=like.device) * rows.step + rows.start
+    if isinstance(first, list) and all(type(row) is int and abs(row) <= count for row in first):
+        first = torch.tensor(first, dtype=torch.int64, device="cpu")
     if type(first) is not Tensor or first.dtype not in (torch.int32, torch.int64):
         return None
     return first.flatten().to(like.device) % count

@@ -22,6 +22,7 @@ class Replays:
     def start(self) -> None:
         self._captured.append(((), None, None))
         self._last_writer.fill_(len(self._captured))
+        self.capture = streams.capture_id()
         self.is_moved = False
 
     def note_change(self, terms: Terms) -> None:
@@ -53,7 +54,9 @@ def refuse_if_from_before_the_capture(weight: torch.Tensor) -> None:
         gradient = weight.grad
     if type(gradient) is FactoredGradient:
         replays = gradient.terms.replays
-        is_old = gradient.terms.dense is None if replays is None else replays.is_moved
+        is_old = gradient.terms.dense is None
+        if replays is not None:  # another graph's would miss what eager code does between the two
+            is_old = replays.is_moved or replays.capture != streams.capture_id()
     else:
         is_old = gradient is not None and gradient.is_sparse and gradient._nnz() > 0
     if is_old:

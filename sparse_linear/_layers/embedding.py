@@ -1,5 +1,6 @@
 """PyTorch's embedding tables, on the product and the gradient of SparseLinear."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -46,8 +47,15 @@ class Table(RowSparseModule):
 
     @not_compiled
     def _sharded(self, look_up: Any, ids: Tensor, *arguments: Any) -> Tensor:
-        product = functools.partial(self._last_call.make_next, self, is_lookup=True)
-        return look_up(ids, self.weight, *arguments, product)  # type: ignore[no-any-return]
+        before = self._last_call
+        product = functools.partial(before.make_next, self, is_lookup=True)
+        try:
+            return look_up(ids, self.weight, *arguments, product)  # type: ignore[no-any-return]
+        except Exception:
+            if self._last_call is before:  # the other ranks are waiting, and must raise too
+                with contextlib.suppress(TypeError):
+                    product(None)
+            raise
 
 
 class Embedding(Table, nn.Embedding):

@@ -1,11 +1,27 @@
-"""Which hooks a module has. The private names end when PyTorch can list hooks in public."""
+"""Our hook on every optimizer, and which hooks a module has.
 
+The private names end when PyTorch can list hooks in public.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn.utils import prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+# Nothing leads from a parameter to other packages' optimizers, so each of their steps calls these.
+before_any_step: list[Callable[[torch.optim.Optimizer], None]] = []
+
+
+def _call_each(optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
+    for check in before_any_step:
+        check(optimizer)
+
+
+register_optimizer_step_pre_hook(_call_each)
 
 
 def has_hooks(module: Any) -> bool:

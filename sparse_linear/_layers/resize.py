@@ -1,14 +1,16 @@
 """Gives a layer more features, in the middle of training."""
 
-import functools
 import gc
+import warnings
 import weakref
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.autograd.graph import get_gradient_edge
+from torch.optim.optimizer import Optimizer
 
+from sparse_linear._core import streams
 from sparse_linear._core.arguments import ORDINARY_TYPES
 from sparse_linear._core.kernels import on_huge_pages
 from sparse_linear._core.private import coo_indices, coo_values, has_native_owner, not_compiled
@@ -16,11 +18,12 @@ from sparse_linear._core.slots import settle
 from sparse_linear._core.validation import check_extent
 from sparse_linear._layers.base import RowSparseModule, as_size
 from sparse_linear._layers.convert import check_optimizer
+from sparse_linear._layers.hooks import before_any_step
 from sparse_linear._ops.gradient import FactoredGradient
 
 Module = TypeVar("Module", bound=nn.Module)
 
-_grown: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()  # by id
+grown: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()  # by id
 
 
 def resize(module: Module, num_features: int, *, optimizer: Optimizer | None = None) -> Module:
@@ -55,9 +58,10 @@ def resize(module: Module, num_features: int, *, optimizer: Optimizer | None = N
     for parameter, data in zip(parameters, larger, strict=True):
         module._initialize_rows(data[len(parameter) :])
         _replace_data(parameter, data)
-    _watch_every_optimizer()
+    if grow_state not in before_any_step:
+        before_any_step.append(grow_state)
     if optimizer is not None:
-        _grow_state(optimizer)
+        grow_state(optimizer)
     return module
 
 
@@ -83,9 +87,18 @@ def _check_can_grow(parameter: Tensor, count: int) -> None:
         if has_native_owner(parameter):
             raise RuntimeError(
                 "something still holds this weight at its old size: a DistributedDataParallel "
-                "wrapper, a view, or an output whose backward pass has not run. Delete that, "
-                "resize, and make it again."
+                "wrapper, a view, or a graph of autograd's. Delete that, resize, and make it again."
             )
+    if streams.was_captured(parameter):
+        warnings.warn(
+            "a CUDA graph that was captured before resize() has this weight's old memory. Do not "
+            "replay it, but capture it again.",
+            stacklevel=3,
+        )
+
+
+def _refuse_old_gradient(_: object) -> NoReturn:
+    raise RuntimeError("this output is from before sl.resize. Run its backward pass first.")
 
 
 def _with_rows(tensor: Tensor, count: int, fill: Any = 0) -> Tensor:
@@ -98,10 +111,13 @@ def _with_rows(tensor: Tensor, count: int, fill: Any = 0) -> Tensor:
 def _replace_data(parameter: Tensor, data: Tensor) -> None:
     gradient = None if parameter.grad is None else _larger_gradient(parameter.grad, len(data))
     parameter.grad = None
+    if parameter.requires_grad:
+        with torch.inference_mode(False):
+            get_gradient_edge(parameter).node.register_prehook(_refuse_old_gradient)
     # A kept loss keeps autograd's note of the old shape, which only a change of type discards.
     parameter.data = data.new_empty(0, dtype=torch.complex64)
     parameter.data, parameter.grad = data, gradient
-    _grown[id(parameter)] = parameter
+    grown[id(parameter)] = parameter
 
 
 def _larger_gradient(gradient: Tensor, count: int) -> Tensor:
@@ -120,17 +136,12 @@ def _larger_gradient(gradient: Tensor, count: int) -> Tensor:
     return torch.sparse_coo_tensor(*parts, shape, device=gradient.device, check_invariants=False)
 
 
-@functools.cache
-def _watch_every_optimizer() -> None:
-    """Nothing leads from a parameter to its optimizers, and a fused one would overrun old state."""
-    register_optimizer_step_pre_hook(lambda optimizer, *_: _grow_state(optimizer))
-
-
 @not_compiled
-def _grow_state(optimizer: Optimizer) -> None:
+def grow_state(optimizer: Optimizer) -> None:
+    """Before a step, since a fused kernel would overrun state of the old size."""
     for group in optimizer.param_groups:
         starts = {"sum": group.get("initial_accumulator_value", 0), "step_size": group.get("lr")}
-        for parameter in (p for p in group["params"] if id(p) in _grown):
+        for parameter in (p for p in group["params"] if id(p) in grown):
             state, count = optimizer.state.get(parameter, {}), len(parameter)
             for name, value in state.items():
                 has_rows = isinstance(value, Tensor) and value.dim() > 0 and name != "col_var"

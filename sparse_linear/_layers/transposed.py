@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from typing_extensions import Self
 
 from sparse_linear._core.private import not_compiled
 from sparse_linear._layers.base import Layer
+from sparse_linear._layers.hooks import before_any_step
 
 # A square weight's shape cannot show which way round it is, so this buffer's presence does.
 MARKER = "weight_is_in_by_out"
@@ -103,7 +103,7 @@ def check_muon(optimizer: torch.optim.Optimizer | None, weight: Tensor, in_featu
             )
 
 
-def _before_any_step(optimizer: torch.optim.Optimizer, *arguments: Any) -> None:
+def _check_if_muon(optimizer: torch.optim.Optimizer) -> None:
     if isinstance(optimizer, torch.optim.Muon):
         _check_every_layer(optimizer)
 
@@ -116,7 +116,7 @@ def _check_every_layer(optimizer: torch.optim.Optimizer) -> None:
             check_muon(optimizer, weight, len(weight))
 
 
-register_optimizer_step_pre_hook(_before_any_step)
+before_any_step.append(_check_if_muon)
 
 
 def unmarked(weight: str, marker: str) -> str:

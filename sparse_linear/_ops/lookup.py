@@ -16,11 +16,11 @@ from torch.nn import functional
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._core import streams
 from sparse_linear._core.arguments import ORDINARY_TYPES, WEIGHT_TYPES
-from sparse_linear._core.coordinates import offsets_of_lengths
+from sparse_linear._core.coordinates import offsets_of_lengths, row_of_each_entry
 from sparse_linear._core.kernels import CPU, by_device, traced_kernels
 from sparse_linear._core.private import not_compiled
 from sparse_linear._core.slots import memory_of, settle, slots
-from sparse_linear._core.validation import MAX_EXTENT, check_offsets, check_structure
+from sparse_linear._core.validation import MAX_EXTENT, check_indices, check_offsets
 from sparse_linear._ops import autograd, checks
 
 Product: TypeAlias = Callable[[SparseBatch], Tensor]  # with a sharded weight
@@ -113,11 +113,18 @@ def rows_of_ids(
     if ids.is_nested:
         nested: Any = ids
         rows = rows_of_ids(nested.values(), weight, padding_idx, sparse, product)
-        return torch.nested.nested_tensor_from_jagged(rows, nested.offsets(), nested.lengths())
+        # These three are private until a nested tensor can be given other values.
+        form = nested._ragged_idx, nested._maybe_min_seqlen, nested._maybe_max_seqlen
+        return torch.nested.nested_tensor_from_jagged(
+            rows, nested.offsets(), nested.lengths(), *form
+        )
     is_flat = ids.ndim == 1
     flat = ids.clone() if is_flat else ids.clone(memory_format=torch.contiguous_format).view(-1)
     out = _multiply(_counting(flat.numel() + 1, flat), flat, None, weight, sparse, product)
     if padding_idx is not None and out.grad_fn is not None:
+        out = (
+            out if product is None else out.clone()
+        )  # a change in place would bypass a view's hook
         is_padding = (flat == _row(padding_idx, weight))[:, None]
         out.grad_fn.register_prehook(functools.partial(_without_padding, is_padding))
     return out if is_flat else out.view(*ids.shape, out.shape[1])
@@ -147,7 +154,14 @@ def sums_of_bags(
     like = memory_of(weight)
     if values is not None:
         _check_values(values, ids, like, mode)
+    are_given = offsets is not None or ids.is_nested
     starts, ids, values = _flat_bags(ids, offsets, values, include_last_offset)
+    if (
+        are_given
+        and not streams.is_capturing()
+        and (padding_idx is not None or not _is_native(like))
+    ):
+        check_offsets(starts, len(ids))
     if padding_idx is None:
         ids = ids.clone(memory_format=torch.contiguous_format)
         values = values if values is None else values.clone(memory_format=torch.contiguous_format)
@@ -157,13 +171,23 @@ def sums_of_bags(
         options = (None, 2.0, False, mode, sparse, values, True, padding_idx)
         return functional.embedding_bag(ids, weight, starts.to(ids.dtype), *options)
     else:
-        check_offsets(starts, len(ids))
         is_kept = ids != _row(padding_idx, weight)
         entries, starts = is_kept.nonzero()[:, 0], offsets_of_lengths(is_kept)[starts]
         ids = ids.index_select(0, entries)
         values = values if values is None else values.index_select(0, entries)
+    if mode == "sum":
+        return _multiply(starts, ids, values, weight, sparse, product)
+    lengths = starts.diff().clamp_(min=1)
+    if like.dtype is torch.float16:  # the sum could overflow, and a power of two scales it exactly
+        scales = torch.exp2(-lengths.float().log2().ceil().clamp(max=14))
+        values, lengths = scales[row_of_each_entry(starts, len(ids))], lengths * scales
     out = _multiply(starts, ids, values, weight, sparse, product)
-    return out if mode == "sum" else out / starts.diff().clamp_(min=1)[:, None]
+    return (out / lengths[:, None]).to(out.dtype)
+
+
+def _is_native(weight: Tensor) -> bool:
+    """Whether the CPU's kernels take it, which check a batch as they read it."""
+    return weight.is_cpu and by_device[weight.device] is CPU
 
 
 def _check_values(values: Tensor, ids: Tensor, like: Tensor, mode: str) -> None:
@@ -218,9 +242,8 @@ def _multiply(
     try:
         if product is not None:
             return product(x)
-        is_checked = like.is_cpu and by_device[like.device] is CPU  # by the kernel
-        if not (is_checked or streams.is_capturing()):
-            check_structure(offsets, ids, count)
+        if not (_is_native(like) or streams.is_capturing()):
+            check_indices(ids, count)
         return autograd.product(x, weight, None, 1, 1, sparse, slot, owns=True)
     except IndexError:
         _check_ids(ids, count)
@@ -242,7 +265,9 @@ def _counting(count: int, like: Tensor) -> Tensor:
 
 
 def _ones(count: int, like: Tensor) -> Tensor:
-    return like.new_ones(count) if streams.is_on_gpu(like) else _shared(like.dtype, count)
+    if streams.is_on_gpu(like):
+        return torch.ones(count, dtype=like.dtype, device=like.device)
+    return _shared(like.dtype, count)
 
 
 @functools.lru_cache(16)

@@ -103,8 +103,7 @@ class Terms:
                 self._empty(1, 0).long(), self._empty(0, math.prod(self.shape[1:]))
             )
             if self.factors:
-                joined = self._joined()
-                rows = self.kernels.touched_rows(joined.batch(self.shape[0]), joined.upstream, 1.0)
+                rows = self._summed()
             self.replace((), rows, None)
         assert self.rows is not None
         if self.kernels.has_streams:
@@ -134,7 +133,7 @@ class Terms:
             if self.kernels.has_streams:
                 streams.record_use(*self.parts())
                 if sum(len(each.upstream) for each in self.factors) > _MOST_ROWS_FUSED_ON_A_GPU:
-                    return self.as_rows()
+                    return self._summed()
             if len(self.factors) == 1 and self.rows is None:
                 return self.factors[0]
             return self._joined() if self.factors else self.as_rows()
@@ -161,6 +160,10 @@ class Terms:
 
     def _empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    def _summed(self) -> Rows:
+        joined = self._joined()
+        return self.kernels.touched_rows(joined.batch(self.shape[0]), joined.upstream, 1.0)
 
     def _joined(self) -> Factors:
         rows = () if self.rows is None else (as_factors(self.rows.row_ids[0], self.rows.values),)

@@ -19,6 +19,7 @@ from sparse_linear._core.kernels import traced_kernels
 from sparse_linear._core.private import not_compiled, subclasses_ignored
 from sparse_linear._core.slots import Slot, settle, slots
 from sparse_linear._core.validation import refuse_tracing
+from sparse_linear._layers import resize
 from sparse_linear.optim import _checkpoint
 from sparse_linear.optim._interrupts import run_whole
 from sparse_linear.optim._options import Group, can_change_unseen, check_mode, check_numbers
@@ -150,7 +151,7 @@ class Optimizer(torch.optim.Optimizer):
             self._optimizer_step_pre_hooks
             or self._optimizer_step_post_hooks
             or _global_optimizer_post_hooks
-            or len(_global_optimizer_pre_hooks) > 1  # one is ours, and is only for Muon
+            or len(_global_optimizer_pre_hooks) > 1  # one is ours, for other optimizers
             or torch._C._autograd._profiler_enabled()
         )
         step = self._observed_step if is_observed else self._step
@@ -215,6 +216,8 @@ class Optimizer(torch.optim.Optimizer):
     ) -> Request:
         for tensor in (parameter, *state.values()):
             settle(tensor, "another optimizer's step, or a change of state or options")
+        if id(parameter) in resize.grown:
+            resize.grow_state(self)
         self._check_complete(state, settings.keys[:2])  # the third, a maximum, can start late
         _checkpoint.check_moments(state, settings, parameter, parameter.device)
         if parameter not in self._slots:

@@ -68,7 +68,9 @@ def columns(labels):
 @pytest.mark.parametrize("forms", [containers, pytest.param(columns, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("gap", [[], [None]])
 @pytest.mark.parametrize(
-    "labels", [["b", "é", "", "new", "b"], [7, -3, 0, 99, 7]], ids=["str", "int"]
+    "labels",
+    [["b", "é", "", "new", "b"], [b"b", b"\xff", b"", b"new", b"b"], [7, -3, 0, 99, 7]],
+    ids=["str", "bytes", "int"],
 )
 @pytest.mark.usefixtures("either_way")
 def test_every_container_gives_the_same_ids(labels, gap, forms):

@@ -383,11 +383,41 @@ def test_two_graphs_take_turns_with_one_gradient(gpu):
         assert_equal(trainer.layer.weight.grad[:, 0], densified(data[turn]).sum(0))
 
 
-def test_a_step_on_a_replayed_gradient_that_eager_code_has_moved_is_refused(gpu):
+def test_a_step_on_another_graph_s_gradient_is_refused(gpu):
     trainer = Trainer(gpu, capturable=True).warm_up()
-    captured_backward(gpu, trainer).replay()
-    trainer.layer.weight.grad.norm()
+    (graph := captured_backward(gpu, trainer)).replay()
     assert_refused(trainer, trainer.finish, "computed before the capture")
+    graph.replay()
+
+
+def test_tables_are_replayed_and_resizing_then_warns(gpu):
+    results, data = [], torch.randint(40, (3, 1100, 2)).to(gpu.device)
+    for is_replayed in (True, False):
+        torch.manual_seed(0)
+        table, bags = sl.Embedding(40, 4, 0).to(gpu.device), sl.EmbeddingBag(40, 4).to(gpu.device)
+        optimizer, ids = (
+            sl.optim.Adam([table.weight, bags.weight], capturable=True),
+            data[0].clone(),
+        )
+
+        def step(table=table, bags=bags, optimizer=optimizer, ids=ids):
+            optimizer.zero_grad()
+            (table(ids).sum(1) * bags(ids)).sum().backward()
+            optimizer.step()
+
+        with gpu.side_stream():
+            step()
+        if is_replayed:
+            with gpu.capture() as graph:
+                step()
+        for batch in data:
+            ids.copy_(batch)
+            graph.replay() if is_replayed else step()
+        results.append([table.weight.detach().cpu().clone(), bags.weight.detach().cpu().clone()])
+        if is_replayed:
+            with pytest.warns(UserWarning, match="before resize"):
+                sl.resize(table, 50)
+    assert_same_bits(*results)
 
 
 def test_a_lazy_step_on_a_written_out_gradient_is_refused(gpu):

@@ -237,13 +237,16 @@ def tables_train_as_one_process_does():
             theirs = torch.optim.SGD(stock.parameters(), 0.1, 0.9)
             for ids in torch.randint(25, (4, RANKS, 3, 2)):
                 ours.zero_grad(), theirs.zero_grad()
-                model(ids[RANK]).sin().sum().backward()
+                model(ids[RANK]).mul_(1).sin().sum().backward()
                 (stock(ids.flatten(0, 1)).sin().sum() / RANKS).backward()
                 ours.step(), theirs.step()
             assert ours.pending_steps(table.weight) == 4
             assert_close(table.weight if dim is None else table.weight.full_tensor(), stock.weight)
             with pytest.raises((ValueError, RuntimeError), match=r"sharded|still holds"):
                 sl.resize(table, 30)
+    bags = shard(sl.EmbeddingBag(25, 4, padding_idx=0), mesh())
+    with pytest.raises((ValueError, RuntimeError), match=r"start at 0|rank 1"):
+        bags(torch.tensor([1, 2]), torch.tensor([int(RANK == 1)]))
     weight = shard(sl.Embedding(25, 4, 20, device="meta"), mesh()).weight.full_tensor()
     assert (weight == 0).all(1).nonzero().tolist() == [[20]]
 
