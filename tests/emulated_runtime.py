@@ -64,7 +64,7 @@ class Runtime:
         graphs.watch_steps()
         monkeypatch.setattr(streams, "is_on_gpu", lambda tensor: tensor.is_cpu)
         monkeypatch.setattr(streams, "is_capturing", lambda: self.graph is not None)
-        monkeypatch.setattr(streams, "capture_id", lambda: id(self.graph))
+        monkeypatch.setattr(WatchedGpu, "capture_id", lambda _: id(self.graph))
         monkeypatch.setattr(streams, "current_stream", lambda tensor: self.stream)
         monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor.clone())
         monkeypatch.setattr(torch.Tensor, "record_stream", lambda *given: self.record(*given))

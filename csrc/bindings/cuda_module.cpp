@@ -49,5 +49,9 @@ PYBIND11_MODULE(_cuda, module) {
   bindings::bind_operations<bindings::CudaCall>(module);
   module.def("padded_weight_gradient", bindings::call_padded_weight_gradient);
   module.def("update_by_clock", bindings::call_update_by_clock);
+  module.def("capture_id", [](uintptr_t stream) {
+    return cuda::capture_id(
+        {reinterpret_cast<void*>(stream)});  // NOLINT(performance-no-int-to-ptr)
+  });
   module.def("build_description", cuda::build_description);
 }

@@ -12,6 +12,13 @@ const bool kIsEmulated = false;
 
 void use_device(int index) { check(cudaSetDevice(index)); }
 
+uint64_t capture_id(Stream stream) {
+  cudaStreamCaptureStatus status{};
+  unsigned long long id = 0;
+  check(cudaStreamGetCaptureInfo(static_cast<cudaStream_t>(stream.handle), &status, &id));
+  return id;
+}
+
 std::string build_description() {
   return "CUDA " + std::to_string(CUDART_VERSION / 1000) + "." +
          std::to_string(CUDART_VERSION % 1000 / 10) + " for " SL_CUDA_ARCHITECTURES;

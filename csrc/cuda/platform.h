@@ -20,6 +20,9 @@ extern const bool kIsEmulated;
 // Makes the device current, or throws and says why it cannot be used.
 void use_device(int index);
 
+// A number for the capture that the stream is in, which no other capture has.
+uint64_t capture_id(Stream stream);
+
 // The CUDA version and architectures of this build.
 std::string build_description();
 

@@ -38,6 +38,10 @@ class Kernels:
     watch_for_replays: Callable[[Any], None]
     is_capturing_onto: Callable[[Tensor | None], bool]
 
+    def capture_id(self) -> int:
+        """A number for the CUDA graph that is being captured, where that can be known."""
+        return 0
+
     def new_gradient(self, like: Tensor, shape: tuple[int, ...], is_dense: bool) -> Tensor:
         return like.new_empty(shape)
 

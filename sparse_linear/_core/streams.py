@@ -20,11 +20,6 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def capture_id() -> int:
-    """Tells the graph that is being captured from others that are alive."""
-    return id(torch.cuda.CUDAGraph.get_currently_capturing_graph())
-
-
 def note_if_capturing(weight: Tensor | None) -> None:
     if (
         weight is not None

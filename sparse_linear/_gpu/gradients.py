@@ -19,10 +19,10 @@ class Replays:
         self._last_writer = torch.empty((), dtype=torch.int32, device=terms.device)
         self.is_moved = False
 
-    def start(self) -> None:
+    def start(self, capture: int) -> None:
         self._captured.append(((), None, None))
         self._last_writer.fill_(len(self._captured))
-        self.capture = streams.capture_id()
+        self.capture = capture
         self.is_moved = False
 
     def note_change(self, terms: Terms) -> None:
@@ -45,7 +45,7 @@ class Replays:
 def watch_for_replays(terms: Terms) -> None:
     if streams.is_capturing():
         terms.replays = terms.replays or Replays(terms)
-        terms.replays.start()
+        terms.replays.start(terms.kernels.capture_id())
 
 
 def refuse_if_from_before_the_capture(weight: torch.Tensor) -> None:
@@ -56,7 +56,7 @@ def refuse_if_from_before_the_capture(weight: torch.Tensor) -> None:
         replays = gradient.terms.replays
         is_old = gradient.terms.dense is None
         if replays is not None:  # another graph's would miss what eager code does between the two
-            is_old = replays.is_moved or replays.capture != streams.capture_id()
+            is_old = replays.is_moved or replays.capture != gradient.terms.kernels.capture_id()
     else:
         is_old = gradient is not None and gradient.is_sparse and gradient._nnz() > 0
     if is_old:

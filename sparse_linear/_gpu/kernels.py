@@ -74,6 +74,9 @@ class GpuKernels(GpuReference, NativeKernels):
     def new_gradient(self, like: Tensor, shape: tuple[int, ...], is_dense: bool) -> Tensor:
         return like.new_zeros(shape) if is_dense else self.new_result(like, shape)
 
+    def capture_id(self) -> int:
+        return int(self.module.capture_id(current_stream_handle(self.device.index)))
+
     def new_workspace(self, words: int) -> Tensor:
         return torch.empty(words, dtype=torch.int32, device=self.device)
 

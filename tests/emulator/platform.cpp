@@ -3,6 +3,7 @@
 // counts as one launch.
 #include "cuda/platform.h"
 
+#include <dlfcn.h>
 #include <sanitizer/asan_interface.h>
 
 #include <algorithm>
@@ -31,6 +32,16 @@ bool only_sizes(Temporary& temporary, size_t needed) {
 const bool kIsEmulated = true;
 
 void use_device(int /*index*/) {}
+
+// The emulator has no captures of its own, but may be linked to a stand-in for the runtime.
+uint64_t capture_id(Stream stream) {
+  using GetInfo = int (*)(void*, int*, uint64_t*, void*, void*, void*, void*);
+  const auto get = reinterpret_cast<GetInfo>(dlsym(RTLD_DEFAULT, "cudaStreamGetCaptureInfo"));
+  int status = 0;
+  uint64_t id = 0;
+  if (get != nullptr) get(stream.handle, &status, &id, nullptr, nullptr, nullptr, nullptr);
+  return id;
+}
 
 std::string build_description() { return "the emulator"; }
 

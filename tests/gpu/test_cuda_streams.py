@@ -10,7 +10,7 @@ from twins import behind
 import sparse_linear as sl
 from sparse_linear._core import kernels
 from sparse_linear._core.kernels import NativeKernels
-from sparse_linear._core.private import current_stream_handle
+from sparse_linear._gpu.kernels import current_stream_handle
 
 LENGTHS = [3, 0, 2000, 40]
 
