@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -94,6 +95,16 @@ def read(path: Path) -> sp.csr_array:
     try:
         return canonical(read_matrix(path)[0])
     except DataError as error:
+        sys.exit(f"error: {error}")
+
+
+def corpus(path: Path | None) -> Any:
+    """That of examples/text_classifier.py."""
+    import text_data  # needs scikit-learn
+
+    try:
+        return text_data.load(path)
+    except text_data.DataError as error:
         sys.exit(f"error: {error}")
 
 

@@ -28,7 +28,6 @@ from sparse_linear.sklearn import SparseMLPClassifier
 # isort: split
 import text_classifier
 import text_data
-from data_files import DataError
 
 OURS, PEER, TUNED_PEER = "SparseMLPClassifier", "MLPClassifier", "MLPClassifier at 0.005"
 MARGIN = 0.005  # about one standard error of an accuracy on 20 Newsgroups
@@ -102,13 +101,7 @@ def main() -> None:
     add("--seeds", type=workloads.positive, default=3)
     options = report.parse(parser)
     options.device = torch.device("cpu")  # the estimators have no other
-    try:
-        if options.data is None:
-            corpus = text_data.standard_library()
-        else:
-            corpus = text_data.from_files(options.data, None, None)
-    except DataError as error:
-        sys.exit(f"error: {error}")
+    corpus = workloads.corpus(options.data)
     with threadpool_limits(options.threads):
         goal, results = race(Problem(corpus, options.width), options.epochs, options.seeds)
 

@@ -5,7 +5,6 @@ are ready made, with random weights.
 """
 
 import argparse
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,6 @@ import sparse_linear as sl
 # isort: split
 import text_classifier
 import text_data
-from data_files import DataError
 
 OURS, FLOAT, PYTORCH = "int8", "float32", "PyTorch's 8-bit bag"
 
@@ -85,10 +83,7 @@ def main() -> None:
     add("--features", type=workloads.positive, default=4_000_000, help="of the large weight")
     add("--width", type=workloads.positive, default=128)
     options = report.parse(parser)
-    try:
-        corpus = text_data.load(options.data)
-    except DataError as error:
-        sys.exit(f"error: {error}")
+    corpus = workloads.corpus(options.data)
     trained = accuracies(corpus, options.width)
 
     text, random = workloads.canonical(corpus.counts), np.random.default_rng(0)

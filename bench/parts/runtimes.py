@@ -6,7 +6,6 @@ is also timed on the SciPy matrix itself, which it must then check, as each expo
 
 import argparse
 import importlib.util
-import sys
 import tempfile
 from pathlib import Path
 
@@ -19,8 +18,6 @@ import sparse_linear as sl
 
 # isort: split
 import export_model
-import text_data
-from data_files import DataError
 
 EAGER, BATCHES = "eager", 16
 
@@ -39,10 +36,7 @@ def main() -> None:
     add("--int8", action="store_true", help="export a QuantizedSparseLinear")
     options = report.parse(parser)
     options.device = torch.device("cpu")  # where these runtimes run
-    try:
-        x = workloads.canonical(text_data.load(options.data).counts).astype(np.float32)
-    except DataError as error:
-        sys.exit(f"error: {error}")
+    x = workloads.canonical(workloads.corpus(options.data).counts).astype(np.float32)
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     layer: torch.nn.Module = sl.SparseLinear(x.shape[1], options.width)

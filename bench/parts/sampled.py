@@ -6,7 +6,6 @@ formats. Each is then judged by the exact loss on held-out documents.
 
 import argparse
 import copy
-import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -21,7 +20,6 @@ import sparse_linear as sl
 
 # isort: split
 import text_data
-from data_files import DataError
 
 WIDTH, BATCH = 128, 256
 OURS, BY_HAND, DENSE = "SampledLinear", "sampled by hand", "nn.Linear"
@@ -199,10 +197,7 @@ def main() -> None:
     add("--peers", nargs="*", choices=(BY_HAND, DENSE), default=(BY_HAND, DENSE))
     add("--exact-rows", type=workloads.positive, default=1024)
     options = report.parse(parser)
-    try:
-        corpus = text_data.load(options.data)
-    except DataError as error:
-        sys.exit(f"error: {error}")
+    corpus = workloads.corpus(options.data)
     training = Training(corpus, options)
     training.check()
     timers = {name: partial(training.seconds_of, name) for name in (OURS, *options.peers)}

@@ -23,7 +23,6 @@ import sparse_linear as sl
 # isort: split
 import text_classifier
 import text_data
-from data_files import DataError
 
 HIDDEN, BATCH, EPOCHS, DROPOUT, RATE = 128, 128, 2, 0.2, 3e-3
 WITH_TORCH, UNFUSED = f"{OURS}, torch.optim", ", not fused"
@@ -82,10 +81,7 @@ def main() -> None:
     add("--peers", nargs="+", choices=PEERS, default=PEERS)
     add("--rounds", type=workloads.positive, default=3)
     options = report.parse(parser)
-    try:
-        corpus = text_data.load(options.data)
-    except DataError as error:
-        sys.exit(f"error: {error}")
+    corpus = workloads.corpus(options.data)
     training, features = Training(corpus, options.device), corpus.counts.shape[1]
     peers = [n for n in options.peers if can_run(kind_of(n), BATCH, features, options.device)]
     timers = {name: partial(training.seconds_of, name) for name in (OURS, *peers)}

@@ -125,6 +125,7 @@ def rows_of_ids(
         out = (
             out if product is None else out.clone()
         )  # a change in place would bypass a view's hook
+        assert out.grad_fn is not None
         is_padding = (flat == _row(padding_idx, weight))[:, None]
         out.grad_fn.register_prehook(functools.partial(_without_padding, is_padding))
     return out if is_flat else out.view(*ids.shape, out.shape[1])
