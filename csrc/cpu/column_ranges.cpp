@@ -18,8 +18,11 @@ std::vector<int64_t> first_words(const Rows& x, int threads) {
   std::array<int64_t, 128> sample{};
   with_index_type(x.indices.type, [&]<class Index>(Index) {
     // The golden ratio spreads them evenly, where a stride could keep to one field of each row.
-    for (uint32_t i = 0; i < sample.size(); ++i)
-      sample[i] = read_once(x.indices.as<Index>()[int64_t{i * 2654435769U} * x.nnz() >> 32]);
+    uint32_t fraction = 0;
+    for (int64_t& column : sample) {
+      column = read_once(x.indices.as<Index>()[fraction * x.nnz() >> 32]);
+      fraction += 2654435769U;
+    }
   });
   std::ranges::sort(sample);
   for (int part = 1; part < threads; ++part)

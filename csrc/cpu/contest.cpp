@@ -22,9 +22,9 @@ std::optional<Strategy> changed(Strategy strategy, int change, const Candidates&
     strategy.method = static_cast<Method>(change);
     if (!candidates.plausible.has(strategy.method)) return {};
   } else if (change == kMethods) {
-    strategy.is_parallel ^= candidates.tries_threading;
+    if (candidates.tries_threading) strategy.is_parallel = !strategy.is_parallel;
   } else if (change == kMethods + 1) {
-    strategy.streams ^= candidates.tries_streaming;
+    if (candidates.tries_streaming) strategy.streams = !strategy.streams;
   } else {
     const int reaches[] = {strategy.reach - 1, strategy.reach + 1, strategy.reach > 1 ? 0 : -1};
     strategy.reach = reaches[change - kMethods - 2];

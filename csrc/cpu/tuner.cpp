@@ -30,8 +30,9 @@ std::optional<Pin> pinned;
 
 #ifndef _WIN32
 // A child must not inherit the lock from a thread that it does not have.
-[[maybe_unused]] const int kForkHandlers =
-    pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
+void lock() noexcept { mutex.lock(); }
+void unlock() noexcept { mutex.unlock(); }
+[[maybe_unused]] const int kForkHandlers = pthread_atfork(lock, unlock, unlock);
 #endif
 
 Candidates only(const Pin& pin, const Candidates& offered) {

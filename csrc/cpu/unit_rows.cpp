@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <functional>
+#include <limits>
 #include <span>
 
 #include "cpu/base/parallel.h"
@@ -35,7 +36,7 @@ void scale_row(std::span<const T> row, double p, T* out) {
     const auto square = [](double x) { return x * x; };
     norm =
         p == 1 ? reduced(row, itself, std::plus{}) : std::sqrt(reduced(row, square, std::plus{}));
-    norm += norm - norm;  // NaN if it is infinite, as below
+    if (std::isinf(norm)) norm = std::numeric_limits<double>::quiet_NaN();  // as below
   } else if (!std::isinf(p)) {
     const auto power = [&](double x) {
       x /= unit;

@@ -161,13 +161,16 @@ class SparseMLPClassifier(ClassifierMixin, SparseMLP):  # type: ignore[misc]
             if (strange := given.keys() - names) and names - given.keys():
                 raise ValueError(f"class_weight has {strange}, but the classes are {present}")
             weights = np.array([given.get(name, 1) for name in present], np.float64)
-        elif isinstance(given, str) and given == "balanced" and not is_partial:
+        elif isinstance(given, str) and given == "balanced":
+            if is_partial:
+                raise ValueError(
+                    "class_weight='balanced' needs all the data, and partial_fit sees one chunk. "
+                    "Pass a dict, such as sklearn.utils.compute_class_weight's for a sample."
+                )
             totals = np.bincount(places, samples.weights)
             weights = totals[totals > 0].mean() / np.where(totals > 0, totals, 1)
         else:
-            raise ValueError(
-                f"class_weight must be a dict, None or, for fit alone, 'balanced', but is {given!r}"
-            )
+            raise ValueError(f"class_weight must be a dict, 'balanced' or None, but is {given!r}")
         if not (np.isfinite(weights) & (weights >= 0)).all():
             raise ValueError(f"each class_weight must be finite and not negative, but got {given}")
         return Samples.of(samples.x, samples.y, samples.weights * weights[places])

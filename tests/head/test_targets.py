@@ -4,8 +4,6 @@ from collections import Counter
 
 import numpy as np
 import pandas as pd
-import polars as pl
-import pyarrow as pa
 import pytest
 import scipy.sparse as sp
 import torch
@@ -38,9 +36,6 @@ LABELLED = {
     "as a frame": lambda: pd.Series(IDS).value_counts().reset_index(),
     "in order": lambda: pd.Series(COUNTS),
     "counter": lambda: Counter(IDS),
-    "polars": lambda: pl.Series(IDS).value_counts(sort=True),
-    "polars normalized": lambda: pl.Series(IDS).value_counts(sort=True, normalize=True),
-    "arrow": lambda: pa.array(IDS).value_counts(),
 }
 
 

@@ -331,6 +331,26 @@ def test_a_masked_number_is_not_read():
         sl.SparseBatch([0, 2], [0, 1], part[0], (1, 2))
 
 
+@pytest.mark.parametrize(
+    "count",
+    [
+        lambda ids: pl.Series(ids).value_counts(sort=True),
+        lambda ids: pl.Series(ids).value_counts(sort=True, normalize=True),
+        lambda ids: pa.array(ids).value_counts(),
+    ],
+)
+def test_frequencies_are_read_by_their_labels(count):
+    ids, gradients = [2] * 8 + [0] * 2 + [3] * 4 + [1], []
+    for frequencies in (count(ids), np.bincount(ids)):
+        torch.manual_seed(0)
+        head, nothing = sl.SampledLinear(1, 4), torch.zeros(1, 4).to_sparse()
+        loss = head.binary_cross_entropy(
+            torch.ones(1, 1), nothing, negatives=7, frequencies=frequencies
+        )
+        gradients.append(torch.autograd.grad(loss, head.bias))
+    torch.testing.assert_close(*gradients)
+
+
 def test_no_optional_package_is_imported():
     optional = "pandas polars pyarrow sklearn tqdm torch_geometric transformers dask anndata"
     code = "import sys, sparse_linear as sl; sl.multi_hot([['a'], None], categories=['a'])"

@@ -150,7 +150,7 @@ def test_each_mode_is_right_or_raises(mode, form, sparse_grad):
     try:
         _, (of_weight, of_bias) = private_step(layers[0], FORMS[form](x), mode)
         _, (noisy, _) = private_step(layers[1], FORMS[form](x), mode, noise=1.0)
-    except (RuntimeError, AttributeError):
+    except (RuntimeError, AttributeError, TypeError, ValueError):  # as Opacus or vmap words it
         if (mode, form) in WORKING and not sparse_grad:
             raise
     else:

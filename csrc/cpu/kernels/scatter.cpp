@@ -11,9 +11,42 @@ namespace {
 
 constexpr int kScatterVectors = 8;
 
+// Another thread's line must stay in its cache.
+template <int kCount, class Index, class T>
+SL_INLINE void prefetch_own(const Rows& x, int64_t first, Range columns, const T* out,
+                            int64_t width, int64_t bytes) {
+  SL_UNROLL
+  for (int j = 0; j < kCount; ++j) {
+    const int64_t column = column_at<Index>(x, first + j);
+    const int64_t own = column & -static_cast<int64_t>(columns.contains(column));
+    prefetch_row(out, std::max(own, columns.begin), width, bytes);
+  }
+}
+
+template <class T, class Shape>
+SL_INLINE void add_scaled(Shape tile, T* target, T scale, const typename Shape::Sums& row) {
+  constexpr int kLast = Shape::kSize - 1;
+  const auto value = Shape::spread(scale);
+  const auto sum = [&](int i) { return multiply_add(value, row.v[i], tile.read(target, i)); };
+  const auto last = sum(kLast);  // before the one that it may overlap is written
+  SL_UNROLL
+  for (int i = 0; i < kLast; ++i) tile.write(target, i, sum(i));
+  tile.write(target, kLast, last);
+}
+
+// Returns the first entry that `add` refused.
+template <class Shape, class Add>
+SL_INLINE int64_t add_run(Range entries, const Add& add) {
+  int64_t k = entries.begin;
+  if constexpr (Shape::kSize <= 2) {
+    while (k + 4 <= entries.end && add(k, Count<4>{})) k += 4;
+  }
+  while (k < entries.end && add(k, Count<1>{})) ++k;
+  return k;
+}
+
 template <class T, class Index, class Shape>
 SL_APART int64_t scatter_tile(const ScatterPlan plan, Range columns, Range outputs, Shape tile) {
-  constexpr int kLast = Shape::kSize - 1;
   const Rows& x = plan.x;
   const int64_t width = Shape::kElements == 1 ? 1 : plan.out.width;
   T* const out = plan.out.row<T>(0) + outputs.begin;
@@ -33,26 +66,12 @@ SL_APART int64_t scatter_tile(const ScatterPlan plan, Range columns, Range outpu
     }
     if (plan.prefetch_distance > 0) {
       const int64_t ahead = std::min(k + plan.prefetch_distance, x.nnz() - kCount);
-      SL_UNROLL
-      for (int j = 0; j < kCount; ++j) {
-        // Another thread's line must stay in its cache.
-        const int64_t later = column_at<Index>(x, ahead + j);
-        const int64_t own = later & -static_cast<int64_t>(columns.contains(later));
-        prefetch_row(out, std::max(own, columns.begin), width, Shape::kElements * sizeof(T));
-      }
+      prefetch_own<kCount, Index>(x, ahead, columns, out, width, Shape::kElements * sizeof(T));
     }
     SL_UNROLL
     for (int j = 0; j < kCount; ++j) {
       if (plan.marks != nullptr) plan.marks[places[j]] = 1;
-      T* const target = out + places[j] * width;
-      const auto value = Shape::spread(x.values.as<T>()[k + j]);
-      const auto sum = [&](int i) {
-        return multiply_add(value, upstream.v[i], tile.read(target, i));
-      };
-      const auto last = sum(kLast);  // before the one that it may overlap is written
-      SL_UNROLL
-      for (int i = 0; i < kLast; ++i) tile.write(target, i, sum(i));
-      tile.write(target, kLast, last);
+      add_scaled(tile, out + places[j] * width, x.values.as<T>()[k + j], upstream);
     }
     return true;
   };
@@ -63,12 +82,7 @@ SL_APART int64_t scatter_tile(const ScatterPlan plan, Range columns, Range outpu
     SL_UNROLL
     for (int i = 0; i < Shape::kSize; ++i)
       upstream.v[i] = tile.read(plan.upstream.row<T>(row) + outputs.begin, i);
-    int64_t k = plan.next[row];
-    const int64_t end = x.offsets[row + 1];
-    if constexpr (Shape::kSize <= 2) {
-      while (k + 4 <= end && add(k, Count<4>{})) k += 4;
-    }
-    while (k < end && add(k, Count<1>{})) ++k;
+    const int64_t k = add_run<Shape>({plan.next[row], x.offsets[row + 1]}, add);
     added += k - plan.next[row];
     if (is_last_tile) plan.next[row] = static_cast<int32_t>(k);
   }

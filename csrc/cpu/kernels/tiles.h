@@ -53,7 +53,9 @@ class Tile {
   }
 
  private:
-  SL_INLINE int64_t place(int i) const { return i == 0 || i < kSize - 1 ? i * kWidth : last_; }
+  SL_INLINE int64_t place(int64_t i) const {
+    return kSize > 1 && i == kSize - 1 ? last_ : i * kWidth;
+  }
 
   int64_t last_;
 };
@@ -110,9 +112,9 @@ struct ScalarTile {
 
 // The widest tile for float32 takes half of the registers or more. Each size is compiled apart.
 template <class T>
-inline constexpr int kWidestTile = !std::is_same_v<T, float> ? 8
-                                   : kLanes<T> == 16         ? 16
-                                                             : 12;
+inline constexpr int kWidestTile = 8;
+template <>
+inline constexpr int kWidestTile<float> = kLanes<float> == 16 ? 16 : 12;
 
 template <int kWidth, class Body>
 SL_INLINE auto with_short_tile(int64_t elements, const Body& body) {
