@@ -64,14 +64,14 @@ def codes_of(data: Any) -> NDArray[np.int64] | None:
 
 def _integers_of(categories: Any, name: str) -> NDArray[Any]:
     """The value of each code, and last a zero for the code of a gap."""
-    integers = np.asarray(categories.infer_objects()) if len(categories) else np.empty(0, np.int64)
+    integers = categories.infer_objects() if len(categories) else np.empty(0, np.int64)
     if integers.dtype.kind not in "iu":
         raise TypeError(
             f"the categories of {name}, such as {categories[0]!r}, are not integers, and their "
             "codes depend on which of them this data has. Encode it with sl.one_hot(column, "
             "categories=[...]), or pass column.cat.codes if its categories are fixed."
         )
-    return np.pad(integers, (0, 1))
+    return np.pad(np.asarray(integers, getattr(integers.dtype, "numpy_dtype", None)), (0, 1))
 
 
 def as_numbers(data: Any, name: str, advice: str = _ENCODE_LABELS) -> NDArray[Any]:
