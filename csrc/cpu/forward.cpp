@@ -29,6 +29,7 @@ void run_forward(ForwardPlan plan, const Strategy& strategy, const Context& cont
   const int64_t slice_bytes = row_bytes / slices;
   plan.method = strategy.method;
   plan.prefetch_distance = prefetch_distance(strategy, slice_bytes);
+  plan.prefetches_near = prefetches_near(strategy);
   plan.block_columns =
       columns_in_a_block(strategy, std::min(slice_bytes, 16 * kCacheLine), context);
   plan.streams = strategy.streams && has_whole_lines(plan.out);

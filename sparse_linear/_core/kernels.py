@@ -108,7 +108,7 @@ class CpuKernels(NativeKernels):
     touched_rows = NativeKernels.sparse_weight_gradient
 
     def new_result(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
-        out = like.new_empty(shape)
+        out = like.new_empty(*shape)  # a tuple takes PyTorch longer to parse
         return out if out.nbytes < _HUGE_PAGES_FROM else on_huge_pages(out)
 
     def new_gradient(self, like: Tensor, shape: tuple[int, ...], is_dense: bool) -> Tensor:

@@ -26,6 +26,7 @@ class ForwardTile {
         rest_of_row_(width_ - outputs.begin),
         last_byte_(outputs.size() * sizeof(Weight) - 1),
         ahead_(plan.prefetch_distance),
+        prefetches_near_(plan.prefetches_near),
         straddles_((plan.weight.row_bytes() | reinterpret_cast<uintptr_t>(weight_)) %
                        std::min<int64_t>(kBytes, kCacheLine) !=
                    0),
@@ -43,10 +44,7 @@ class ForwardTile {
       if constexpr (kTurns > 1) {
         if (end - k >= kTurns && !add_in_turns(total, k, end)) return false;
       }
-      for (; k < end; ++k) {
-        if (ahead_ > 0) prefetch_weights(column_at<Index>(x_, std::min(k + ahead_, x_.nnz() - 1)));
-        if (!add(total, k, x_.features)) return false;
-      }
+      if (!add_in_order(total, k, end)) return false;
       write(row, total);
     }
     return true;
@@ -98,6 +96,10 @@ class ForwardTile {
 
   SL_INLINE int64_t width() const { return Shape::kElements == 1 && !kIsQuantized ? 1 : width_; }
 
+  SL_INLINE int64_t column_ahead_of(int64_t k) const {
+    return column_at<Index>(x_, std::min(k + ahead_, x_.nnz() - 1));
+  }
+
   SL_INLINE void prefetch_weights(int64_t column) const {
     const uintptr_t address = row_address(weight_, column, width());
     SL_UNROLL
@@ -106,7 +108,15 @@ class ForwardTile {
     if constexpr (kIsQuantized) prefetch(address + rest_of_row_ - 1);
   }
 
+  // The L1 cache waits for few lines at once, so each is asked for between two reads.
+  SL_INLINE void prefetch_beside_vector(uintptr_t address, int i) const {
+    constexpr int64_t kVectorBytes = kBytes / Shape::kSize;
+    if (i * kVectorBytes % kCacheLine == 0) prefetch_near(address + i * kVectorBytes);
+    if (i + 1 == Shape::kSize && straddles_) prefetch_near(address + last_byte_);
+  }
+
   // Returns false, having added nothing, unless the entry's column is in [0, limit).
+  template <bool kPrefetchesNear = false>
   SL_INLINE bool add(Total& total, int64_t k, int64_t limit) const {
     const int64_t column = column_at<Index>(x_, k);
     if (!in_range(column, limit)) [[unlikely]]
@@ -119,9 +129,25 @@ class ForwardTile {
       factor *= of_row.scale;
     }
     const auto value = Shape::spread(factor);
+    const uintptr_t later = kPrefetchesNear ? row_address(weight_, column_ahead_of(k), width()) : 0;
     SL_UNROLL
-    for (int i = 0; i < Shape::kSize; ++i)
+    for (int i = 0; i < Shape::kSize; ++i) {
       total.sums.v[i] = multiply_add(value, tile_.read(row, i), total.sums.v[i]);
+      if constexpr (kPrefetchesNear) prefetch_beside_vector(later, i);
+    }
+    return true;
+  }
+
+  SL_INLINE bool add_in_order(Total& total, int64_t k, int64_t end) const {
+    if constexpr (kBytes > kCacheLine && !kIsQuantized) {
+      for (; prefetches_near_ && k < end; ++k) {
+        if (!add<true>(total, k, x_.features)) return false;
+      }
+    }
+    for (; k < end; ++k) {
+      if (ahead_ > 0) prefetch_weights(column_ahead_of(k));
+      if (!add(total, k, x_.features)) return false;
+    }
     return true;
   }
 
@@ -161,6 +187,7 @@ class ForwardTile {
   int64_t rest_of_row_;
   int64_t last_byte_;
   int64_t ahead_;
+  bool prefetches_near_;
   bool straddles_;  // whether a tile may reach into one more cache line
   Result<T> result_;
   Shape tile_;

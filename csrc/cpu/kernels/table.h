@@ -21,6 +21,7 @@ struct ForwardPlan {
   const int32_t* out_rows = nullptr;  // where each row's result goes, if not to the same row
   Method method = Method::kRows;
   int64_t prefetch_distance = 0;  // in entries
+  bool prefetches_near = false;   // into the L1 cache
   int64_t block_columns = 0;
   bool streams = false;  // only if the output's rows are whole cache lines
 };
