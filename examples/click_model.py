@@ -53,13 +53,18 @@ def make_file(path: Path, rows: int) -> None:
             writer.write_table(pa.table([*labels, clicked], schema=schema))
 
 
+def holds_strings(kind: pa.DataType) -> bool:
+    if pa.types.is_dictionary(kind):
+        return holds_strings(kind.value_type)
+    return str(kind).removeprefix("large_").removesuffix("_view") in ("string", "binary")
+
+
 def fields_of(file: pq.ParquetFile, label: str) -> list[str]:
-    types = {
-        field.name: getattr(field.type, "value_type", field.type) for field in file.schema_arrow
-    }
-    if label not in types:
-        raise ValueError(f"it has no column {label!r}. Give --label one of {list(types)}.")
-    fields = [name for name, kind in types.items() if "string" in str(kind) and name != label]
+    schema = file.schema_arrow
+    if label not in schema.names:
+        raise ValueError(f"it has no column {label!r}. Give --label one of {schema.names}.")
+    left_out = [label, "__index_level_0__"]  # pandas saves an unnamed index as that
+    fields = [f.name for f in schema if holds_strings(f.type) and f.name not in left_out]
     if not fields or file.metadata.num_rows == 0:
         raise ValueError("it needs some rows, and a column of strings")
     return fields

@@ -147,3 +147,11 @@ def test_the_click_model_learns_and_names_what_a_file_lacks(script, tmp_path, mo
         with pytest.raises(SystemExit):
             example.main()
         assert message in capsys.readouterr().err
+
+
+def test_the_click_models_fields_are_the_columns_of_strings(script, tmp_path):
+    example = script("click_model")
+    columns = {"text": ["a"], "bytes": [b"a"], "category": pd.Categorical(["a"])}
+    others = {"list": [["a"]], "struct": [{"a": "b"}], "number": [1], "clicked": ["1"]}
+    pd.DataFrame(columns | others, index=["row"]).to_parquet(path := tmp_path / "clicks.parquet")
+    assert example.fields_of(example.pq.ParquetFile(path), "clicked") == list(columns)
