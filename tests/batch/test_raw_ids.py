@@ -8,7 +8,6 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
-import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -138,7 +137,9 @@ def test_padding_is_passed_over_as_with_a_list_of_categories():
     ],
     ids=["strings", "integers", "mixed", "times"],
 )
-def test_it_is_saved_with_a_model(labels):
+def test_it_is_saved_with_a_model_and_in_safetensors(labels):
+    import safetensors.torch  # it does not load under wine
+
     model = torch.nn.Sequential(sl.Vocabulary(labels, unknown_buckets=2), sl.Embedding(9, 1))
     torch.save(model.state_dict(), file := io.BytesIO())
     others = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
