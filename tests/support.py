@@ -24,6 +24,7 @@ COMPILER_WARNINGS = pytest.mark.filterwarnings(
     "ignore:`torch.jit.* is deprecated:FutureWarning",
     "ignore:The .grad attribute of a Tensor that is not a leaf:UserWarning:torch",
 )
+TORCHSCRIPT = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="PyTorch has removed it")
 
 
 def integers(*shape, dtype=torch.float32, device="cpu"):

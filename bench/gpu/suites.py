@@ -34,7 +34,9 @@ SUITES = {
         ("tests/batch", "tests/ops"),
         ("tests/batch/test_pandas.py", "tests/batch/test_raw_ids.py", _COMPILE),
     ),
-    "output and int8 layers": Suite(("tests/head", "tests/test_quantized.py")),
+    "output and int8 layers": Suite(
+        ("tests/head", "tests/test_quantized.py"), ("tests/head/test_targets.py",)
+    ),
     "embeddings": Suite(("tests/test_embedding.py", "tests/test_resize.py")),
     "factored gradient": Suite(("tests/training/test_factored.py",)),
     "compile": Suite((_COMPILE, "tests/export/test_runtimes.py")),

@@ -69,9 +69,14 @@ def never_entered_by_compiler(function: _Callable) -> _Callable:
     return function
 
 
+_CONFUSES_EXPORT_AND_COMPILE = torch.__version__ < "2.13"
+
+
 def is_exporting() -> bool:
-    """Ends with 2.11, whose `torch.compiler.is_exporting()` is also true under torch.compile."""
-    return torch.compiler._is_exporting_flag
+    """Ends with 2.13. In 2.11, the public function is also true under torch.compile."""
+    if _CONFUSES_EXPORT_AND_COMPILE:
+        return torch.compiler._is_exporting_flag
+    return torch.compiler.is_exporting()
 
 
 def is_under_func() -> bool:

@@ -1,6 +1,7 @@
 """Checks a saved state against the parameters that it is about to be loaded for."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +14,11 @@ from sparse_linear.optim._updaters import Settings, State, moment_shape
 # A square weight's shape cannot show which way round its moments are. This entry of a state dict
 # lists the square parameters that are `(in_features, out_features)`.
 _LAYOUT_KEY = "in_by_out"
+
+
+def casting_to_parameters() -> AbstractContextManager[object]:
+    """PyTorch 2.16 may keep the saved types, and warns if it has not been told which to do."""
+    return getattr(torch.optim, "preserve_state_dtype_on_load", nullcontext)(False)
 
 
 def with_keys(groups: list[Group], saved: dict[str, Any]) -> Iterator[tuple[Tensor, Any, Group]]:

@@ -303,6 +303,7 @@ class Optimizer(torch.optim.Optimizer):
 
         # These run after the user's pre-hooks, and before the user's post-hooks.
         with (
+            _checkpoint.casting_to_parameters(),
             self.register_load_state_dict_pre_hook(before),
             self.register_load_state_dict_post_hook(
                 lambda _: self._finish_loading(groups, loaded), prepend=True

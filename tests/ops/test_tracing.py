@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import batch_of, densified
+from support import TORCHSCRIPT, batch_of, densified
 from torch._subclasses import FakeTensorMode
 from torch.autograd.functional import hessian, jacobian
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -21,6 +21,8 @@ TRACERS = {
     "make_fx before dispatch": lambda f, *x: make_fx(f, pre_dispatch=True)(*x),
     "make_fx on fakes": lambda f, *x: make_fx(f, None, "fake", _allow_non_fake_inputs=True)(*x),
 }
+JIT_TRACE = pytest.param("jit.trace", marks=TORCHSCRIPT)
+MAKE_FX = list(TRACERS)[1:]
 X, OTHER = batch_of([2, 1, 3], 6), batch_of([0, 4, 2], 6)
 WEIGHT = torch.arange(18.0).view(6, 3).sin()
 
@@ -53,7 +55,7 @@ def product_of_parts(*arrays):
     return product(sl.SparseBatch(*arrays, (3, 6)))
 
 
-@pytest.mark.parametrize("tracer", TRACERS)
+@pytest.mark.parametrize("tracer", [JIT_TRACE, *MAKE_FX])
 @pytest.mark.parametrize(
     ("function", "shape"),
     [
@@ -68,7 +70,7 @@ def test_dense_arguments_may_change(tracer, function, shape):
     assert_close(graph(other), function(other))
 
 
-@pytest.mark.parametrize("tracer", list(TRACERS)[1:])
+@pytest.mark.parametrize("tracer", MAKE_FX)
 def test_make_fx_takes_a_batch_or_its_parts(tracer):
     layer = sl.SparseLinear(6, 3)
     with torch.no_grad():
@@ -94,7 +96,7 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize("tracer", ["jit.trace", "make_fx"])
+@pytest.mark.parametrize("tracer", [JIT_TRACE, "make_fx"])
 @pytest.mark.parametrize("name", REFUSED)
 def test_work_that_a_graph_would_miss_is_refused(tracer, name):
     function, example = REFUSED[name]
@@ -105,9 +107,9 @@ def test_work_that_a_graph_would_miss_is_refused(tracer, name):
 @pytest.mark.parametrize(
     "attempt",
     [
-        lambda layer: torch.jit.trace(layer, X.to_torch()),
-        lambda layer: torch.jit.trace(product_of_parts, parts(X)),
-        lambda layer: torch.jit.script(torch.nn.Sequential(layer)),
+        pytest.param(lambda layer: torch.jit.trace(layer, X.to_torch()), marks=TORCHSCRIPT),
+        pytest.param(lambda layer: torch.jit.trace(product_of_parts, parts(X)), marks=TORCHSCRIPT),
+        pytest.param(lambda layer: torch.jit.script(torch.nn.Sequential(layer)), marks=TORCHSCRIPT),
         lambda layer: make_fx(lambda x: layer(x[1:]))(X),
     ],
 )
@@ -116,6 +118,7 @@ def test_the_way_out_is_named(attempt):
         attempt(sl.SparseLinear(6, 3))
 
 
+@TORCHSCRIPT
 @pytest.mark.parametrize("example", [X, (X,)])
 def test_jit_trace_refuses_a_batch(example):
     with pytest.raises(RuntimeError, match="SparseBatch"):

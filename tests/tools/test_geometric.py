@@ -8,6 +8,9 @@ from support import assert_equal, batch_of, densified
 
 import sparse_linear as sl
 
+if not hasattr(torch.jit, "script"):
+    pytest.skip("PyTorch Geometric cannot be imported without it", allow_module_level=True)
+
 with warnings.catch_warnings():
     warnings.simplefilter("ignore", DeprecationWarning)  # it calls torch.jit.script
     from torch_geometric.data import Batch, Data, HeteroData

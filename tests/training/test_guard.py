@@ -8,7 +8,7 @@ from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
-from support import COMPILER_WARNINGS, batch_of
+from support import COMPILER_WARNINGS, TORCHSCRIPT, batch_of
 from torch import Tensor, nn
 from torch.optim import swa_utils
 from torch.testing import assert_close
@@ -65,6 +65,7 @@ def test_another_process_gets_current_rows_from_then_on(place):
     assert_near(received, theirs)
 
 
+@TORCHSCRIPT
 def test_jit_trace_asks_for_a_flush():
     twins = behind(dtype=torch.float64)
     with pytest.raises(RuntimeError, match=r"Call optimizer\.flush"):

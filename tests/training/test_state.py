@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import batch_of
+from support import TORCHSCRIPT, batch_of
 from torch import nn
 from twins import Twins, behind, random_gradient
 
@@ -48,7 +48,9 @@ VIEWS = {
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("name", VIEWS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=TORCHSCRIPT) if "traced" in name else name for name in VIEWS]
+)
 @pytest.mark.slow
 def test_the_full_pass_is_taken_while_there_is_a_view(name):
     twins = behind()
