@@ -9,7 +9,7 @@ import types
 
 import pytest
 import torch
-from support import ROOT, python_of, run_python
+from support import ROOT, TORCHSCRIPT, python_of, run_python
 
 import sparse_linear as sl
 import sparse_linear.sklearn
@@ -31,7 +31,9 @@ PUBLIC = dict([*public_names(sl, "sl"), *public_names(sparse_linear.sklearn, "sl
 
 
 def cases(names):
-    return [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in names]
+    marks = {name: [pytest.mark.slow] for name in SLOW}
+    marks["integrations.md"].append(TORCHSCRIPT)  # PyTorch Geometric needs it
+    return [pytest.param(name, marks=marks.get(name, ())) for name in names]
 
 
 SCRIPTS = {p.name: code for p in PAGES if (code := python_of(p))}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any, Literal, cast, overload
 
 import torch
@@ -137,7 +138,7 @@ class SampledLinear(Layer):
         mean is over rows and classes. `reduction="none"` gives a dense `(..., out_features)`, and
         cannot be sampled.
         """
-        loss = losses.BINARY_CROSS_ENTROPY._replace(pos_weight=pos_weight)
+        loss = dataclasses.replace(losses.BINARY_CROSS_ENTROPY, pos_weight=pos_weight)
         return self._loss(loss, h, targets, negatives, frequencies, reduction)
 
     def topk(self, h: Tensor, k: int, *, exclude: Input | None = None) -> torch.return_types.topk:

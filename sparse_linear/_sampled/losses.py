@@ -7,8 +7,9 @@ Sampling changes only that total: the drawn classes estimate it, and no target i
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,7 +30,8 @@ from sparse_linear._sampled.tiles import widened
 _REDUCTIONS = ("mean", "sum", "none")
 
 
-class Loss(NamedTuple):
+@dataclass(frozen=True)
+class Loss:
     total: Total
     estimate: Estimate
     of_rows: Callable[..., Tensor]  # from the targets' values and rows
