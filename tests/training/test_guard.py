@@ -88,7 +88,7 @@ def test_copies_have_the_plain_class():
 
 def test_every_tensor_method_is_seen_or_known_to_be_harmless():
     """PyTorch lists the methods for which it calls no `__torch_function__`."""
-    only_raise = {"cholesky", "eig", "lstsq", "solve", "symeig", "reinforce"}
+    only_raise = {"cholesky", "eig", "lstsq", "qr", "solve", "symeig", "reinforce"}
     ignored = torch.overrides.get_ignored_functions()
     names = [name for name in dir(Tensor) if not name.startswith("_")]
     names = [name for name in names if callable(m := getattr(Tensor, name)) and m in ignored]
