@@ -50,7 +50,6 @@ class Case:
             self.x.indices = self.x.indices.sort().values
         self.structure = [self.x.offsets, self.x.indices]
         self.batch = [*self.structure, self.x.values]
-        self.threads = rng.randint(1, 3)
 
     def matrix(self, rows, dtype=None):
         return torch.zeros(rows, self.width, dtype=dtype or self.dtype)
@@ -68,78 +67,71 @@ class Case:
 
 
 def validate(c):
-    return [*c.structure, c.features, c.threads]
+    return [*c.structure, c.features]
 
 
 def validate_all(c):
-    return [*c.batch, c.rows, c.features, c.threads]
+    return [*c.batch, c.rows, c.features]
 
 
 def checked_copies(c):
     arrays = [part.numpy() if c.rng.random() < 0.3 else part for part in c.structure]
-    return [*arrays, c.x.values, c.rows, c.features, c.threads]
+    return [*arrays, c.x.values, c.rows, c.features]
 
 
 def product(c):
     parts = (*c.batch, c.x.shape)
     parts = parts if c.rng.random() < 0.5 else corrupt(parts[:3], c.rng) + parts[3:]
     x = SimpleNamespace(**dict(zip(("offsets", "indices", "values", "shape"), parts, strict=False)))
-    return [x, c.matrix(c.features), None, 1.0, 1.0, c.threads]
+    return [x, c.matrix(c.features), None, 1.0, 1.0]
 
 
-def pooled_copy(c):
-    return [c.matrix(c.rows), c.threads]
+def copy_as_matrix(c):
+    return [c.matrix(c.rows)]
 
 
-def operands_fit(c):
-    return [c.x.shape, c.x.values, c.matrix(c.features), c.rng.choice([None, c.matrix(1)[0]])]
+def device_if_fit(c):
+    return [c.x, c.matrix(c.features), c.rng.choice([None, c.matrix(1)[0]]), 1.0, 1.0]
 
 
 def forward(c):
     bias = c.rng.choice([None, c.matrix(1), c.matrix(c.rows)])
-    return [*c.batch, c.matrix(c.features), bias, c.matrix(c.rows), 1.0, 1.0, c.threads]
+    return [*c.batch, c.matrix(c.features), bias, c.matrix(c.rows), 1.0, 1.0]
 
 
 def quantized_forward(c):
     bias, out = c.rng.choice([None, c.matrix(1).float()]), c.matrix(c.rows).float()
     packed = integers(c.features, -(-out.shape[1] // 4) * 4 + 8, dtype=torch.int8)
-    return [*c.structure, c.x.values.float(), packed, bias, out, c.threads]
+    return [*c.structure, c.x.values.float(), packed, bias, out]
 
 
 def weight_gradient(c):
     alpha = c.rng.choice([1.0, 2.0])
-    return [
-        *c.batch,
-        c.features,
-        c.matrix(c.rows),
-        c.matrix(c.features),
-        alpha,
-        c.threads,
-    ]
+    return [*c.batch, c.features, c.matrix(c.rows), c.matrix(c.features), alpha]
 
 
 def sparse_weight_gradient(c):
     allocate = c.allocator(lambda count: (torch.empty(count, dtype=torch.int64), c.matrix(count)))
-    return [*c.batch, c.features, c.matrix(c.rows), allocate, 1.0, c.threads]
+    return [*c.batch, c.features, c.matrix(c.rows), allocate, 1.0]
 
 
 def values_gradient(c):
     weight = c.matrix(c.features)
     bias = c.rng.choice([None, weight.new_zeros(c.features)])
-    return [*c.structure, c.matrix(c.rows), weight, bias, c.x.values, 1.0, c.threads]
+    return [*c.structure, c.matrix(c.rows), weight, bias, c.x.values, 1.0]
 
 
 def bias_gradient(c):
-    return [c.matrix(c.rows), c.matrix(1)[0], 1.0, c.threads]
+    return [c.matrix(c.rows), 1.0]
 
 
 def dropout_factors(c):
     p = c.rng.choice([0.0, 0.3, 1 - 2**-53, 1.0, -1.0])
-    return [c.matrix(c.features).flatten(), p, c.rng.getrandbits(63), c.threads]
+    return [c.matrix(c.features).flatten(), p, c.rng.getrandbits(63)]
 
 
 def unit_rows(c):
-    return [*c.batch, c.x.values.clone(), c.rng.choice([1.0, 2.0, 0.3]), c.threads]
+    return [*c.batch, c.x.values.clone(), c.rng.choice([1.0, 2.0, 0.3])]
 
 
 def gather_rows(c):
@@ -164,7 +156,7 @@ def update(c):
     is_deferred = kind is SgdRule and c.rng.random() < 0.5
     deferral = (cpu_module.History(), integers(c.features, dtype=torch.int32))
     rest = (rule, every_row, torch.ones(()), *(deferral if is_deferred else (None, None)))
-    return [tensors, gradient, *rest, c.threads]
+    return [tensors, gradient, *rest]
 
 
 def count_columns(c):
@@ -177,7 +169,7 @@ def fingerprint(c):
 
 def catch_up(c):
     stamps, drifts = integers(c.features, dtype=torch.int32), torch.ones(3, 9, dtype=torch.float64)
-    return [c.tensors(), c.rng.choice([None, c.x.indices]), stamps, drifts, 3, False, c.threads]
+    return [c.tensors(), c.rng.choice([None, c.x.indices]), stamps, drifts, 3, False]
 
 
 CALLS = {
@@ -186,7 +178,7 @@ CALLS = {
         *(validate, validate_all, forward, weight_gradient, sparse_weight_gradient),
         *(values_gradient, bias_gradient, dropout_factors, gather_rows, is_ascending),
         *(update, fingerprint, count_columns, unit_rows, catch_up, quantized_forward),
-        *(checked_copies, pooled_copy, operands_fit, product),
+        *(checked_copies, copy_as_matrix, device_if_fit, product),
     )
 }
 
@@ -243,10 +235,11 @@ def fuzz(seed, calls):
         cpu_module.use_instruction_set(rng.choice(cpu_module.instruction_sets()))
         switches = (rng.random() < 0.5 for _ in range(2))
         cpu_module.pin_strategy(rng.randrange(len(cpu_module.methods)), *switches, rng.randrange(4))
+        torch.set_num_threads(rng.randint(1, 3))
         name = rng.choice(list(CALLS))
         arguments = CALLS[name](Case(rng))
         for _ in range(rng.choice([0, 1, 1, 1, 2, 3])):
-            at = rng.choice([rng.randrange(2), rng.randrange(len(arguments))])
+            at = rng.randrange(rng.choice([2, 100])) % len(arguments)
             arguments[at] = corrupt(arguments[at], rng)
         try:
             getattr(cpu_module, name)(*arguments)

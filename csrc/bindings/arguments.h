@@ -5,6 +5,7 @@
 #include <pybind11/pybind11.h>
 
 #include <string>
+#include <vector>
 
 #include "bindings/dlpack.h"
 #include "core/limits.h"
@@ -25,6 +26,33 @@ inline void require_extents(const Batch& x) {
           "features, rows and stored entries", "each be at most 2^31 - 1");
 }
 
+// A name that is found without comparing its letters. It is never freed, so it may be a static.
+inline handle interned(const char* name) {
+  PyObject* const string = PyUnicode_InternFromString(name);
+  if (string == nullptr) throw pybind11::error_already_set();
+  return string;
+}
+
+// DLPack does not tell.
+inline bool is_negated(handle tensor) {
+  static const handle name = interned("is_neg");
+  PyObject* const answer = PyObject_CallMethodNoArgs(tensor.ptr(), name.ptr());
+  if (answer == nullptr) throw pybind11::error_already_set();
+  return pybind11::reinterpret_steal<pybind11::object>(answer).ptr() == Py_True;
+}
+
+inline Matrix require_real(const Matrix& view, const char* name) {
+  require(is_real(view.type), name, "be of a floating-point type");
+  return view;
+}
+
+inline Matrix require_form(const Matrix& view, const char* name, Type type, int64_t rows,
+                           int64_t width) {
+  require(view.type == type, name, "have the type of the other tensors");
+  require(view.rows == rows && view.width == width, name, "have a shape that fits the others");
+  return view;
+}
+
 // Reads the arguments of one call, which must all be on one device.
 class Arguments {
  public:
@@ -32,32 +60,32 @@ class Arguments {
 
   // All dimensions but the last count as rows.
   Matrix matrix(handle object, const char* name) const {
-    const dlpack::Tensor tensor = dlpack::borrow(object);
-    require(is_on_device(tensor.device), name, "be on the same device as the other tensors");
-    require(tensor.dimensions > 0, name, "have a dimension");
-    const int last = tensor.dimensions - 1;
-    Matrix view{nullptr, type_of(tensor, name), 1, tensor.shape[last]};
-    for (int i = 0; i < last; ++i) view.rows *= tensor.shape[i];
-    if (view.rows == 0 || view.width == 0) return view;
-
-    require(is_contiguous(tensor), name, "be contiguous");
-    require(tensor.data != nullptr, name, "have storage");
-    view.data = static_cast<char*>(tensor.data) + tensor.byte_offset;
-    require(reinterpret_cast<uintptr_t>(view.data) % size_of(view.type) == 0, name, "be aligned");
-    return view;
+    return view_of(dlpack::borrow(object), name);
   }
 
   Matrix real_matrix(handle object, const char* name) const {
-    const Matrix view = matrix(object, name);
-    require(is_real(view.type), name, "be of a floating-point type");
-    return view;
+    return require_real(matrix(object, name), name);
   }
 
   Matrix matrix(handle object, const char* name, Type type, int64_t rows, int64_t width) const {
-    const Matrix view = matrix(object, name);
-    require(view.type == type, name, "have the type of the other tensors");
-    require(view.rows == rows && view.width == width, name, "have a shape that fits the others");
-    return view;
+    return require_form(matrix(object, name), name, type, rows, width);
+  }
+
+  // One that a kernel only reads. If it is strided or negated, this object keeps a plain copy.
+  Matrix input(handle object, const char* name) const {
+    if (!dlpack::is_tensor(object) || !is_negated(object)) {
+      const dlpack::Tensor tensor = dlpack::borrow(object);
+      if (is_contiguous(tensor)) return view_of(tensor, name);
+    }
+    return matrix(copies_.emplace_back(object.attr("resolve_neg")().attr("contiguous")()), name);
+  }
+
+  Matrix real_input(handle object, const char* name) const {
+    return require_real(input(object, name), name);
+  }
+
+  Matrix input(handle object, const char* name, Type type, int64_t rows, int64_t width) const {
+    return require_form(input(object, name), name, type, rows, width);
   }
 
   Array array(handle object, const char* name, Type type, int64_t size) const {
@@ -73,7 +101,7 @@ class Arguments {
 
   Batch batch(handle offsets, handle indices, handle values, int64_t features, Type type) const {
     Batch x = structure(offsets, indices, features);
-    x.values = array(values, "values", type, x.nnz());
+    x.values = {input(values, "values", type, 1, x.nnz()).data, type, x.nnz()};
     return x;
   }
 
@@ -120,43 +148,23 @@ class Arguments {
   }
 
  private:
-  dlpack::Device device_;
-};
+  Matrix view_of(const dlpack::Tensor& tensor, const char* name) const {
+    require(is_on_device(tensor.device), name, "be on the same device as the other tensors");
+    require(tensor.dimensions > 0, name, "have a dimension");
+    const int last = tensor.dimensions - 1;
+    Matrix view{nullptr, type_of(tensor, name), 1, tensor.shape[last]};
+    for (int i = 0; i < last; ++i) view.rows *= tensor.shape[i];
+    if (view.rows == 0 || view.width == 0) return view;
 
-// A name that is found without comparing its letters. It is never freed, so it may be a static.
-inline handle interned(const char* name) {
-  PyObject* const string = PyUnicode_InternFromString(name);
-  if (string == nullptr) throw pybind11::error_already_set();
-  return string;
-}
-
-// DLPack does not tell.
-inline bool is_negated(handle tensor) {
-  static const handle name = interned("is_neg");
-  PyObject* const answer = PyObject_CallMethodNoArgs(tensor.ptr(), name.ptr());
-  if (answer == nullptr) throw pybind11::error_already_set();
-  return pybind11::reinterpret_steal<pybind11::object>(answer).ptr() == Py_True;
-}
-
-// An argument of real numbers that a kernel only reads. It is copied if it is strided or negated.
-class Input : public pybind11::object {
- public:
-  Input() = default;
-  explicit Input(handle tensor) : object(tensor, borrowed_t{}) {
-    if (!dlpack::is_tensor(tensor)) return;
-    if (is_negated(tensor) || !Arguments::is_contiguous(dlpack::borrow(tensor)))
-      object::operator=(attr("resolve_neg")().attr("contiguous")());
+    require(is_contiguous(tensor), name, "be contiguous");
+    require(tensor.data != nullptr, name, "have storage");
+    view.data = static_cast<char*>(tensor.data) + tensor.byte_offset;
+    require(reinterpret_cast<uintptr_t>(view.data) % size_of(view.type) == 0, name, "be aligned");
+    return view;
   }
+
+  dlpack::Device device_;
+  mutable std::vector<pybind11::object> copies_;
 };
 
 }  // namespace sl::bindings
-
-template <>
-struct pybind11::detail::type_caster<sl::bindings::Input> {
-  PYBIND11_TYPE_CASTER(sl::bindings::Input, const_name("Tensor"));
-
-  bool load(handle source, bool /*converts*/) {
-    value = sl::bindings::Input(source);
-    return true;
-  }
-};

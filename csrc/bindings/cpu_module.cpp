@@ -23,40 +23,32 @@ namespace py = pybind11;
 namespace sl::bindings {
 namespace {
 
-void validate(handle offsets, handle indices, int64_t features, int threads) {
-  const CpuCall call(threads);
+void validate(handle offsets, handle indices, int64_t features) {
+  const CpuCall call;
   const Batch x = call.read.structure(offsets, indices, features);
   call.run([&](const auto& context) { cpu::validate(x.offsets, x.indices, features, context); });
 }
 
 // Also checks that the arrays are vectors that fit each other and the shape.
-void validate_all(handle offsets, handle indices, handle values, int64_t rows, int64_t features,
-                  int threads) {
+void validate_all(handle offsets, handle indices, handle values, int64_t rows, int64_t features) {
   const Arguments read;
   const Batch x = read.structure(offsets, indices, features);
   for (const handle array : {offsets, indices, values})
     require(dlpack::borrow(array).dimensions == 1, "each array", "be a vector");
   require(x.rows() == rows && read.matrix(values, "values").width == x.nnz(), "the arrays", "fit");
-  validate(offsets, indices, features, threads);
+  validate(offsets, indices, features);
 }
 
-void bias_gradient(const Input& upstream, handle out, double beta, int threads) {
-  const CpuCall call(threads);
-  const Matrix view = call.read.real_matrix(upstream, "upstream");
-  const Array sums = call.read.array(out, "out", view.type, view.width);
-  call.run([&](const auto& context) { cpu::bias_gradient(view, sums, beta, context); });
-}
-
-void dropout_factors(handle out, double p, int64_t seed, int threads) {
-  const CpuCall call(threads);
+void dropout_factors(handle out, double p, int64_t seed) {
+  const CpuCall call;
   const Matrix view = call.read.real_matrix(out, "out");
   const Array factors = call.read.array(out, "out", view.type, view.width);
   require(p >= 0 && p < 1, "p", "be at least 0 and below 1");
   call.run([&](const auto& context) { cpu::dropout_factors(factors, p, seed, context); });
 }
 
-void unit_rows(handle offsets, handle indices, handle values, handle out, double p, int threads) {
-  const CpuCall call(threads);
+void unit_rows(handle offsets, handle indices, handle values, handle out, double p) {
+  const CpuCall call;
   const Type type = call.read.real_matrix(values, "values").type;
   require(type == sum_type(type), "values", "be float32 or float64");
   const Batch x = call.read.batch(offsets, indices, values, 0, type);
@@ -151,12 +143,11 @@ PYBIND11_MODULE(_cpu, module) {
   bindings::bind_labels(module);
   bindings::bind_forms(module);
   bindings::bind_pooled(module);
+  bindings::bind_product(module);
   py::register_exception<cpu::MalformedBatch>(module, "MalformedBatch", PyExc_ValueError);
 
-  module.def("product", bindings::product);
   module.def("validate", bindings::validate);
   module.def("validate_all", bindings::validate_all);
-  module.def("bias_gradient", bindings::bias_gradient);
   module.def("dropout_factors", bindings::dropout_factors);
   module.def("unit_rows", bindings::unit_rows);
   module.def("gather_rows", bindings::gather_rows);

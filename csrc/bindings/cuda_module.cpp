@@ -9,9 +9,9 @@ namespace sl::bindings {
 namespace {
 
 // `out` is a PaddedRows, as in sparse_linear/_core/arguments.py.
-void call_padded_weight_gradient(handle offsets, handle indices, const Input& values,
-                                 int64_t features, const Input& upstream, const tuple& out,
-                                 double alpha, CudaCall::Place place) {
+void call_padded_weight_gradient(handle offsets, handle indices, handle values, int64_t features,
+                                 handle upstream, const tuple& out, double alpha,
+                                 CudaCall::Place place) {
   CudaCall call(place);
   const auto op =
       read_weight_gradient(call.read, offsets, indices, values, features, upstream, alpha);
@@ -46,7 +46,7 @@ void call_update_by_clock(const tuple& tensors, const tuple& gradient, const tup
 
 PYBIND11_MODULE(_cuda, module) {
   using namespace sl;
-  bindings::bind_operations<bindings::CudaCall>(module);
+  bindings::bind_operations<bindings::CudaCall, bindings::CudaCall::Place>(module);
   module.def("padded_weight_gradient", bindings::call_padded_weight_gradient);
   module.def("update_by_clock", bindings::call_update_by_clock);
   module.def("capture_id", [](uintptr_t stream) {

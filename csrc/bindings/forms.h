@@ -35,32 +35,50 @@ inline pybind11::bytes fingerprint(const pybind11::args& objects) {
   return bytes;
 }
 
-// Whether a batch of this shape and these values, a weight, and a bias or None need no cast and no
-// broadcast. If not, Python's checks say what is wrong or put it right.
-inline bool operands_fit(const pybind11::tuple& shape, handle values, handle weight, handle bias) {
+// That of a SparseBatch, a weight and a bias or None, if they and the two factors need no cast and
+// no broadcast. If they do, Python's checks say what is wrong or put it right. `x` may be None,
+// which does not fit.
+inline std::optional<dlpack::Device> device_if_fit(handle x, handle weight, handle bias,
+                                                   handle alpha, handle beta) {
+  static const handle values = interned("values");
+  static const handle shape = interned("shape");
+  const auto is_number = [](handle factor) {
+    return PyLong_CheckExact(factor.ptr()) || PyFloat_CheckExact(factor.ptr());
+  };
+  if (x.is_none() || !is_number(alpha) || !is_number(beta) || PyObject_Not(beta.ptr()) != 0)
+    return {};
   const auto view_of = [](handle object) {
     return dlpack::is_ordinary(object) ? dlpack::try_borrow(object) : std::nullopt;
   };
   const auto matrix = view_of(weight);
-  if (!matrix || matrix->dimensions != 2 || shape.empty()) return false;
+  const pybind11::tuple sizes = x.attr(shape);
+  if (!matrix || matrix->dimensions != 2 || sizes.empty()) return {};
   const bool is_real =
       matrix->type_code == dlpack::kFloat || matrix->type_code == dlpack::kBrainFloat;
   const auto is_like_weight = [&](const std::optional<dlpack::Tensor>& vector) {
     return vector && vector->dimensions == 1 && vector->device == matrix->device &&
            vector->type_code == matrix->type_code && vector->type_bits == matrix->type_bits;
   };
-  if (!is_real || !is_like_weight(view_of(values))) return false;
-  const handle features = PyTuple_GET_ITEM(shape.ptr(), shape.size() - 1);
-  if (!PyLong_CheckExact(features.ptr()) || features.cast<int64_t>() != matrix->shape[0])
-    return false;
-  if (bias.is_none()) return true;
+  if (!is_real || !is_like_weight(view_of(x.attr(values)))) return {};
+  const handle features = PyTuple_GET_ITEM(sizes.ptr(), sizes.size() - 1);
+  if (!PyLong_CheckExact(features.ptr()) || features.cast<int64_t>() != matrix->shape[0]) return {};
+  if (bias.is_none()) return matrix->device;
   const auto row = view_of(bias);
-  return row && is_like_weight(row) && row->shape[0] == matrix->shape[1];
+  if (!row || !is_like_weight(row) || row->shape[0] != matrix->shape[1]) return {};
+  return matrix->device;
 }
 
 inline void bind_forms(pybind11::module_& module) {
   module.def("fingerprint", fingerprint);
-  module.def("operands_fit", operands_fit);
+  const handle host = pybind11::module_::import("torch").attr("device")("cpu").release();
+  module.def(
+      "device_if_fit",
+      [host](handle x, handle weight, handle bias, handle alpha, handle beta) -> pybind11::object {
+        const auto device = device_if_fit(x, weight, bias, alpha, beta);
+        if (!device) return pybind11::none();
+        return device->kind == dlpack::kCpu ? pybind11::reinterpret_borrow<pybind11::object>(host)
+                                            : weight.attr("device");
+      });
 }
 
 }  // namespace sl::bindings

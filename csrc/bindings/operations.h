@@ -1,7 +1,7 @@
 // The operations that every device has, each bound once: check the arguments, then call down.
 //
-// `Call` is CpuCall or CudaCall. It is made from an operation's last argument, and the type of the
-// context that it gives chooses between the functions of cpu/ and cuda/.
+// `Call` is CpuCall or CudaCall. A CudaCall is made from one more argument, the `Place`. The type
+// of the context that a call gives chooses between the functions of cpu/ and cuda/.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -60,7 +60,7 @@ inline Update read_update(const Arguments& read, const tuple& tensors, const tup
   const int64_t count = row_ids.is_none() ? weight.rows : read.matrix(row_ids, "row_ids").width;
   const Array ids = row_ids.is_none() ? Array{nullptr, Type::kInt64, count}
                                       : read.array(row_ids, "row_ids", Type::kInt64, count);
-  const Matrix rows = read.matrix(values, "values", weight.type, count, weight.width);
+  const Matrix rows = read.input(values, "values", weight.type, count, weight.width);
   return {views, {ids, rows}, rule, every_row};
 }
 
@@ -83,7 +83,7 @@ inline void require_moments_of_rule(const Update& op) {
 inline WeightGradient read_weight_gradient(const Arguments& read, handle offsets, handle indices,
                                            handle values, int64_t features, handle upstream,
                                            double alpha) {
-  const Matrix view = read.real_matrix(upstream, "upstream");
+  const Matrix view = read.real_input(upstream, "upstream");
   const Batch x = read.batch(offsets, indices, values, features, view.type);
   require(view.rows == x.rows(), "upstream", "have a row for each row of the batch");
   return {x, view, alpha};
@@ -97,18 +97,17 @@ inline Forward read_forward(const Arguments& read, handle offsets, handle indice
   op.x = read.batch(offsets, indices, values, weight.rows, type);
   op.out = read.matrix(out, "out", type, op.x.rows(), width);
   if (!bias.is_none()) {
-    const int64_t rows = read.matrix(bias, "bias").rows == 1 ? 1 : op.x.rows();
-    op.bias = read.matrix(bias, "bias", type, rows, width);
+    const Matrix view = read.input(bias, "bias");
+    op.bias = require_form(view, "bias", type, view.rows == 1 ? 1 : op.x.rows(), width);
   }
   return op;
 }
 
-template <class Call>
-void call_forward(handle offsets, handle indices, const Input& values, const Input& weight,
-                  const Input& bias, handle out, double alpha, double beta,
-                  typename Call::Place place) {
-  Call call(place);
-  const Matrix view = call.read.real_matrix(weight, "weight");
+template <class Call, class... Place>
+void call_forward(handle offsets, handle indices, handle values, handle weight, handle bias,
+                  handle out, double alpha, double beta, Place... place) {
+  Call call{place...};
+  const Matrix view = call.read.real_input(weight, "weight");
   Forward op =
       read_forward(call.read, offsets, indices, values, view, bias, out, view.type, view.width);
   op.alpha = alpha;
@@ -116,12 +115,11 @@ void call_forward(handle offsets, handle indices, const Input& values, const Inp
   call.run([&](const auto& context) { forward(op, context); });
 }
 
-template <class Call>
-void call_quantized_forward(handle offsets, handle indices, const Input& values,
-                            const Input& packed, const Input& bias, handle out,
-                            typename Call::Place place) {
-  Call call(place);
-  const Matrix view = call.read.matrix(packed, "packed");
+template <class Call, class... Place>
+void call_quantized_forward(handle offsets, handle indices, handle values, handle packed,
+                            handle bias, handle out, Place... place) {
+  Call call{place...};
+  const Matrix view = call.read.input(packed, "packed");
   const int64_t width = call.read.matrix(out, "out").width;
   require(view.type == Type::kInt8 && view.width == quantized_row_bytes(width), "packed",
           "be int8, with the codes and the scale of a row side by side");
@@ -131,11 +129,10 @@ void call_quantized_forward(handle offsets, handle indices, const Input& values,
   call.run([&](const auto& context) { forward(op, context); });
 }
 
-template <class Call>
-void call_weight_gradient(handle offsets, handle indices, const Input& values, int64_t features,
-                          const Input& upstream, handle out, double alpha,
-                          typename Call::Place place) {
-  Call call(place);
+template <class Call, class... Place>
+void call_weight_gradient(handle offsets, handle indices, handle values, int64_t features,
+                          handle upstream, handle out, double alpha, Place... place) {
+  Call call{place...};
   const auto op =
       read_weight_gradient(call.read, offsets, indices, values, features, upstream, alpha);
   const Matrix view = call.read.matrix(out, "out", op.upstream.type, features, op.upstream.width);
@@ -143,12 +140,11 @@ void call_weight_gradient(handle offsets, handle indices, const Input& values, i
 }
 
 // Returns the tensors that allocate(count of distinct columns) gave, filled in.
-template <class Call>
-tuple call_sparse_weight_gradient(handle offsets, handle indices, const Input& values,
-                                  int64_t features, const Input& upstream,
-                                  const pybind11::function& allocate, double alpha,
-                                  typename Call::Place place) {
-  Call call(place);
+template <class Call, class... Place>
+tuple call_sparse_weight_gradient(handle offsets, handle indices, handle values, int64_t features,
+                                  handle upstream, const pybind11::function& allocate, double alpha,
+                                  Place... place) {
+  Call call{place...};
   const auto op =
       read_weight_gradient(call.read, offsets, indices, values, features, upstream, alpha);
   tuple tensors;
@@ -161,17 +157,17 @@ tuple call_sparse_weight_gradient(handle offsets, handle indices, const Input& v
   return tensors;
 }
 
-template <class Call>
-void call_values_gradient(handle offsets, handle indices, const Input& upstream,
-                          const Input& weight, const Input& bias, handle out, double alpha,
-                          typename Call::Place place) {
-  Call call(place);
+template <class Call, class... Place>
+void call_values_gradient(handle offsets, handle indices, handle upstream, handle weight,
+                          handle bias, handle out, double alpha, Place... place) {
+  Call call{place...};
   ValuesGradient op{};
-  op.weight = call.read.real_matrix(weight, "weight");
+  op.weight = call.read.real_input(weight, "weight");
   const Type type = op.weight.type;
   op.x = call.read.structure(offsets, indices, op.weight.rows);
-  op.upstream = call.read.matrix(upstream, "upstream", type, op.x.rows(), op.weight.width);
-  if (!bias.is_none()) op.bias = call.read.array(bias, "bias", type, op.weight.rows);
+  op.upstream = call.read.input(upstream, "upstream", type, op.x.rows(), op.weight.width);
+  if (!bias.is_none())
+    op.bias = {call.read.input(bias, "bias", type, 1, op.weight.rows).data, type, op.weight.rows};
   op.out = call.read.array(out, "out", type, op.x.nnz());
   op.alpha = alpha;
   call.run([&](const auto& context) { values_gradient(op, context); });
@@ -179,10 +175,10 @@ void call_values_gradient(handle offsets, handle indices, const Input& upstream,
 
 // Records, takes and counts a step in one call, which Ctrl-C cannot divide. Returns false, having
 // changed nothing, if the history refuses the step.
-template <class Call>
+template <class Call, class... Place>
 bool call_update(const tuple& tensors, const tuple& gradient, const tuple& rule, bool every_row,
-                 handle counter, handle history, handle stamps, typename Call::Place place) {
-  Call call(place);
+                 handle counter, handle history, handle stamps, Place... place) {
+  Call call{place...};
   Update op = read_update(call.read, tensors, gradient, read_rule(rule), every_row);
   require_moments_of_rule(op);
   float* const taken = read_counter(counter);
@@ -204,10 +200,10 @@ bool call_update(const tuple& tensors, const tuple& gradient, const tuple& rule,
   return true;
 }
 
-template <class Call>
+template <class Call, class... Place>
 void call_catch_up(const tuple& tensors, handle indices, handle stamps, handle drifts,
-                   int32_t steps, bool are_distinct, typename Call::Place place) {
-  Call call(place);
+                   int32_t steps, bool are_distinct, Place... place) {
+  Call call{place...};
   const Arguments& read = call.read;
   const WeightAndMoments views = read_weight_and_moments(read, tensors);
   const int64_t rows = views.weight.rows;
@@ -226,17 +222,17 @@ void call_catch_up(const tuple& tensors, handle indices, handle stamps, handle d
   call.run([&](const auto& context) { catch_up(op, context); });
 }
 
-template <class Call>
+template <class Call, class... Place>
 void bind_operations(pybind11::module_& module) {
   dlpack::connect();
   module.attr("source_digest") = SL_SOURCE_DIGEST;
-  module.def("forward", call_forward<Call>);
-  module.def("quantized_forward", call_quantized_forward<Call>);
-  module.def("weight_gradient", call_weight_gradient<Call>);
-  module.def("sparse_weight_gradient", call_sparse_weight_gradient<Call>);
-  module.def("values_gradient", call_values_gradient<Call>);
-  module.def("update", call_update<Call>);
-  module.def("catch_up", call_catch_up<Call>);
+  module.def("forward", call_forward<Call, Place...>);
+  module.def("quantized_forward", call_quantized_forward<Call, Place...>);
+  module.def("weight_gradient", call_weight_gradient<Call, Place...>);
+  module.def("sparse_weight_gradient", call_sparse_weight_gradient<Call, Place...>);
+  module.def("values_gradient", call_values_gradient<Call, Place...>);
+  module.def("update", call_update<Call, Place...>);
+  module.def("catch_up", call_catch_up<Call, Place...>);
 }
 
 }  // namespace sl::bindings

@@ -55,10 +55,10 @@ inline Pooled new_pooled(const Matrix& like, bool is_vector) {
 // The elements of a tensor or of a NumPy array, for as long as this lives.
 class Vector {
  public:
-  Vector(handle object, const char* name) {
+  Vector(const Arguments& read, handle object, const char* name) {
     if (dlpack::is_tensor(object)) {
-      const Matrix view = Arguments().matrix(object, name);
-      require(dlpack::borrow(object).dimensions == 1, name, "be a vector");
+      const Matrix view = read.input(object, name);
+      require(view.rows == 1, name, "be a vector");
       elements = {view.data, view.type, view.width};
       return;
     }
@@ -84,10 +84,12 @@ class Vector {
 };
 
 // What is checked is the copies, which nothing else can change.
-inline pybind11::tuple checked_copies(handle offsets, handle indices, const Input& values,
-                                      int64_t rows, int64_t features, int threads) {
-  const CpuCall call(threads);
-  const Vector parts[] = {{offsets, "offsets"}, {indices, "indices"}, {values, "values"}};
+inline pybind11::tuple checked_copies(handle offsets, handle indices, handle values, int64_t rows,
+                                      int64_t features) {
+  const CpuCall call;
+  const Vector parts[] = {{call.read, offsets, "offsets"},
+                          {call.read, indices, "indices"},
+                          {call.read, values, "values"}};
   const Batch x{parts[0].elements, parts[1].elements, parts[2].elements, features};
   require(is_index(x.offsets.type) && is_index(x.indices.type), "offsets and indices",
           "be int32 or int64");
@@ -106,9 +108,9 @@ inline pybind11::tuple checked_copies(handle offsets, handle indices, const Inpu
 }
 
 // As a matrix, whatever its dimensions.
-inline pybind11::object pooled_copy(const Input& tensor, int threads) {
-  const CpuCall call(threads);
-  const Matrix source = call.read.real_matrix(tensor, "tensor");
+inline pybind11::object copy_as_matrix(handle tensor) {
+  const CpuCall call;
+  const Matrix source = call.read.real_input(tensor, "tensor");
   const Pooled copy = new_pooled(source, false);
   call.run([&](const auto& context) { cpu::copy(source, copy.data, context); });
   return copy.tensor;
@@ -124,7 +126,7 @@ inline pybind11::object pooled_matrix(handle like, int64_t rows, int64_t width) 
 
 inline void bind_pooled(pybind11::module_& module) {
   module.def("checked_copies", checked_copies);
-  module.def("pooled_copy", pooled_copy);
+  module.def("copy_as_matrix", copy_as_matrix);
   module.def("pooled_matrix", pooled_matrix);
 }
 

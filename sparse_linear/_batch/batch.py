@@ -357,14 +357,14 @@ def batch_of_csr(x: Any, copies: bool = False) -> SparseBatch | None:
     """SciPy's CSR matrix, if the kernels take it as it is. `as_batch` deals with the rest."""
     if type(x) not in _CSR_TYPES:
         return None
-    arrays, threads = (x.indptr, x.indices, x.data), torch.get_num_threads()
+    arrays = x.indptr, x.indices, x.data
     try:
         rows, features = shape = x.shape
         if copies:
-            offsets, indices, values = cpu_module.checked_copies(*arrays, rows, features, threads)
+            offsets, indices, values = cpu_module.checked_copies(*arrays, rows, features)
         elif all(array.flags.carray for array in arrays):
             offsets, indices, values = map(torch.from_numpy, arrays)
-            cpu_module.validate_all(offsets, indices, values, rows, features, threads)
+            cpu_module.validate_all(offsets, indices, values, rows, features)
         else:
             return None
     except (AttributeError, BufferError, TypeError, ValueError):

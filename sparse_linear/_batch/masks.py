@@ -45,5 +45,5 @@ def _random_factors(count: int, p: float, dtype: torch.dtype) -> Tensor:
     """Zero or `1 / (1 - p)` for each entry. PyTorch's generator is slow, so gives only the seed."""
     seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
     factors = torch.empty(count, dtype=dtype, device="cpu")
-    cpu_module.dropout_factors(factors, p, seed, torch.get_num_threads())
+    cpu_module.dropout_factors(factors, p, seed)
     return factors

@@ -26,7 +26,7 @@ def normalized(x: SparseBatch, p: float) -> SparseBatch:
     if HAS_KERNELS and is_readable(x.values) and not needs_gradient and not isinstance(p, Tensor):
         values = plain(x.values).to(torch.promote_types(x.dtype, torch.float32))
         scaled = torch.empty_like(values)
-        cpu_module.unit_rows(x.offsets, x.indices, values, scaled, p, torch.get_num_threads())
+        cpu_module.unit_rows(x.offsets, x.indices, values, scaled, p)
     else:
         scaled = _unit_rows(x.to(wide), p)
     return trusted_batch(owned(x.offsets), owned(x.indices), scaled.to(dtype), x.shape)

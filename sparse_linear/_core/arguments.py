@@ -123,14 +123,6 @@ def slope(gradient: Tensor, sign: float, weight: Tensor, decay: float) -> Tensor
     return sign * gradient + decay * weight if decay != 0 else sign * gradient
 
 
-class MissedSteps(NamedTuple):
-    """A row with stamp `s < steps` has missed the steps since, which amount to `drifts[s]`."""
-
-    stamps: Tensor
-    drifts: Tensor
-    steps: int
-
-
 def drifts_of(history: Any) -> Tensor:
     """A native History's table, without a copy: a row for each step that it has room for."""
     return torch.frombuffer(history, dtype=torch.float64).view(-1, _DRIFT_NUMBERS)

@@ -7,25 +7,29 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from sparse_linear._core import private
 from sparse_linear._core.arguments import (
     ORDINARY_TYPES,
     Batch,
-    Gradient,
-    MissedSteps,
     QuantizedWeight,
     RowSparse,
-    Rule,
-    WeightAndMoments,
 )
 from sparse_linear._core.native import HAS_KERNELS, cpu_module
+from sparse_linear._core.private import (
+    count_dispatch_modes,
+    has_function_mode,
+    is_batched_gradient,
+    is_functorch_active,
+    is_jit_recording,
+)
 from sparse_linear._core.reference import REFERENCE, Kernels
 from sparse_linear._core.validation import check_structure
 
 _HUGE_PAGES_FROM = 4 << 20
 _REUSED_FROM = 256 << 10
+_ORDINARY_OR_NONE = ORDINARY_TYPES | {type(None)}
 
 
 class NativeKernels(Kernels):
@@ -35,7 +39,7 @@ class NativeKernels(Kernels):
 
     new_result: Callable[..., Tensor] = staticmethod(Tensor.new_empty)
 
-    def run(self, kernel: Callable[..., Any], x: Batch | None, *arguments: object) -> Any:
+    def run(self, kernel: Callable[..., Any], x: Batch, *arguments: object) -> Any:
         """Passes the offsets and indices of `x` first, and the place to run last."""
         raise NotImplementedError
 
@@ -72,32 +76,15 @@ class NativeKernels(Kernels):
         self.run(self.module.values_gradient, x, upstream, weight, bias, out, alpha)
         return out
 
-    def update(
-        self,
-        tensors: WeightAndMoments,
-        gradient: Gradient,
-        rule: Rule,
-        every_row: bool,
-        clock: Any = None,
-        history: Any = None,
-        stamps: Tensor | None = None,
-    ) -> bool:
-        arguments = (tensors, gradient, rule, every_row, clock, history, stamps)
-        return bool(self.run(self.module.update, None, *arguments))
-
-    def catch_up(
-        self,
-        tensors: WeightAndMoments,
-        indices: Tensor | None,
-        missed: MissedSteps,
-        are_distinct: bool,
-    ) -> None:
-        self.run(self.module.catch_up, None, tensors, indices, *missed, are_distinct)
-
 
 class CpuKernels(NativeKernels):
-    module = cpu_module
     touched_rows = NativeKernels.sparse_weight_gradient
+
+    def __init__(self) -> None:
+        """A native function that takes a method's arguments is that method."""
+        self.module = cpu_module
+        names = "bias_gradient copy_as_matrix count_columns is_ascending update catch_up"
+        vars(self).update({name: getattr(cpu_module, name) for name in names.split()})
 
     def new_gradient(self, like: Tensor, shape: tuple[int, ...], is_dense: bool) -> Tensor:
         """A training loop frees and needs one on every step, so large ones are reused."""
@@ -108,7 +95,7 @@ class CpuKernels(NativeKernels):
         self, x: Batch, weight: Tensor, bias: Tensor | None, alpha: float, beta: float
     ) -> Tensor:
         try:
-            return cpu_module.product(x, weight, bias, alpha, beta, torch.get_num_threads())
+            return cpu_module.product(x, weight, bias, alpha, beta)
         except cpu_module.MalformedBatch as error:
             _explain(error, x)
 
@@ -116,27 +103,11 @@ class CpuKernels(NativeKernels):
         sizes = x.offsets.shape[0] - 1, x.shape[-1]
         return self.run(cpu_module.checked_copies, x, x.values, *sizes)  # type: ignore[no-any-return]
 
-    def copy_as_matrix(self, tensor: Tensor) -> Tensor:
-        return cpu_module.pooled_copy(tensor, torch.get_num_threads())
-
-    def run(self, kernel: Callable[..., Any], x: Batch | None, *arguments: object) -> Any:
-        if x is None:
-            return kernel(*arguments, torch.get_num_threads())
+    def run(self, kernel: Callable[..., Any], x: Batch, *arguments: object) -> Any:
         try:
-            return kernel(x.offsets, x.indices, *arguments, torch.get_num_threads())
+            return kernel(x.offsets, x.indices, *arguments)
         except cpu_module.MalformedBatch as error:
             _explain(error, x)
-
-    def bias_gradient(self, upstream: Tensor, beta: float) -> Tensor:
-        out = upstream.new_empty(upstream.shape[-1])
-        cpu_module.bias_gradient(upstream, out, beta, torch.get_num_threads())
-        return out
-
-    def count_columns(self, indices: Tensor, features: int, most: int) -> int:
-        return cpu_module.count_columns(indices, features, most)
-
-    def is_ascending(self, row_ids: Tensor, count: int) -> bool:
-        return cpu_module.is_ascending(row_ids, count)
 
 
 def _explain(error: Exception, x: Batch) -> NoReturn:
@@ -156,11 +127,8 @@ def on_huge_pages(unwritten: Tensor) -> Tensor:
     return unwritten
 
 
-CPU = CpuKernels()
-HOST = torch.device("cpu")
-
 by_device: dict[torch.device, Kernels] = {
-    HOST: CPU if HAS_KERNELS else REFERENCE,
+    torch.device("cpu"): CpuKernels() if HAS_KERNELS else REFERENCE,
     torch.device("meta"): REFERENCE,
 }
 
@@ -169,17 +137,14 @@ on_first_use: dict[str, Callable[[torch.device], Kernels]] = {}
 in_graphs: dict[str, Kernels] = {"compile": REFERENCE, "export": REFERENCE}
 
 
-def kernels_for(*tensors: Tensor | None) -> Kernels:
-    """For tensors that share a device. At least one is not None."""
-    for tensor in tensors:
-        if tensor is not None:
-            if type(tensor) not in ORDINARY_TYPES:
-                if hasattr(tensor, "device_mesh"):
-                    warnings.warn(_DTENSOR_ADVICE, stacklevel=2)
-                return REFERENCE
-            present = tensor
-    device = HOST if present.is_cpu else present.device
-    return by_device.get(device) or on_first_use.get(device.type, fall_back)(device)
+def kernels_for(first: Tensor, *others: Tensor | None) -> Kernels:
+    """For tensors that share a device."""
+    if type(first) in ORDINARY_TYPES and _ORDINARY_OR_NONE.issuperset(map(type, others)):
+        device = first.device
+        return by_device.get(device) or on_first_use.get(device.type, fall_back)(device)
+    if any(hasattr(tensor, "device_mesh") for tensor in (first, *others)):
+        warnings.warn(_DTENSOR_ADVICE, stacklevel=2)
+    return REFERENCE
 
 
 def fall_back(
@@ -196,19 +161,25 @@ def fall_back(
 
 def traced_kernels(upstream: Tensor | None = None) -> Kernels | None:
     """None in plain eager code. Otherwise differentiable kernels, whose work a tracer can see."""
-    if is_compiling():
-        if private.is_exporting():
-            return in_graphs["export"]
-        # A registered operator would give tangents of zero.
-        return REFERENCE if private.is_under_func() else in_graphs["compile"]
-    is_traced = (
-        private.is_functorch_active()
+    if not (
+        is_dynamo_compiling()
+        or is_functorch_active()
         or forward_ad._current_level >= 0  # as in private.is_under_func, without the call
-        or private.is_jit_recording()
-        or (upstream is not None and private.is_batched_gradient(upstream))
-    )
-    has_modes = private.count_dispatch_modes() or private.has_function_mode()
-    return REFERENCE if is_traced or (has_modes and private.is_tracing_by_mode()) else None
+        or is_jit_recording()
+        or (upstream is not None and is_batched_gradient(upstream))
+        or ((count_dispatch_modes() or has_function_mode()) and _is_traced_by_mode())
+    ):
+        return None
+    if not is_compiling():
+        return REFERENCE
+    if private.is_exporting():
+        return in_graphs["export"]
+    # A registered operator would give tangents of zero.
+    return REFERENCE if private.is_under_func() else in_graphs["compile"]
+
+
+def _is_traced_by_mode() -> bool:
+    return is_compiling() or private.is_tracing_by_mode()
 
 
 _DTENSOR_ADVICE = (

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sparse_linear._core import strategies
+from sparse_linear._core import private, strategies
 
 __all__ = [
     "HAS_KERNELS",
     "check_sources",
     "cpu_module",
+    "device_if_fit",
     "fingerprint",
-    "operands_fit",
     "why_no_kernels",
 ]
 
@@ -58,6 +58,7 @@ def _load() -> Any:
         ) from error
     check_sources(module)
     _lend_threads(module)
+    module.use_allocator(private.empty_strided_on_cpu)
     _choose_instruction_set(module)
     if setting := os.environ.get("SPARSE_LINEAR_STRATEGY"):
         strategies.pin(module, setting)
@@ -67,7 +68,8 @@ def _load() -> Any:
 def _lend_threads(module: Any) -> None:
     try:
         library = ctypes.CDLL(_TORCH_LIBRARY)
-        module.use_thread_pool(ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value)
+        functions = library.torch_parallel_for, library.torch_get_num_threads
+        module.use_thread_pool(*(ctypes.cast(each, ctypes.c_void_p).value for each in functions))
     except (OSError, AttributeError) as error:
         raise ImportError(
             f"PyTorch's thread pool was not found ({error}). Install PyTorch 2.11 or later."
@@ -113,5 +115,5 @@ def _fingerprint_in_python(*tensors: Any) -> object:
 # Equal for the same objects, of the same class, on the same memory and in the same form.
 fingerprint = cpu_module.fingerprint if HAS_KERNELS else _fingerprint_in_python
 
-# Whether those of a product need no cast and no broadcast. A no costs only the time to check them.
-operands_fit = cpu_module.operands_fit if HAS_KERNELS else lambda *_: False
+# That of operands that need no cast and no broadcast. None costs only the time to check them.
+device_if_fit = cpu_module.device_if_fit if HAS_KERNELS else lambda *_: None

@@ -38,6 +38,9 @@ wrapper_subclass = Tensor._make_wrapper_subclass
 refuse_raw_access = torch._C._set_throw_on_mutable_data_ptr
 storage_users = torch._C._storage_Use_Count
 
+# A way to allocate a CPU tensor that skips the dispatcher, as compiled code does.
+empty_strided_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+
 # The parts of a COO tensor that is not coalesced. The values are detached.
 coo_indices, coo_values = Tensor._indices, Tensor._values
 

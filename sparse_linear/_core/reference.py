@@ -18,7 +18,6 @@ from sparse_linear._core.arguments import (
     Clock,
     Factors,
     Gradient,
-    MissedSteps,
     PaddedRows,
     QuantizedWeight,
     Rows,
@@ -173,20 +172,21 @@ class Kernels:
         self,
         tensors: WeightAndMoments,
         indices: Tensor | None,
-        missed: MissedSteps,
+        stamps: Tensor,
+        drifts: Tensor,
+        steps: int,
         are_distinct: bool,
     ) -> None:
-        """Applies their drift, once, to the indexed rows or to all, and stamps them as current."""
-        count = len(missed.stamps)
-        rows = (
-            torch.arange(count, device=missed.stamps.device)
-            if indices is None
-            else indices.unique()
-        )
+        """Brings the indexed rows, or all, up to date, and stamps them `steps`.
+
+        A row with stamp `s < steps` has missed the steps since, which amount to `drifts[s]`.
+        """
+        count = len(stamps)
+        rows = torch.arange(count, device=stamps.device) if indices is None else indices.unique()
         rows = rows[(rows >= 0) & (rows < count)]
-        due = rows[missed.stamps[rows] < missed.steps]
+        due = rows[stamps[rows] < steps]
         weight, first, second, _ = _rows_of(tensors, due)
-        drifts = missed.drifts[missed.stamps[due]].to(weight.dtype).T[:, :, None]
+        drifts = drifts[stamps[due]].to(weight.dtype).T[:, :, None]
         keep, from_first, from_weight, first_keep, second_keep = drifts[:5]
         if first is None:
             weight = keep * weight
@@ -203,7 +203,7 @@ class Kernels:
                 second_keep * second,
             )
         _put_rows(tensors, due, WeightAndMoments(weight, first, second))
-        missed.stamps.data[rows] = missed.steps
+        stamps.data[rows] = steps
 
 
 REFERENCE = Kernels()

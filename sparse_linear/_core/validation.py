@@ -102,7 +102,7 @@ def check_structure(offsets: Tensor, indices: Tensor, size: int, axis: str = "co
         return None  # fake tensors have no numbers
     if HAS_KERNELS and offsets.is_cpu and not is_under_func():  # whose tensors have no memory
         try:
-            return cpu_module.validate(offsets, indices, size, torch.get_num_threads())
+            return cpu_module.validate(offsets, indices, size)
         except cpu_module.MalformedBatch:
             pass  # the slower checks below can tell what is wrong
     if not offsets.is_meta:

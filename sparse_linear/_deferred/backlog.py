@@ -8,7 +8,6 @@ from torch import Tensor
 from sparse_linear._core import streams
 from sparse_linear._core.arguments import (
     Factors,
-    MissedSteps,
     Rule,
     WeightAndMoments,
     drifts_of,
@@ -46,13 +45,14 @@ class Backlog:
             self.step(gradient, rule, counter)
 
     def catch_up(self, indices: Tensor | None, are_distinct: bool = False) -> None:
-        missed = MissedSteps(self._stamps, self._drifts, self.history.steps)
         kernels = self._kernels if indices is None or type(indices) is Tensor else REFERENCE
-        kernels.catch_up(self._tensors, indices, missed, are_distinct or indices is None)
+        kernels.catch_up(
+            self._tensors, indices, self._stamps, self._drifts, self.history.steps, are_distinct
+        )
         self._current = indices
 
     def flush(self, waits: bool) -> None:
-        self.catch_up(None)
+        self.catch_up(None, True)
 
 
 class DeviceBacklog(Backlog):

@@ -80,8 +80,8 @@ class GpuKernels(GpuReference, NativeKernels):
     def new_workspace(self, words: int) -> Tensor:
         return torch.empty(words, dtype=torch.int32, device=self.device)
 
-    def run(self, kernel: Callable[..., Any], x: Batch | None, *arguments: object) -> Any:
-        return self.launch(kernel, *(() if x is None else (x.offsets, x.indices)), *arguments)
+    def run(self, kernel: Callable[..., Any], x: Batch, *arguments: object) -> Any:
+        return self.launch(kernel, x.offsets, x.indices, *arguments)
 
     def launch(self, kernel: Callable[..., Any], *arguments: object) -> Any:
         index = self.device.index
@@ -112,8 +112,12 @@ class GpuKernels(GpuReference, NativeKernels):
     ) -> bool:
         streams.record_use(*tensors[1:], *(clock[:2] if isinstance(clock, Clock) else ()))
         if not isinstance(clock, Clock):
-            return super().update(tensors, gradient, rule, every_row, clock, history, stamps)
+            arguments = (tensors, gradient, rule, every_row, clock, history, stamps)
+            return bool(self.launch(self.module.update, *arguments))
         lr, steps = (part if part is None else part.view(1) for part in clock[:2])
-        arguments = (tensors, gradient, rule, every_row, lr, steps)
-        self.launch(self.module.update_by_clock, *arguments, clock.schedule)
+        timing = (lr, steps, clock.schedule)
+        self.launch(self.module.update_by_clock, tensors, gradient, rule, every_row, *timing)
         return True
+
+    def catch_up(self, *arguments: Any) -> None:
+        self.launch(self.module.catch_up, *arguments)

@@ -9,7 +9,6 @@ from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._core.arguments import (
     Clock,
     Factors,
-    MissedSteps,
     PaddedRows,
     QuantizedWeight,
     RowSparse,
@@ -106,6 +105,6 @@ def _steps(
         history = cpu_module.History()
         history.record(rule, lambda: None)
         stamps = weight.new_zeros(_TABLE_ROWS, dtype=torch.int32)
-        missed = MissedSteps(stamps, drifts_of(history)[:1].to(device), 1)
-        kernels.catch_up(tensors, torch.tensor([2, 0, 2], device=device), missed, False)
+        missed = stamps, drifts_of(history)[:1].to(device), 1
+        kernels.catch_up(tensors, torch.tensor([2, 0, 2], device=device), *missed, False)
     return [weight, *kept.values(), steps]

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from sparse_linear._batch.conversion import Input
-from sparse_linear._core.private import running_data_parallel
 from sparse_linear._core.validation import check_extent
 from sparse_linear._layers.hooks import has_output_hooks, has_training_hooks
 from sparse_linear._layers.transposed import MARKER, TransposedWeight
@@ -27,8 +26,8 @@ class _Registered:
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def __get__(self, module: nn.Module | None, owner: type | None = None) -> Any:
-        return self if module is None else module.__getattr__(self._name)
+    def __get__(self, module: nn.Module | None, owner: Any) -> Any:
+        return self if module is None else owner.__getattr__(module, self._name)
 
 
 class SparseLinear(TransposedWeight):
@@ -95,9 +94,9 @@ class SparseLinear(TransposedWeight):
             self._check_marker()
         if self._last_call is not None:
             return self._last_call.make_next(self, input)  # type: ignore[no-any-return]
-        if self.sparse_grad and running_data_parallel() is not None:
+        if sparse_grad := self.sparse_grad:
             self._check_wrapper()
-        return addmm(self.bias, input, self.weight, sparse_grad=self.sparse_grad)
+        return addmm(self.bias, input, self.weight, sparse_grad=sparse_grad)
 
     def _set_features(self, count: int) -> None:
         self.in_features = count

@@ -2,16 +2,18 @@
 
 import math
 from numbers import Real
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_autocast_enabled, is_grad_enabled
 from torch.compiler import is_compiling
 
 from sparse_linear._batch.batch import SparseBatch, batch_of_csr
 from sparse_linear._batch.conversion import Input, as_batch
 from sparse_linear._core import streams
-from sparse_linear._core.kernels import traced_kernels
-from sparse_linear._core.native import operands_fit
+from sparse_linear._core.kernels import by_device, kernels_for, traced_kernels
+from sparse_linear._core.native import device_if_fit
+from sparse_linear._core.reference import Kernels
 from sparse_linear._core.slots import memory_of, references
 from sparse_linear._core.validation import check_real
 from sparse_linear._ops import autograd, checks
@@ -46,64 +48,82 @@ def addmm(
         >>> sl.addmm(torch.ones(2), sl.multi_hot([[0, 2]], 3), weight)
         tensor([[7., 9.]])
     """
-    if type(alpha) is not int or type(beta) is not int:
-        alpha, beta = _as_float("alpha", alpha), _as_float("beta", beta)
     if (traced := traced_kernels()) is not None:
-        checks.note_if_traced(weight)
-    reference = None if traced else references.get(id(weight))
+        return _traced_addmm(traced, bias, x, weight, beta, alpha, sparse_grad)
+    reference = references.get(id(weight))
     slot = None if reference is None else reference()
     like = weight if slot is None else slot.updater.memory_of(weight)
 
-    batch, owns = x if isinstance(x, SparseBatch) else None, False
-    if batch is None and traced is None:
+    batch: Any = x
+    if owns := type(x) is not SparseBatch:
         # A matrix that the backward pass will read must be copied, and the copy checked.
-        is_cpu = getattr(like, "is_cpu", False)
-        batch = batch_of_csr(x, is_cpu and torch.is_grad_enabled())
-        owns = batch is not None and not (batch._borrows and is_cpu)
-    if (
-        traced
-        or not beta
-        or batch is None
-        or not operands_fit(batch.shape, batch.values, like, bias)
-    ):
-        checks.check_weight(like, "(in_features, out_features)", _ORDER)
-        if isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested:
-            return _dense_addmm(bias, x, weight, beta, alpha)
-        batch = as_batch(x) if batch is None else batch
-        if not (like.is_cpu or isinstance(x, (SparseBatch, Tensor))):
-            batch = batch.to(like.device, like.dtype)
-        checks.check_input(batch.shape, batch.values, like)
-        batch = batch if batch.values.dtype == like.dtype else batch.to(dtype=like.dtype)
-        bias = bias if bias is None else _fitted_bias(bias, batch.shape, like, beta)
+        batch = batch_of_csr(x, is_grad_enabled() and getattr(like, "is_cpu", False))
+        owns = batch is not None
+    if (kernels := by_device.get(device_if_fit(batch, like, bias, alpha, beta))) is None:
+        batch, bias, beta, alpha = _fitted(batch if owns else x, x, bias, like, beta, alpha)
+        if isinstance(batch, Tensor):
+            return _dense_addmm(bias, batch, weight, beta, alpha)
+        kernels = kernels_for(like, batch.values, bias)
 
-    if traced is None:
-        out = autograd.product(batch, weight, bias, alpha, beta, sparse_grad, slot, owns)
-    elif autograd.must_leave_graph(traced, sparse_grad, weight):
+    out = autograd.product(kernels, batch, weight, bias, alpha, beta, sparse_grad, slot, owns)
+    return out if like.is_cpu and not is_autocast_enabled("cpu") else _as_autocast(out, like)
+
+
+def _traced_addmm(
+    traced: Kernels,
+    bias: Tensor | None,
+    x: Input,
+    weight: Tensor,
+    beta: float,
+    alpha: float,
+    sparse_grad: bool,
+) -> Tensor:
+    checks.note_if_traced(weight)
+    batch, bias, beta, alpha = _fitted(x, x, bias, weight, beta, alpha)
+    if isinstance(batch, Tensor):
+        return _dense_addmm(bias, batch, weight, beta, alpha)
+    if autograd.must_leave_graph(traced, sparse_grad, weight):
         out = autograd.eager_product(batch, weight, bias, alpha, beta, sparse_grad)
     else:
         batch = autograd.kept_safe(traced, batch, batch.values, weight)
         out = traced.forward(batch, weight, bias, alpha, beta)
-    # Casting the weight, as autocast does for nn.Linear, would cost more than the product.
-    if like.is_cpu and not torch.is_autocast_enabled("cpu"):
-        return out
-    lower = checks.autocast_type(like)
+    return _as_autocast(out, weight)
+
+
+def _as_autocast(out: Tensor, weight: Tensor) -> Tensor:
+    """Casting the weight, as autocast does for nn.Linear, would cost more than the product."""
+    lower = checks.autocast_type(weight)
     return out if lower is None else out.to(lower)
 
 
-_ORDER = "The order is addmm(bias, x, weight)."
+def _fitted(
+    x: Input, given: Input, bias: Tensor | None, weight: Tensor, beta: float, alpha: float
+) -> tuple[SparseBatch | Tensor, Tensor | None, float, float]:
+    """Checked, and of the weight's type. `x` is the `given` input, or a batch made from it."""
+    alpha, beta = _as_number("alpha", alpha), _as_number("beta", beta)
+    order = "The order is addmm(bias, x, weight)."
+    checks.check_weight(weight, "(in_features, out_features)", order)
+    if isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested:
+        check_real(x)
+        checks.check_input(x.shape, x, weight)
+    else:
+        x = as_batch(x)
+        if not (weight.is_cpu or isinstance(given, (SparseBatch, Tensor))):
+            x = x.to(weight.device, weight.dtype)
+        checks.check_input(x.shape, x.values, weight)
+    bias = bias if bias is None else _fitted_bias(bias, x.shape, weight, beta)
+    return x if x.dtype == weight.dtype else x.to(dtype=weight.dtype), bias, beta, alpha
 
 
 def _dense_addmm(
     bias: Tensor | None, x: Tensor, weight: Tensor, beta: float, alpha: float
 ) -> Tensor:
-    check_real(x)
-    checks.check_input(x.shape, x, weight)
     if not is_compiling():
         streams.note_if_capturing(memory_of(weight))
     rows, width = math.prod(x.shape[:-1]), weight.shape[1]
-    bias = weight.new_zeros(width) if bias is None else _fitted_bias(bias, x.shape, weight, beta)
+    bias = weight.new_zeros(width) if bias is None else bias
     bias = bias if bias.dim() == 1 else bias.reshape(rows, width)
-    matrix = x.reshape(rows, x.shape[-1]).to(weight.dtype)
+    matrix = x.reshape(rows, x.shape[-1])
     return torch.addmm(bias, matrix, weight, beta=beta, alpha=alpha).view(*x.shape[:-1], width)
 
 
@@ -135,7 +155,9 @@ def _fitted_bias(bias: Tensor, input_shape: torch.Size, weight: Tensor, beta: fl
     return bias
 
 
-def _as_float(name: str, number: object) -> float:
+def _as_number(name: str, number: object) -> float:
+    if type(number) is int:
+        return number
     if not isinstance(number, Real):
         raise TypeError(f"{name} must be a real number, but is {type(number).__name__}")
     return float(number)

@@ -5,10 +5,10 @@ of the three are the other two. So three Functions that call one another give ev
 """
 
 import enum
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from sparse_linear._batch.batch import trusted_batch
 from sparse_linear._core.arguments import ORDINARY_TYPES, Batch, Csr, RowSparse
@@ -22,7 +22,7 @@ from sparse_linear._core.private import (
     version_of,
 )
 from sparse_linear._core.reference import REFERENCE, Kernels, valid_entries
-from sparse_linear._core.slots import Slot, current_rows, slot_of, slots
+from sparse_linear._core.slots import Slot, current_rows, memory_of, slot_of, slots
 from sparse_linear._ops.accumulation import summable
 from sparse_linear._ops.gradient import FactoredGradient
 from sparse_linear._ops.rows import as_gradient
@@ -37,12 +37,11 @@ class Form(enum.Enum):
     FACTORED = enum.auto()
 
 
-class Options(NamedTuple):
-    alpha: float
-    form: Form
+Options: TypeAlias = tuple[float, Form]  # with alpha
 
 
 def product(
+    kernels: Kernels,
     x: Batch,
     weight: Tensor,
     bias: Tensor | None,
@@ -53,14 +52,13 @@ def product(
     owns: bool = False,
 ) -> Tensor:
     """`owns` says that no other code has the batch's arrays."""
-    is_recorded = torch.is_grad_enabled() and needs_graph(bias, weight, x.values)
+    is_recorded = is_grad_enabled() and needs_graph(bias, weight, x.values)
     if is_recorded and getattr(x, "_borrows", False):
         x, owns = kept_safe(REFERENCE, x, x.values, weight), True
     memory = weight if slot is None else slot.updater.current_rows(weight, x.indices, is_recorded)
-    kernels = kernels_for(memory, x.values, bias)
     if not is_recorded:
         return kernels.forward(x, memory, bias, alpha, beta)
-    options = Options(alpha, form_for(weight, slot, sparse_grad))
+    options = alpha, form_for(weight, slot, sparse_grad)
     return _Product.apply(x.values, weight, bias, (kernels, x, memory, beta, options, owns))
 
 
@@ -68,12 +66,13 @@ def product(
 def eager_product(
     x: Batch, weight: Tensor, bias: Tensor | None, alpha: float, beta: float, sparse_grad: bool
 ) -> Tensor:
-    return product(x, weight, bias, alpha, beta, sparse_grad, slot_of(weight))
+    kernels = kernels_for(memory_of(weight), x.values, bias)
+    return product(kernels, x, weight, bias, alpha, beta, sparse_grad, slot_of(weight))
 
 
 def must_leave_graph(traced: Kernels, sparse_grad: bool, weight: Tensor) -> bool:
     """A compiled graph can give only a dense gradient."""
-    if traced is REFERENCE or traced is not in_graphs["compile"] or not torch.is_grad_enabled():
+    if traced is REFERENCE or traced is not in_graphs["compile"] or not is_grad_enabled():
         return False
     return weight.requires_grad and (sparse_grad or traced.may_break_for(weight))  # type: ignore[attr-defined]
 
@@ -86,7 +85,7 @@ def form_for(weight: Tensor, slot: Slot | None, sparse_grad: bool) -> Form:
 
 
 def needs_graph(*tensors: Tensor | None) -> bool:
-    if torch.is_grad_enabled():
+    if is_grad_enabled():
         with subclasses_ignored():
             for tensor in tensors:
                 if tensor is not None and tensor.requires_grad:
@@ -137,9 +136,10 @@ def materialized(upstream: Tensor) -> Tensor:
 
 
 def gradient_product(x: Batch, weight: Tensor, options: Options, traced: Kernels | None) -> Tensor:
+    alpha, form = options
     if traced is not None:
-        return REFERENCE.forward(x, weight, None, options.alpha, 0.0)
-    return eager_product(x, weight, None, options.alpha, 0.0, options.form is Form.COO)
+        return REFERENCE.forward(x, weight, None, alpha, 0.0)
+    return eager_product(x, weight, None, alpha, 0.0, form is Form.COO)
 
 
 def weight_gradient(
@@ -147,39 +147,39 @@ def weight_gradient(
     upstream: Tensor,
     options: Options,
     traced: Kernels | None,
-    node: Any = None,
+    edge: tuple[Any, int] | None = None,
     is_vector: bool = False,
     owns: bool = False,
 ) -> Tensor:
-    """`node` is where autograd will send it. With `is_vector`, the result is its one column."""
-    alpha, form = options if traced is None else (options.alpha, Form.DENSE)
-    is_recorded = torch.is_grad_enabled() and needs_graph(x.values, upstream)
+    """`edge` is a context, and the weight's place among its inputs. A vector is its one column."""
+    alpha, form = options
+    is_recorded = is_grad_enabled() and needs_graph(x.values, upstream)
     kernels = kernels_for(upstream, x.values) if traced is None else REFERENCE
-    shape = (x.shape[-1],) if is_vector else (x.shape[-1], upstream.shape[-1])
-    leaf = getattr(node, "variable", None)
-    # A graph cannot wait for the size of a COO tensor.
-    is_captured = kernels.has_streams and form is not Form.DENSE and kernels.is_capturing_onto(leaf)
-    is_ordinary = type(upstream) in ORDINARY_TYPES and type(x.values) in ORDINARY_TYPES
-    if (
-        (form is Form.FACTORED or is_captured)
-        and is_ordinary
-        and not (is_recorded or upstream.is_meta)
-    ):
-        terms = terms_of(x, upstream, alpha, shape, kernels, owns)
-        if form is Form.COO:
-            terms.as_rows()  # which adds in the order of an eager step
-        return FactoredGradient(terms)
-    if form is Form.COO and not is_captured:
-        find_rows = _recorded_rows if is_recorded else kernels.sparse_weight_gradient
-        gradient = as_gradient(find_rows(x, upstream, alpha), shape)
-        with subclasses_ignored():
-            is_added = leaf is not None and leaf.grad is not None and not is_recorded
-        return summable(gradient) if is_added or gradient.dtype is torch.float16 else gradient
+    if form is not Form.DENSE and traced is None:
+        shape = (x.shape[-1],) if is_vector else (x.shape[-1], upstream.shape[-1])
+        # A graph cannot wait for the size of a COO tensor.
+        is_captured = kernels.has_streams and kernels.is_capturing_onto(_leaf_of(edge))
+        if form is Form.COO and not is_captured:
+            find_rows = _recorded_rows if is_recorded else kernels.sparse_weight_gradient
+            gradient, leaf = as_gradient(find_rows(x, upstream, alpha), shape), _leaf_of(edge)
+            with subclasses_ignored():
+                is_added = leaf is not None and leaf.grad is not None and not is_recorded
+            return summable(gradient) if is_added or gradient.dtype is torch.float16 else gradient
+        is_ordinary = type(upstream) in ORDINARY_TYPES and type(x.values) in ORDINARY_TYPES
+        if is_ordinary and not (is_recorded or upstream.is_meta):
+            terms = terms_of(x, upstream, alpha, shape, kernels, owns)
+            if form is Form.COO:
+                terms.as_rows()  # which adds in the order of an eager step
+            return FactoredGradient(terms)
     if traced is None and is_recorded:
         dense = _WeightGradient.apply(x.values, upstream, x, options)
     else:
         dense = kernels.weight_gradient(x, upstream, alpha)
     return dense.squeeze(1) if is_vector else dense
+
+
+def _leaf_of(edge: tuple[Any, int] | None) -> Tensor | None:
+    return edge and getattr(edge[0].next_functions[edge[1]][0], "variable", None)
 
 
 def _recorded_rows(x: Batch, upstream: Tensor, alpha: float) -> RowSparse:
@@ -188,7 +188,7 @@ def _recorded_rows(x: Batch, upstream: Tensor, alpha: float) -> RowSparse:
     columns = x.indices[valid].long().unique()
     places = torch.where(valid, torch.searchsorted(columns, x.indices.long()), -1)
     compact = Csr(x.offsets, places, x.values, (*x.shape[:-1], len(columns)))
-    dense = Options(alpha, Form.DENSE)
+    dense = alpha, Form.DENSE
     return RowSparse(columns[None], _WeightGradient.apply(x.values, upstream, compact, dense))
 
 
@@ -196,11 +196,11 @@ def _values_gradient(
     x: Batch, upstream: Tensor, weight: Tensor, options: Options, traced: Kernels | None
 ) -> Tensor:
     if traced is not None:
-        return REFERENCE.values_gradient(x, upstream, weight, options.alpha)
+        return REFERENCE.values_gradient(x, upstream, weight, options[0])
     if needs_graph(upstream, weight):
         return _ValuesGradient.apply(upstream, weight, x, options)
     weight = current_rows(weight, x.indices)
-    return kernels_for(upstream, weight).values_gradient(x, upstream, weight, options.alpha)
+    return kernels_for(upstream, weight).values_gradient(x, upstream, weight, options[0])
 
 
 class _Product(Function):
@@ -209,7 +209,7 @@ class _Product(Function):
         kernels, x, memory, ctx.beta, options, ctx.owns = rest
         save(ctx, x, values, weight, options)
         ctx.bias_is_one_row = bias is not None and bias.ndim == 1
-        return kernels.forward(x, memory, bias, options.alpha, ctx.beta)  # type: ignore[no-any-return]
+        return kernels.forward(x, memory, bias, options[0], ctx.beta)  # type: ignore[no-any-return]
 
     @staticmethod
     @never_entered_by_compiler
@@ -222,12 +222,11 @@ class _Product(Function):
         if wants_values:
             of_values = _values_gradient(x, upstream, weight, ctx.options, traced)
         if wants_weight:
-            node = None if ctx.options.form is Form.DENSE else ctx.next_functions[1][0]
-            of_weight = weight_gradient(x, upstream, ctx.options, traced, node, owns=ctx.owns)
+            of_weight = weight_gradient(x, upstream, ctx.options, traced, (ctx, 1), False, ctx.owns)
         if wants_bias and not ctx.bias_is_one_row:
             of_bias = upstream * ctx.beta
         elif wants_bias:
-            is_seen = traced is not None or (torch.is_grad_enabled() and upstream.requires_grad)
+            is_seen = traced is not None or (is_grad_enabled() and upstream.requires_grad)
             kernels = REFERENCE if is_seen else kernels_for(upstream)
             of_bias = kernels.bias_gradient(upstream, ctx.beta)
         return of_values, of_weight, of_bias, None
@@ -237,7 +236,7 @@ class _WeightGradient(Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, upstream: Tensor, x: Batch, options: Options) -> Tensor:
         save(ctx, x, values, upstream, options)
-        return kernels_for(upstream, values).weight_gradient(x, upstream, options.alpha)
+        return kernels_for(upstream, values).weight_gradient(x, upstream, options[0])
 
     @staticmethod
     @never_entered_by_compiler
@@ -258,7 +257,7 @@ class _ValuesGradient(Function):
     def forward(ctx: Any, upstream: Tensor, weight: Tensor, x: Batch, options: Options) -> Tensor:
         save(ctx, x, upstream, weight, options)
         weight = current_rows(weight, x.indices)
-        return kernels_for(upstream, weight).values_gradient(x, upstream, weight, options.alpha)
+        return kernels_for(upstream, weight).values_gradient(x, upstream, weight, options[0])
 
     @staticmethod
     @never_entered_by_compiler

@@ -17,7 +17,7 @@ from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._core import streams
 from sparse_linear._core.arguments import ORDINARY_TYPES, WEIGHT_TYPES
 from sparse_linear._core.coordinates import offsets_of_lengths, row_of_each_entry
-from sparse_linear._core.kernels import CPU, by_device, traced_kernels
+from sparse_linear._core.kernels import CpuKernels, by_device, kernels_for, traced_kernels
 from sparse_linear._core.private import not_compiled
 from sparse_linear._core.slots import memory_of, settle, slot_of
 from sparse_linear._core.validation import MAX_EXTENT, check_indices, check_offsets
@@ -188,7 +188,7 @@ def sums_of_bags(
 
 def _is_native(weight: Tensor) -> bool:
     """Whether the CPU's kernels take it, which check a batch as they read it."""
-    return weight.is_cpu and by_device[weight.device] is CPU
+    return weight.is_cpu and type(by_device[weight.device]) is CpuKernels
 
 
 def _check_values(values: Tensor, ids: Tensor, like: Tensor, mode: str) -> None:
@@ -245,7 +245,9 @@ def _multiply(
             return product(x)
         if not (_is_native(like) or streams.is_capturing()):
             check_indices(ids, count)
-        return autograd.product(x, weight, None, 1, 1, sparse, slot, owns=True)
+        return autograd.product(
+            kernels_for(like, values), x, weight, None, 1, 1, sparse, slot, owns=True
+        )
     except IndexError:
         _check_ids(ids, count)
         raise

@@ -38,7 +38,7 @@ def chosen(
     if not autograd.needs_graph(h, weight, bias):
         return _compute(h, weight, bias, at, drawn, is_training=False)
     options = [
-        Options(1.0, Form.DENSE if p is None else autograd.form_for(p, slot_of(p), sparse_grad))
+        (1.0, Form.DENSE if p is None else autograd.form_for(p, slot_of(p), sparse_grad))
         for p in (weight, bias)
     ]
     return Chosen(*_Chosen.apply(h, weight, bias, at, drawn, *options))  # type: ignore[no-untyped-call]
@@ -111,19 +111,13 @@ class _Chosen(torch.autograd.Function):
                 whole = _below_one_hot(drawn, x, h.new_ones(len(drawn)), x.values)
                 h = torch.cat([materialized(of_drawn_weight), h])
             of_weight = autograd.weight_gradient(
-                whole, h, for_weight, traced, ctx.next_functions[1][0], owns=drawn is not None
+                whole, h, for_weight, traced, (ctx, 1), owns=drawn is not None
             )
         if ctx.needs_input_grad[2]:
             if drawn is not None:
                 x = _below_one_hot(drawn, x, materialized(of_drawn_bias), x.values)
             ones = torch.ones(len(x.offsets) - 1, 1, dtype=x.dtype, device=x.device)
             of_bias = autograd.weight_gradient(
-                x,
-                ones,
-                for_bias,
-                traced,
-                ctx.next_functions[2][0],
-                is_vector=True,
-                owns=drawn is not None,
+                x, ones, for_bias, traced, (ctx, 2), is_vector=True, owns=drawn is not None
             )
         return of_h, of_weight, of_bias, None, None, None, None

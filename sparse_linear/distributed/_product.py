@@ -168,6 +168,6 @@ class _Product(Function):
             scale = 1 / exchange.ranks
             if ctx.form is autograd.Form.FACTORED:
                 upstream, scale = upstream * scale, 1.0
-            local = autograd.weight_gradient(x, upstream, autograd.Options(scale, ctx.form), None)
+            local = autograd.weight_gradient(x, upstream, (scale, ctx.form), None)
             of_weight = gradient_for(weight, local.detach())
         return of_values if ctx.needs_input_grad[0] else None, of_weight, None, None, None

@@ -166,7 +166,7 @@ class KernelUpdater(ParameterUpdater):
             tensors = WeightAndMoments(*(t if t is None else as_matrix(t.data) for t in tensors))  # type: ignore[arg-type]
         every_row = type(gradient) is not DenseGradient and not is_lazy and rule.has_drift()
         kernels = self.kernels if type(gradient.values) in ORDINARY_TYPES else REFERENCE
-        kernels.update(tensors, gradient, rule, every_row, clock)
+        kernels.update(tensors, gradient, rule, every_row, clock, None, None)
         if not self.is_packed:
             parameter.copy_(tensors.weight.view(parameter.shape))
         self.has_started = True

@@ -194,7 +194,8 @@ def test_a_dense_gradient_overwrites_whatever_its_memory_held(lengths, width, th
     x, *_, upstream = arguments = operands(batch_of(lengths, 9001), width, "cpu")
     out = torch.full((9001, width), torch.nan)
     parts = (x.offsets, x.indices, x.values)
-    cpu_module.weight_gradient(*parts, 9001, upstream, out, 1.0, threads)
+    torch.set_num_threads(threads)
+    cpu_module.weight_gradient(*parts, 9001, upstream, out, 1.0)
     assert_equal(out, expected(*arguments).of_weight)
 
 

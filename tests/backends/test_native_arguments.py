@@ -1,5 +1,7 @@
 """The native module's own checks, on which memory safety rests whatever Python passes."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -18,7 +20,6 @@ def forward(**changes):
         "out": torch.empty(2, 4),
         "alpha": 1.0,
         "beta": 1.0,
-        "threads": 1,
     } | changes
     cpu_module.forward(*arguments.values())
     return arguments["out"]
@@ -46,7 +47,6 @@ def test_good_arguments_pass():
         ("bias", torch.ones(3, 4)),
         ("out", torch.empty(1, 4)),
         ("out", torch.empty(2, 3)),
-        ("threads", 0),
     ],
 )
 def test_bad_arguments_are_named(name, value):
@@ -60,10 +60,11 @@ def test_a_strided_or_negated_input_is_read_as_it_looks(name, shape):
     assert forward(**{name: torch._neg_view(-torch.ones(shape))}).eq(2).all()
 
 
-def test_an_absurd_number_of_threads_is_capped():
+def test_more_threads_than_the_kernels_use_do_no_harm():
     offsets, sums = torch.arange(50_001), torch.empty(50_000, 4)
     batch = {"offsets": offsets, "indices": offsets[1:] % 3, "values": torch.ones(50_000)}
-    assert forward(**batch, out=sums, threads=2**31 - 1).eq(2).all()
+    torch.set_num_threads(300)
+    assert forward(**batch, out=sums).eq(2).all()
 
 
 def test_other_objects_are_refused():
@@ -94,6 +95,8 @@ def test_a_freed_storage_is_refused():
         {"bias": torch.ones(4, 1)},
         {"bias": torch.ones(4).double()},
         {"bias": 1.0},
+        {"alpha": torch.ones(())},
+        {"beta": 0.0},
     ],
 )
 def test_operands_fit_only_if_they_need_no_check_or_cast(change):
@@ -103,26 +106,29 @@ def test_operands_fit_only_if_they_need_no_check_or_cast(change):
         "weight": torch.ones(3, 4),
         "bias": torch.ones(4),
     }
-    assert cpu_module.operands_fit(*fit.values())
-    assert not cpu_module.operands_fit(*(fit | change).values())
+
+    def do_fit(weight, bias, alpha=2, beta=0.5, **x):
+        return cpu_module.device_if_fit(SimpleNamespace(**x), weight, bias, alpha, beta)
+
+    assert do_fit(**fit) == torch.device("cpu")
+    assert do_fit(**fit | change) is None
 
 
 @pytest.mark.parametrize("count", [0, 5, 100_001])
 @pytest.mark.parametrize("as_array", [torch.Tensor.numpy, torch.Tensor.detach])
 def test_copies_are_whole_and_private_and_checked_to_the_end(count, as_array):
     parts = [torch.tensor([0, count]), torch.arange(count).int(), torch.rand(count).double()]
-    copies = cpu_module.checked_copies(*map(as_array, parts), 1, count + 1, 2)
+    copies = cpu_module.checked_copies(*map(as_array, parts), 1, count + 1)
     for part, copy in zip(parts, copies, strict=True):
         torch.testing.assert_close(copy, part, rtol=0, atol=0)
         assert not np.shares_memory(copy.numpy(), part.numpy())
     parts[0][-1] += count == 0
     with pytest.raises(cpu_module.MalformedBatch):
-        cpu_module.checked_copies(*map(as_array, parts), 1, max(count - 1, 0), 2)
+        cpu_module.checked_copies(*map(as_array, parts), 1, max(count - 1, 0))
 
 
 def test_corrupt_calls_are_refused_or_answered():
     outcomes = fuzz(seed=0, calls=1500)
     for name in CALLS:
         assert outcomes[name, "answered"] > 0
-        takes_any_object = name in ("fingerprint", "operands_fit")
-        assert (outcomes[name, "refused"] == 0) == takes_any_object
+        assert (outcomes[name, "refused"] == 0) == (name == "fingerprint")

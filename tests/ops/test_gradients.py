@@ -110,7 +110,7 @@ def test_values_of_another_type_get_their_gradient(device):
 @pytest.mark.parametrize("wanted", ["values", "weight", "bias"])
 def test_only_the_gradient_asked_for_is_computed(monkeypatch, wanted):
     for name in {"values", "weight", "bias"} - {wanted}:
-        monkeypatch.setattr(kernels.CPU, f"{name}_gradient", None)
+        monkeypatch.setattr(kernels.kernels_for(torch.ones(1)), f"{name}_gradient", None)
     x, weight, bias, upstream = operands(batch_of([2, 3], 4), 2, "cpu")
     leaf = {"values": x.values, "weight": weight, "bias": bias}[wanted].requires_grad_()
     sl.addmm(bias, x, weight).backward(upstream)

@@ -7,8 +7,12 @@ namespace sl::cpu {
 
 using Task = void (*)(int64_t begin, int64_t end, void* context);
 
-// Takes the address of `torch_parallel_for`. Until then, the calling thread does all the work.
-void use_thread_pool(uintptr_t parallel_for);
+// Takes the addresses of `torch_parallel_for` and `torch_get_num_threads`. Until then, the calling
+// thread does all the work.
+void use_thread_pool(uintptr_t parallel_for, uintptr_t get_num_threads);
+
+// As torch.get_num_threads(), up to a limit, since each thread takes scratch space.
+int pool_threads();
 
 // Divides [0, count) among the pool's threads, and returns when they are done.
 void run_on_pool(int64_t count, Task task, void* context);
