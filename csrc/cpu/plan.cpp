@@ -76,7 +76,7 @@ Plan plan_forward(const Rows& x, const Matrix& weight, const Matrix& out, const 
   offer(candidates, Method::kRows, true, true);
   offer(candidates, Method::kBlocks, is_wide, misses && x.nnz() > x.features && in_a_block >= 3);
   offer(candidates, Method::kStripes, out.row_bytes() >= 2 * kStripeBytes,
-        x.nnz() > x.features && weight.bytes() > 16 * context.cache_bytes);
+        8 * x.nnz() > x.features && weight.bytes() > 16 * context.cache_bytes);
   guess_among(candidates, {{Method::kBlocks, x.nnz() > 2 * x.features && in_a_block >= 8},
                            {Method::kStripes, x.nnz() > 4 * x.features},
                            {Method::kRows, true}});

@@ -38,6 +38,12 @@ class ForwardTile {
 
   SL_INLINE bool whole_rows(Range rows) const {
     constexpr int64_t kRowsAhead = 8;
+    if constexpr (kTurns > 1 && std::is_same_v<Weight, float>) {
+      if (result_.is_plain()) {
+        if (ahead_ == 0) return narrow_rows<Fetch::kNone>(rows, x_.nnz());
+        if (prefetches_near_ && !narrow_rows<Fetch::kNear>(rows, fetches_until_)) return false;
+      }
+    }
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       if constexpr (kTurns == 1)
         result_.prefetch_if_scattered(std::min(row + kRowsAhead, x_.count - 1), kBytes);
@@ -174,16 +180,41 @@ class ForwardTile {
     return add_until<kCount, Fetch::kNone>(totals, k, end);
   }
 
+  // Takes those at the front of `rows` that end by entry `until`. A short row has few instructions
+  // but these, so whatever is the same for all rows is decided outside the loop.
+  template <Fetch kFetch>
+  SL_INLINE bool narrow_rows(Range& rows, int64_t until) const {
+    auto out = result_.from(rows.begin, tile_);
+    const int32_t* next = x_.offsets + rows.begin;
+    for (int64_t k = *next; next != x_.offsets + rows.end && next[1] <= until; ++next) {
+      const int64_t end = next[1];
+      Total total{};
+      if (end - k >= kTurns) {
+        Total turns[kTurns]{};
+        if (!add_until<kTurns, kFetch>(turns, k, end)) return false;
+        join(turns, total);
+      }
+      if (!add_until<1, kFetch>(&total, k, end)) return false;
+      out.write_next(total.sums.v);
+    }
+    rows.begin = next - x_.offsets;
+    return true;
+  }
+
   // Leaves `k` at the last few entries.
   SL_INLINE bool add_in_turns(Total& total, int64_t& k, int64_t end) const {
     Total turns[kTurns]{};
     if (!add_all<kTurns>(turns, k, end)) return false;
+    join(turns, total);
+    return true;
+  }
+
+  SL_INLINE static void join(const Total (&turns)[4], Total& total) {
     const auto& [a, b, c, d] = turns;
     SL_UNROLL
     for (int i = 0; i < Shape::kSize; ++i)
       total.sums.v[i] = (a.sums.v[i] + b.sums.v[i]) + (c.sums.v[i] + d.sums.v[i]);
     total.offset = (a.offset + b.offset) + (c.offset + d.offset);
-    return true;
   }
 
   SL_INLINE void write(int64_t row, Total& total) const {

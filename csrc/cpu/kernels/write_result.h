@@ -38,6 +38,36 @@ class Result {
     return bias_ != nullptr ? write_all(true, false) : write_all(false, false);
   }
 
+  // Whether its rows follow one another, go through the cache, and share any bias.
+  SL_INLINE bool is_plain() const { return out_rows_ == nullptr && !streams_ && bias_stride_ == 0; }
+
+  // Writes the rows of a plain result in order, with the bias in registers.
+  template <class Shape>
+  struct Cursor {
+    T* out;
+    int64_t width;
+    Shape tile;
+    typename Shape::Value alpha, beta;
+    typename Shape::Sums bias;
+
+    SL_INLINE void write_next(const typename Shape::Value* sums) {
+      SL_UNROLL
+      for (int i = 0; i < Shape::kSize; ++i)
+        tile.write(out, i, multiply_add(beta, bias.v[i], alpha * sums[i]));
+      out += width;
+    }
+  };
+
+  template <class Shape>
+  SL_INLINE Cursor<Shape> from(int64_t row, const Shape& tile) const {
+    // With no bias it adds -1 * 0, which changes no number, not even the sign of a zero.
+    const auto beta = Shape::spread(bias_ != nullptr ? beta_ : -1);
+    Cursor<Shape> cursor{out_ + row * width_, width_, tile, Shape::spread(alpha_), beta, {}};
+    for (int i = 0; bias_ != nullptr && i < Shape::kSize; ++i)
+      cursor.bias.v[i] = tile.read(bias_, i);
+    return cursor;
+  }
+
   // The processor foresees rows that follow one another, but not these.
   SL_INLINE void prefetch_if_scattered(int64_t row, int64_t bytes) const {
     if (out_rows_ != nullptr && !streams_) prefetch_row(out_, out_rows_[row], width_, bytes);
