@@ -16,7 +16,7 @@ struct Pace {
   uint32_t step;
 };
 
-// The twin of Schedule in sparse_linear/_backends/arguments.py.
+// The twin of Schedule in sparse_linear/optim/_options.py.
 struct Schedule {
   double lr_decay;
   double first_keep;

@@ -33,6 +33,15 @@ class Interruptions:
     steps_until_try: int = 0
     has_warned: bool = False
 
+    def end_step(self) -> str | None:
+        """Says why deferring is off for a while, if it now is."""
+        cause, self.cause = self.cause, None
+        self.steps = 0 if cause is None else self.steps + 1
+        if self.steps < _MOST_INTERRUPTED_STEPS:
+            return None
+        self.steps_until_try = _STEPS_BETWEEN_TRIES
+        return f"every step needs all of it, for {cause}"
+
 
 def deferred_updater(request: Request) -> "DeferredUpdater | None":
     settings = request.settings
@@ -51,7 +60,7 @@ class DeferredUpdater(KernelUpdater):
         self._slot, self._held_ids = weakref.ref(slot), tuple(map(id, request.held()))
         self._interruptions = slot.interruptions = slot.interruptions or Interruptions()
         self._most_rows = [costs.most_touched_rows(weight, is_on) for is_on in (False, True)]
-        self._unfit = costs.why_unfit(weight)
+        self._unfit = costs.why_unfit(weight) or (request.settings.keys[2] and "amsgrad is on")
         self._lock = threading.RLock()
         self._backlog: Backlog | None = None
         self._guards: dict[int, guard.Guard] = {}  # by the tensor's id
@@ -115,25 +124,17 @@ class DeferredUpdater(KernelUpdater):
         with self._lock:
             if self._lent is not None and views.references(self._lent[0]) != self._lent[1]:
                 self.settle("a view of some of its rows")
-            self._lent = None
-            seen, backlog, self._own_reads = self._interruptions, self._backlog, []
+            seen, backlog = self._interruptions, self._backlog
+            self._lent, self._own_reads = None, []
             is_dense = type(gradient) is DenseGradient
             if is_dense and self._strong_slot().gets_rows:
                 seen.cause = "a dense gradient, as from a penalty, a tied module or fullgraph=True"
-            if seen.cause is not None or backlog is not None:
-                seen.steps = 0 if seen.cause is None else seen.steps + 1
-            is_habit = seen.cause is not None and seen.steps >= _MOST_INTERRUPTED_STEPS
-            obstacle = f"every step needs all of it, for {seen.cause}" if is_habit else None
-            seen.cause = None
-            if is_habit:
-                seen.steps_until_try = _STEPS_BETWEEN_TRIES
+            obstacle = seen.end_step() if seen.cause or (seen.steps and backlog) else None
 
-            unfit = self._unfit or ("amsgrad is on" if held[3] is not None else None)
-            if not rule.can_be_deferred():
-                unfit = costs.why_not_followed(rule)
-            most = self._most_rows[backlog is not None]
-            pays = not is_dense and not unfit and gradient.values.shape[0] < most
-            if type(gradient) is Factors and not (pays or unfit):
+            unfit = self._unfit if rule.can_be_deferred() else costs.why_not_followed(rule)
+            most = 0 if is_dense or unfit else self._most_rows[backlog is not None]
+            pays = gradient.values.shape[0] < most
+            if most and not pays and type(gradient) is Factors:
                 features = self.form[0][0]
                 pays = self.kernels.count_columns(gradient.indices, features, int(most) + 1) < most
             if not pays or seen.steps_until_try:

@@ -12,9 +12,9 @@ from sparse_linear._core.arguments import Clock, DenseGradient
 from sparse_linear._core.kernels import kernels_for
 from sparse_linear._core.slots import memory_of, slot_of
 from sparse_linear._gpu.gradients import refuse_if_from_before_the_capture
-from sparse_linear.optim._optimizer import Optimizer, before_step, rate_of
-from sparse_linear.optim._options import Group, check_numbers
-from sparse_linear.optim._updaters import Algorithm, Held, KernelUpdater, Request
+from sparse_linear.optim._optimizer import Optimizer, before_step
+from sparse_linear.optim._options import Group, Rules, check_numbers, rate_of
+from sparse_linear.optim._updaters import Held, KernelUpdater, Request
 
 # The others are for schedulers and users, and no step reads them.
 _FROZEN_OPTIONS = {
@@ -51,16 +51,12 @@ class CapturableGroup(dict[str, Any]):
         self.update(other)
         return self
 
-    def on_host(self) -> Group:
-        """The options as numbers, with a stand-in for a rate that only the GPU may read."""
+    def lr_for(self, parameter: Tensor) -> Tensor:
+        """The learning rate on the parameter's GPU."""
         for name in _FROZEN_OPTIONS.intersection(self):
             values = self[name] if name == "betas" else [self[name]]
             if any(isinstance(value, Tensor) for value in values):
                 raise ValueError(f"with capturable=True only lr can be a tensor, but {name} is one")
-        return self | {"lr": 1.0} if isinstance(self["lr"], Tensor) else self
-
-    def lr_for(self, parameter: Tensor) -> Tensor:
-        """The learning rate on the parameter's GPU."""
         lr = self["lr"]
         if isinstance(lr, Tensor):
             if lr.device != parameter.device or lr.dtype not in (torch.float32, torch.float64):
@@ -157,16 +153,17 @@ class CapturedUpdater(KernelUpdater):
 
     def checked(self, held: Held, gradient: Tensor) -> Any:
         rows = super().checked(held, gradient)
-        return None if rows is None else (rows, self._group.on_host(), self._group.lr_for(held[0]))
+        return None if rows is None else (rows, self._group.lr_for(held[0]))
 
     def apply(
-        self, held: Held, gradient: Any, group: Group, algorithm: Algorithm, wrappers: Held = ()
+        self, held: Held, gradient: Any, group: Group, rules: Rules, wrappers: Held = ()
     ) -> str | None:
-        rows, options, lr = gradient
+        rows, lr = gradient
         self._group.was_captured |= streams.is_capturing()
         is_lazy = self.settings.updates == "lazy" and type(rows) is not DenseGradient
-        rule = algorithm._rule(options, self.has_started + 1, is_lazy, self.is_rowwise)
-        clock = Clock(lr, held[4] if self._counts else None, algorithm._schedule(options, is_lazy))
+        rule = rules.at(1.0, self.has_started + 1, is_lazy, self.is_rowwise)  # the clock paces it
+        schedule = rules.schedule._replace(corrects_eps=not is_lazy)
+        clock = Clock(lr, held[4] if self._counts else None, schedule)
         return self.update((*held[:4], clock), rows, rule, is_lazy)
 
 

@@ -19,10 +19,9 @@ from sparse_linear.distributed._dtensor import (
 from sparse_linear.distributed._private import is_dtensor
 from sparse_linear.optim._adagrad import RowwiseAdagradRule
 from sparse_linear.optim._clip import StoredValues
-from sparse_linear.optim._options import Group
+from sparse_linear.optim._options import Group, Rules
 from sparse_linear.optim._updaters import (
     HALVES,
-    Algorithm,
     Held,
     ParameterUpdater,
     Request,
@@ -73,11 +72,11 @@ class ShardedUpdater(ParameterUpdater):
         return self._part.checked(tuple(map(local_of, held)), local_of(gradient))
 
     def apply(
-        self, held: Held, gradient: Any, group: Group, algorithm: Algorithm, wrappers: Held = ()
+        self, held: Held, gradient: Any, group: Group, rules: Rules, wrappers: Held = ()
     ) -> str | None:
         wrappers = tuple(filter(is_dtensor, held[:4]))
         parts = tuple(map(local_of, held))
-        return self._part.apply(parts, gradient, group, algorithm, wrappers)  # type: ignore[no-any-return]
+        return self._part.apply(parts, gradient, group, rules, wrappers)  # type: ignore[no-any-return]
 
 
 class _SplitRowsRule(RowwiseAdagradRule):

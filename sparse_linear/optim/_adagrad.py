@@ -9,8 +9,8 @@ from torch.optim.optimizer import ParamsT
 
 from sparse_linear._core.arguments import WeightAndMoments, slope
 from sparse_linear.optim._by_torch import options_of, params_and_defaults, tensors_of
-from sparse_linear.optim._optimizer import Optimizer, Schedule, rate_of
-from sparse_linear.optim._options import UPDATES_DOC, Group, Updates
+from sparse_linear.optim._optimizer import Optimizer
+from sparse_linear.optim._options import UPDATES_DOC, Group, Rules, Schedule, Updates
 from sparse_linear.optim._updaters import Names
 
 _LEAST_EPS = 1e-20  # float32 may round a smaller one to zero, and 0 / 0 is a change
@@ -91,13 +91,15 @@ class Adagrad(Optimizer):
     def _moment_names(self, group: Group) -> Names:
         return None, "sum", None
 
-    def _schedule(self, group: Group, is_lazy: bool) -> Schedule:
-        return Schedule(lr_decay=group["lr_decay"], eps=group["eps"])
+    def _rules(self, group: Group) -> Rules:
+        schedule = Schedule(lr_decay=group["lr_decay"], eps=group["eps"])
+        sign, decay = -1.0 if group["maximize"] else 1.0, float(group["weight_decay"])
 
-    def _rule(self, group: Group, step: int, is_lazy: bool, is_rowwise: bool) -> AdagradRule:
-        rate, _, eps = self._schedule(group, is_lazy).at(rate_of(group), step)
-        kind = RowwiseAdagradRule if is_rowwise else AdagradRule
-        return kind(rate, -1.0 if group["maximize"] else 1.0, float(group["weight_decay"]), eps)
+        def at(lr: float, step: int, is_lazy: bool, is_rowwise: bool) -> AdagradRule:
+            rate, _, eps = schedule.at(lr, step)
+            return (RowwiseAdagradRule if is_rowwise else AdagradRule)(rate, sign, decay, eps)
+
+        return Rules(at, schedule)
 
     def _step_by_torch(self, group: Group, parameters: list[Tensor], fused: bool | None) -> None:
         tensors = tensors_of(self, parameters, "sum", "step")

@@ -9,8 +9,8 @@ from torch.optim.optimizer import ParamsT
 
 from sparse_linear._core.arguments import WeightAndMoments, slope
 from sparse_linear.optim._by_torch import options_of, params_and_defaults, tensors_of
-from sparse_linear.optim._optimizer import Optimizer, Schedule, rate_of
-from sparse_linear.optim._options import UPDATES_DOC, Group, Updates
+from sparse_linear.optim._optimizer import Optimizer
+from sparse_linear.optim._options import UPDATES_DOC, Group, Rules, Schedule, Updates
 from sparse_linear.optim._updaters import Names
 
 # Catching up flushes a denormal second moment to zero, so eps must dwarf its root.
@@ -52,19 +52,19 @@ class _Adam(Optimizer):
     def _moment_names(self, group: Group) -> Names:
         return "exp_avg", "exp_avg_sq", "max_exp_avg_sq" if group["amsgrad"] else None
 
-    def _schedule(self, group: Group, is_lazy: bool) -> Schedule:
+    def _rules(self, group: Group) -> Rules:
         beta1, beta2 = map(float, group["betas"])
-        decay = float(group["weight_decay"]) if group["decoupled_weight_decay"] else 0.0
-        # SparseAdam adds eps before the bias correction, and Adam after it.
-        return Schedule(0.0, beta1, beta2, decay, group["eps"], not is_lazy)
-
-    def _rule(self, group: Group, step: int, is_lazy: bool, is_rowwise: bool) -> AdamRule:
-        schedule = self._schedule(group, is_lazy)
-        rate, shrink, eps = schedule.at(rate_of(group), step)
-        beta1, beta2 = schedule.first_keep, schedule.second_keep
-        decay = 0.0 if group["decoupled_weight_decay"] else float(group["weight_decay"])
+        decays = float(group["weight_decay"]), 0.0
+        decoupled, decay = decays if group["decoupled_weight_decay"] else reversed(decays)
+        schedule = Schedule(0.0, beta1, beta2, decoupled, group["eps"])
         sign = -1.0 if group["maximize"] else 1.0
-        return AdamRule(rate, sign, decay, shrink, beta1, 1 - beta1, beta2, 1 - beta2, eps)
+
+        def at(lr: float, step: int, is_lazy: bool, is_rowwise: bool) -> AdamRule:
+            rate, shrink, eps = schedule.at(lr, step)
+            eps = schedule.eps if is_lazy else eps  # SparseAdam adds it before the bias correction
+            return AdamRule(rate, sign, decay, shrink, beta1, 1 - beta1, beta2, 1 - beta2, eps)
+
+        return Rules(at, schedule)
 
     def _step_by_torch(self, group: Group, parameters: list[Tensor], fused: bool | None) -> None:
         tensors = tensors_of(self, parameters, *self._moment_names(group), "step")

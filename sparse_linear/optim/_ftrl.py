@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from sparse_linear._core.arguments import WeightAndMoments
-from sparse_linear.optim._optimizer import Optimizer, rate_of
-from sparse_linear.optim._options import Group
+from sparse_linear.optim._optimizer import Optimizer
+from sparse_linear.optim._options import Group, Rules
 from sparse_linear.optim._updaters import Names
 
 
@@ -92,7 +92,10 @@ class FTRL(Optimizer):
     def _moment_names(self, group: Group) -> Names:
         return "z", "n", None
 
-    def _rule(self, group: Group, step: int, is_lazy: bool, is_rowwise: bool) -> FtrlRule:
-        rate, beta, l1 = rate_of(group), float(group["beta"]), float(group["l1"])
-        negligible = rate * l1 / max(beta, 1) if step == 1 else 0.0
-        return FtrlRule(rate, beta, l1, float(group["l2"]), negligible)
+    def _rules(self, group: Group) -> Rules:
+        beta, l1, l2 = (float(group[name]) for name in ("beta", "l1", "l2"))
+        return Rules(
+            lambda lr, step, *_: FtrlRule(
+                lr, beta, l1, l2, lr * l1 / max(beta, 1) if step == 1 else 0.0
+            )
+        )

@@ -1,28 +1,29 @@
 """What the optimizers share. A step is two loops: check every parameter, then apply all."""
 
 import functools
-import math
 import operator
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.optim.optimizer import (
     _global_optimizer_post_hooks,
     _global_optimizer_pre_hooks,
 )
 
-from sparse_linear._core.arguments import Rule
 from sparse_linear._core.kernels import traced_kernels
+from sparse_linear._core.native import fingerprint
 from sparse_linear._core.private import not_compiled, subclasses_ignored
 from sparse_linear._core.slots import Slot, settle, slots
 from sparse_linear._core.validation import refuse_tracing
 from sparse_linear._layers import resize
 from sparse_linear.optim import _checkpoint
 from sparse_linear.optim._interrupts import run_whole
-from sparse_linear.optim._options import Group, can_change_unseen, check_mode, check_numbers
+from sparse_linear.optim._options import Group, Rules, can_change_unseen, check_mode, check_numbers
 from sparse_linear.optim._updaters import (
     HALVES,
     Held,
@@ -34,36 +35,23 @@ from sparse_linear.optim._updaters import (
     make_updater,
 )
 
-_Work: TypeAlias = tuple[ParameterUpdater, Held, Any, Group]  # with the checked gradient
+_Work: TypeAlias = tuple[ParameterUpdater, Held, Any, Group, Rules]  # with the checked gradient
 _EMPTY_SLOT = Slot()
+_NO_STATE: State = {}
+_gradient_of = operator.attrgetter("grad")
 
 # Leaves add to these. An observer is told what is about to change, or just has.
 observers: list[Callable[["Optimizer", str], None]] = []
 before_step: list[Callable[[list[Group]], None]] = []
 
 
-class Schedule(NamedTuple):
-    """How a rule's `rate`, `shrink` and `eps` follow from the learning rate and the step's number.
-
-    Its twin is in csrc/cuda/clock.h.
-    """
-
-    lr_decay: float = 0.0
-    first_keep: float = 0.0
-    second_keep: float = 0.0
-    weight_decay: float = 0.0  # only if it is decoupled
-    eps: float = 0.0
-    corrects_eps: bool = False
-
-    def at(self, lr: float, step: int) -> tuple[float, float, float]:
-        lr_decay, first_keep, second_keep, weight_decay, eps, corrects_eps = self
-        correction = math.sqrt(1 - second_keep**step)
-        rate = lr * correction / (1 - first_keep**step) / (1 + (step - 1) * lr_decay)
-        return rate, 1 - lr * weight_decay, eps * correction if corrects_eps else eps
-
-
-def rate_of(group: Group) -> float:
-    return max(float(group["lr"]), 0.0)  # the history of missed steps needs rates of one sign
+def _apply(work: list[_Work]) -> list[str]:
+    complaints = []
+    for updater, held, gradient, group, rules in work:
+        increment_version(held[0])  # no fused kernel does
+        if complaint := updater.apply(held, gradient, group, rules):
+            complaints.append(complaint)
+    return complaints
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -75,12 +63,8 @@ class Optimizer(torch.optim.Optimizer):
         """The keys, in a parameter's state, of the moments of `WeightAndMoments`."""
         raise NotImplementedError
 
-    def _rule(self, group: Group, step: int, is_lazy: bool, is_rowwise: bool) -> Rule:
-        """Step number `step`, counted from 1."""
+    def _rules(self, group: Group) -> Rules:
         raise NotImplementedError
-
-    def _schedule(self, group: Group, is_lazy: bool) -> Schedule:
-        return Schedule()
 
     def _step_by_torch(self, group: Group, parameters: list[Tensor], fused: bool | None) -> None:
         raise NotImplementedError
@@ -112,17 +96,17 @@ class Optimizer(torch.optim.Optimizer):
             return self._make_state(p for p in self._parameters() if p.grad is not None)
 
         work: list[_Work] = []
+        states: Mapping[Tensor, State] = self.state
         new_states: dict[Tensor, State] = {}
         is_atomic = True
         for group in self.param_groups:
-            settings = self._settings_of(group)
-            for parameter in group["params"]:
-                with subclasses_ignored():
-                    if (gradient := parameter.grad) is None:
-                        continue
-                state = (
-                    (new_states and new_states.get(parameter)) or self.state.get(parameter) or {}
-                )
+            settings, rules = self._checked(group)
+            with subclasses_ignored():
+                gradients = [*map(_gradient_of, group["params"])]
+            for parameter, gradient in zip(group["params"], gradients):  # noqa: B905
+                if gradient is None:
+                    continue
+                state = states.get(parameter, _NO_STATE)
                 held = (parameter, *map(state.get, settings.keys))  # type: ignore[arg-type]
                 updater: Any = self._slots.get(parameter, _EMPTY_SLOT).updater
                 is_ours = updater.settings is settings or updater.settings == settings
@@ -130,12 +114,13 @@ class Optimizer(torch.optim.Optimizer):
                     request = self._request(settings, group, parameter, state, gradient)
                     updater = request.slot.updater = make_updater(request)
                     new_states[parameter], held = request.state, request.held()
+                    states = ChainMap(new_states, self.state)  # it may be listed twice
                     checked = updater.checked(held, gradient)
-                is_atomic = is_atomic and updater.is_atomic
-                work.append((updater, held, checked, group))
+                is_atomic &= updater.is_atomic
+                work.append((updater, held, checked, group, rules))
 
         if is_atomic and not new_states:
-            complaints = self._apply(work)
+            complaints = _apply(work)
         else:
             complaints = run_whole(functools.partial(self._save_and_apply, new_states, work))
         for complaint in complaints:  # last, as a warning may be raised
@@ -162,41 +147,30 @@ class Optimizer(torch.optim.Optimizer):
 
     step.hooked = True  # type: ignore[attr-defined]  # tells PyTorch not to wrap it
 
-    def _apply(self, work: list[_Work]) -> list[str]:
-        self._rules: dict[tuple[int, int, bool, bool], Rule] = {}
-        complaints: list[str] = []
-        by_torch: dict[tuple[int, bool | None], tuple[Group, list[Tensor]]] = {}
-        for updater, held, gradient, group in work:
-            torch.autograd.graph.increment_version(held[0])  # no fused kernel does
-            if (fused := updater.torch_fuses) is not NotImplemented:
-                by_torch.setdefault((id(group), fused), (group, []))[1].append(held[0])
-            elif complaint := updater.apply(held, gradient, group, self):
-                complaints.append(complaint)
-        for (_, fused), (group, parameters) in by_torch.items():
-            self._step_by_torch(group, parameters, fused)
-        return complaints
-
     @torch.no_grad()
     def _save_and_apply(self, new_states: dict[Tensor, State], work: list[_Work]) -> list[str]:
         for parameter, state in new_states.items():
             if state:
                 self.state[parameter].update(state)
-        return self._apply(work)
+        complaints = _apply(work)
+        by_torch: dict[tuple[int, bool | None], tuple[Group, list[Tensor]]] = {}
+        for updater, (parameter, *_), _, group, _ in work:
+            if (fused := updater.torch_fuses) is not NotImplemented:
+                by_torch.setdefault((id(group), fused), (group, []))[1].append(parameter)
+        for (_, fused), (group, parameters) in by_torch.items():
+            self._step_by_torch(group, parameters, fused)
+        return complaints
 
-    def _settings_of(self, group: Group) -> Settings:
+    def _checked(self, group: Group) -> tuple[Settings, Rules]:
         """Checks the options, unless they are the very objects that passed last time."""
-        values, settings = self._checked_groups.get(id(group), ((), None))
-        if (
-            settings
-            and len(values) == len(group)
-            and all(map(operator.is_, values, group.values()))
-        ):
-            return settings
+        identity, known = fingerprint(*group.values()), self._checked_groups.get(id(group))
+        if known is not None and known[0] == identity:
+            return known[1]
         self._check_options(group)
-        settings = self._read_settings(group)
+        decided = self._read_settings(group), self._rules(group)
         if not can_change_unseen(group):
-            self._checked_groups[id(group)] = tuple(group.values()), settings
-        return settings
+            self._checked_groups[id(group)] = identity, decided, [*group.values()]  # holds the ids
+        return decided
 
     def _read_settings(self, group: Group) -> Settings:
         is_rowwise = bool(group.get("rowwise"))
@@ -233,7 +207,7 @@ class Optimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             for parameter in filter(wanted.__contains__, group["params"]):
                 state = self.state[parameter]
-                request = self._request(self._settings_of(group), group, parameter, state, None)
+                request = self._request(self._checked(group)[0], group, parameter, state, None)
                 make_updater(request._replace(needs_kernels=not parameter.is_complex()))
                 state.update(request.state)
 
@@ -243,7 +217,7 @@ class Optimizer(torch.optim.Optimizer):
     def _hold_parameters(self) -> None:
         """Called whenever the groups or their parameters have changed."""
         self._slots = {p: slots.setdefault(id(p), Slot()) for p in self._parameters()}
-        self._checked_groups: dict[int, tuple[tuple[Any, ...], Settings | None]] = {}
+        self._checked_groups: dict[int, tuple[object, tuple[Settings, Rules], object]] = {}
         for group in self.param_groups:
             for parameter in group["params"]:
                 self._slots[parameter].needs_rows = group.get("updates", "dense") != "dense"

@@ -10,8 +10,8 @@ from torch.optim.sgd import sgd
 
 from sparse_linear._core.arguments import WeightAndMoments, slope
 from sparse_linear.optim._by_torch import options_of, params_and_defaults, tensors_of
-from sparse_linear.optim._optimizer import Optimizer, rate_of
-from sparse_linear.optim._options import UPDATES_DOC, Group, Updates
+from sparse_linear.optim._optimizer import Optimizer
+from sparse_linear.optim._options import UPDATES_DOC, Group, Rules, Updates
 from sparse_linear.optim._updaters import Names, State
 
 
@@ -83,13 +83,15 @@ class SGD(Optimizer):
                 "into the kind of optimizer that saved it."
             )
 
-    def _rule(self, group: Group, step: int, is_lazy: bool, is_rowwise: bool) -> SgdRule:
-        momentum = float(group["momentum"])
-        is_damped = momentum != 0 and step > 1
-        gain = 1 - float(group["dampening"]) if is_damped else 1.0
-        decay, nesterov = float(group["weight_decay"]), bool(group["nesterov"])
-        sign = -1.0 if group["maximize"] else 1.0
-        return SgdRule(rate_of(group), sign, decay, momentum, gain, nesterov)
+    def _rules(self, group: Group) -> Rules:
+        momentum, decay = float(group["momentum"]), float(group["weight_decay"])
+        gain = 1 - float(group["dampening"]) if momentum != 0 else 1.0
+        sign, nesterov = -1.0 if group["maximize"] else 1.0, bool(group["nesterov"])
+        return Rules(
+            lambda lr, step, *_: SgdRule(
+                lr, sign, decay, momentum, gain if step > 1 else 1.0, nesterov
+            )
+        )
 
     def _step_by_torch(self, group: Group, parameters: list[Tensor], fused: bool | None) -> None:
         *tensors, buffers = tensors_of(self, parameters, "momentum_buffer")

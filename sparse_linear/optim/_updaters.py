@@ -5,7 +5,7 @@ each step, and says whether they are still those that it was made for. If not, a
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ from sparse_linear._core.reference import REFERENCE
 from sparse_linear._core.slots import Slot, Updater
 from sparse_linear._ops.gradient import FactoredGradient
 from sparse_linear._ops.rows import as_matrix, rows_of
-from sparse_linear.optim._options import Group
+from sparse_linear.optim._options import Group, Rules, rate_of
 
 State: TypeAlias = dict[str, Any]
 Names: TypeAlias = tuple[str | None, str | None, str | None]
@@ -34,14 +34,6 @@ Held: TypeAlias = tuple[Any, ...]  # a parameter, its three moments and its coun
 
 HALVES = (torch.float16, torch.bfloat16)
 _CPU = torch.device("cpu")
-
-
-class Algorithm(Protocol):
-    _rules: dict[tuple[int, int, bool, bool], Rule]  # those made so far in this step
-
-    def _rule(self, group: Group, step: int, is_lazy: bool, is_rowwise: bool) -> Rule: ...
-
-    def _schedule(self, group: Group, is_lazy: bool) -> Any: ...
 
 
 class Settings(NamedTuple):
@@ -84,7 +76,7 @@ class ParameterUpdater(Updater):
         """The gradient as `apply` takes it, or None if this updater is no longer the right one."""
 
     def apply(
-        self, held: Held, gradient: Any, group: Group, algorithm: Algorithm, wrappers: Held = ()
+        self, held: Held, gradient: Any, group: Group, rules: Rules, wrappers: Held = ()
     ) -> str | None:
         """Takes the step, and may return a warning. `wrappers` are other tensors around `held`."""
 
@@ -136,23 +128,15 @@ class KernelUpdater(ParameterUpdater):
             raise gradient_error(held[0], gradient)
         if not is_dense:
             return rows_of(gradient.detach() if gradient.requires_grad else gradient, self.kernels)
-        values = gradient if self._dense_as_is else as_matrix(gradient.detach())
-        return DenseGradient(None, values.resolve_neg().contiguous())
+        return DenseGradient(None, gradient if self._dense_as_is else as_matrix(gradient.detach()))
 
     def apply(
-        self,
-        held: Held,
-        gradient: Gradient,
-        group: Group,
-        algorithm: Algorithm,
-        wrappers: Held = (),
+        self, held: Held, gradient: Gradient, group: Group, rules: Rules, wrappers: Held = ()
     ) -> str | None:
         is_lazy = self.settings.updates == "lazy" and type(gradient) is not DenseGradient
         # Read only now, as a parameter may be listed twice.
         taken = int(held[4].item()) if self.settings.counts_steps else self.has_started
-        key = (id(group), taken + 1, is_lazy, self.is_rowwise)
-        if (rule := algorithm._rules.get(key)) is None:
-            rule = algorithm._rules[key] = algorithm._rule(group, *key[1:])
+        rule = rules.at(rate_of(group), taken + 1, is_lazy, self.is_rowwise)
         return self.update(held, gradient, rule, is_lazy, wrappers)
 
     def update(
