@@ -33,17 +33,13 @@ void run_forward(ForwardPlan plan, const Strategy& strategy, const Context& cont
   plan.block_columns =
       columns_in_a_block(strategy, std::min(slice_bytes, 16 * kCacheLine), context);
   plan.streams = strategy.streams && has_whole_lines(plan.out);
-  // The more rows share a block, the more it saves. A stripe is shared by all of the threads.
-  int64_t stretches = strategy.method == Method::kStripes ? threads : threads / slices;
-  if (strategy.method == Method::kRows)
+  int64_t stretches = threads / slices;  // the more rows share a block, the more it saves
+  if (strategy.method != Method::kBlocks)
     stretches = parts_for(cost(plan.x) * ceil_div(row_bytes, kCacheLine), threads) / slices;
   const int64_t parts = stretches * slices;
   const auto run = [&](int64_t part) {
-    const bool is_by_stripe = strategy.method == Method::kStripes;
-    const int64_t stretch = is_by_stripe ? part % stretches : part / slices;
-    const int64_t slice = is_by_stripe ? part / stretches : part % slices;
-    return kernels().forward(plan, rows_of_part(plan.x, stretch, stretches),
-                             outputs_of_slice(plan.out, slice, slices));
+    return kernels().forward(plan, rows_of_part(plan.x, part / slices, stretches),
+                             outputs_of_slice(plan.out, part % slices, slices));
   };
   if (!parallel_all(parts, threads, run)) throw MalformedBatch();
 }

@@ -9,8 +9,6 @@
 namespace sl::cpu {
 namespace {
 
-constexpr int64_t kStripeBytes = 4 * kCacheLine;
-
 int scale_of(int64_t size) { return static_cast<int>(std::bit_width(static_cast<uint64_t>(size))); }
 
 int64_t sum_bytes(const Matrix& dense) { return dense.width * size_of(sum_type(dense.type)); }
@@ -75,10 +73,11 @@ Plan plan_forward(const Rows& x, const Matrix& weight, const Matrix& out, const 
   const int64_t in_a_block = entries_in_a_block(x, tile_bytes, context);
   offer(candidates, Method::kRows, true, true);
   offer(candidates, Method::kBlocks, is_wide, misses && x.nnz() > x.features && in_a_block >= 3);
-  offer(candidates, Method::kStripes, out.row_bytes() >= 2 * kStripeBytes,
-        8 * x.nnz() > x.features && weight.bytes() > 16 * context.cache_bytes);
+  offer(candidates, Method::kSweeps, is_wide && out.row_bytes() >= 4 * kCacheLine,
+        misses && x.nnz() >= 4 * x.count);
+  const bool is_from_memory = weight.bytes() > 32 * context.cache_bytes;
   guess_among(candidates, {{Method::kBlocks, x.nnz() > 2 * x.features && in_a_block >= 8},
-                           {Method::kStripes, x.nnz() > 4 * x.features},
+                           {Method::kSweeps, is_from_memory && out.row_bytes() > 8 * kCacheLine},
                            {Method::kRows, true}});
   candidates.with_reach = candidates.runnable;
   candidates.guess.reach = int{misses};
@@ -181,6 +180,7 @@ int64_t rows_in_a_chunk(const Strategy& strategy, int64_t row_bytes) {
 
 int64_t prefetch_distance(const Strategy& strategy, int64_t row_bytes) {
   constexpr int64_t kLinesAhead[kLongestReach + 1] = {0, 48, 144, 400};
+  if (strategy.method == Method::kSweeps) return 8 * (strategy.reach + 1);
   constexpr int64_t kEntriesAhead = 8;  // popular rows are in the cache, and keep memory idle
   const int64_t lines = std::clamp<int64_t>(ceil_div(row_bytes, kCacheLine), 1, 16);
   return strategy.reach == 0 ? 0 : kEntriesAhead + kLinesAhead[strategy.reach] / lines;
@@ -201,7 +201,6 @@ int64_t parts_for(int64_t cache_lines, int threads) {
 // weights in its cache, or where one row is much of the work.
 int64_t slices_of_width(const Rows& x, const Matrix& out, Method method, int threads) {
   constexpr int64_t kLeastSliceBytes = 3 * kCacheLine;
-  if (method == Method::kStripes) return out.row_bytes() / kStripeBytes;
   const auto has_a_long_row = [&] {
     for (int64_t part = 0; part < threads; ++part) {
       const Range rows = rows_of_part(x, part, threads);

@@ -25,10 +25,10 @@ enum class Method : uint8_t {
   kRanges,      // each thread finds the sums of its own columns through a bitmap
   kBuckets,     // entries are first moved into buckets of columns
   kTransposed,  // the buckets are transposed, for the forward kernel
-  kStripes,     // a stripe of the width at a time, whose weights stay in the cache that cores share
+  kSweeps,      // several entries at a time, along the whole width, with the sums in the L1 cache
 };
 inline constexpr const char* kMethodNames[] = {"rows",    "blocks",     "ranges",
-                                               "buckets", "transposed", "stripes"};
+                                               "buckets", "transposed", "sweeps"};
 
 class Methods {
  public:

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cpu/kernels/entry_points.h"
+#include "cpu/kernels/forward_sweep.h"
 #include "cpu/kernels/forward_tile.h"
 
 namespace sl::cpu::SL_ISA {
@@ -28,6 +29,15 @@ SL_APART bool forward_tile(const ForwardPlan& plan, Range rows, Range outputs, S
   return kernel.whole_rows(rows);
 }
 
+template <class T>
+SL_APART bool forward_sweeps(const ForwardPlan& plan, Range rows, Range outputs) {
+  const Stretches<T, ForwardSweep<T>::kMostVectors> sweeps(outputs);
+  for (int64_t i = 0; i < sweeps.count(); ++i) {
+    if (!ForwardSweep<T>(plan, sweeps[i]).whole_rows(rows)) return false;
+  }
+  return true;
+}
+
 // A few rows at a time take every tile, while the pages that they read are still at hand.
 Range group_from(int64_t row, int64_t end, const int32_t* offsets) {
   constexpr int64_t kEntriesInAGroup = 128;
@@ -39,6 +49,9 @@ Range group_from(int64_t row, int64_t end, const int32_t* offsets) {
 template <class T, class Weight>
 bool forward_typed(const ForwardPlan& plan, Range rows, Range outputs) {
   prefetch_first_entries<Weight>(plan, rows, outputs);
+  if constexpr (std::is_same_v<T, Weight>) {
+    if (plan.method == Method::kSweeps) return forward_sweeps<T>(plan, rows, outputs);
+  }
   const Stretches<T, kWidestTile<T>> tiles(outputs);
   const bool takes_groups = tiles.count() > 1 && plan.method != Method::kBlocks;
   for (Range group{rows.begin, rows.begin}; group.end < rows.end;) {
