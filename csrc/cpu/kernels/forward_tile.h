@@ -77,7 +77,7 @@ class ForwardTile {
         limit = std::min(limit + block_columns, x_.features);
         for (int64_t i = 0; i < count; ++i) {
           for (int64_t j = 0; j < fetched_by_a_row; ++j)
-            prefetch_weights(limit + i * fetched_by_a_row + j);
+            prefetch_weights<Fetch::kFar>(limit + i * fetched_by_a_row + j);
           prefetch_entries<T>(x_, next[i + 2 < count ? i + 2 : 0]);
           Total total{partial[i], 0};
           int64_t k = next[i];
@@ -111,23 +111,16 @@ class ForwardTile {
     return int64_t{1} << std::countr_zero(places | kCacheLine);
   }
 
-  // The L1 cache waits for few lines at once, so each is asked for between two reads.
   template <Fetch kFetch>
-  SL_INLINE void prefetch_beside_vector(uintptr_t address, int i) const {
-    constexpr int64_t kVectorBytes = kBytes / Shape::kSize;
-    const auto fetch = [](uintptr_t at) SL_ALWAYS_INLINE {
-      kFetch == Fetch::kNear ? prefetch_near(at) : prefetch(at);
-    };
-    if (i * kVectorBytes % kCacheLine == 0) fetch(address + i * kVectorBytes);
-    if (i + 1 < Shape::kSize) return;
-    if (Shape::kElements > 1 && straddles_) fetch(address + last_byte_);
-    if constexpr (kIsQuantized) fetch(address + rest_of_row_ - 1);
-  }
-
   SL_INLINE void prefetch_weights(int64_t column) const {
+    const uintptr_t address = row_address(weight_, column, width());
+    const auto fetch = [address](int64_t byte) SL_ALWAYS_INLINE {
+      kFetch == Fetch::kNear ? prefetch_near(address + byte) : prefetch(address + byte);
+    };
     SL_UNROLL
-    for (int i = 0; i < Shape::kSize; ++i)
-      prefetch_beside_vector<Fetch::kFar>(row_address(weight_, column, width()), i);
+    for (int64_t byte = 0; byte < kBytes; byte += kCacheLine) fetch(byte);
+    if (Shape::kElements > 1 && straddles_) fetch(last_byte_);
+    if constexpr (kIsQuantized) fetch(rest_of_row_ - 1);
   }
 
   // Returns false, having added nothing, unless the entry's column is in [0, limit).
@@ -144,14 +137,11 @@ class ForwardTile {
       factor *= of_row.scale;
     }
     const auto value = Shape::spread(factor);
-    const uintptr_t later = kFetch == Fetch::kNone
-                                ? 0
-                                : row_address(weight_, column_at<Index>(x_, k + ahead_), width());
+    if constexpr (kFetch != Fetch::kNone)
+      prefetch_weights<kFetch>(column_at<Index>(x_, k + ahead_));
     SL_UNROLL
-    for (int i = 0; i < Shape::kSize; ++i) {
+    for (int i = 0; i < Shape::kSize; ++i)
       total.sums.v[i] = multiply_add(value, tile_.read(row, i), total.sums.v[i]);
-      if constexpr (kFetch != Fetch::kNone) prefetch_beside_vector<kFetch>(later, i);
-    }
     return true;
   }
 
