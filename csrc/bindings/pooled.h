@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "bindings/cpu_call.h"
+#include "bindings/product.h"
 #include "core/arithmetic.h"
 #include "cpu/base/memory.h"
 #include "cpu/copy.h"
@@ -116,18 +117,23 @@ inline pybind11::object copy_as_matrix(handle tensor) {
   return copy.tensor;
 }
 
-// An unwritten matrix, of the type of `like`.
-inline pybind11::object pooled_matrix(handle like, int64_t rows, int64_t width) {
+// An unwritten matrix. A training loop frees and needs one on every step, so large ones are reused.
+inline pybind11::object new_gradient(handle like, const pybind11::tuple& shape, bool /*is_dense*/) {
+  constexpr int64_t kReusedFrom = 256 << 10;
+  const auto rows = shape[0].cast<int64_t>();
+  const auto width = shape[1].cast<int64_t>();
   const Type type = Arguments::type_of(dlpack::borrow(like), "like");
   require(in_range(rows, kMaxExtent + 1) && width >= 0, "rows and width", "be sizes");
   if (width > (int64_t{1} << 58) / std::max<int64_t>(rows, 1)) throw std::bad_alloc();
-  return new_pooled({nullptr, type, rows, width}, false).tensor;
+  const Matrix form{nullptr, type, rows, width};
+  return form.bytes() < kReusedFrom ? new_result(like, shape, width)
+                                    : new_pooled(form, false).tensor;
 }
 
 inline void bind_pooled(pybind11::module_& module) {
   module.def("checked_copies", checked_copies);
   module.def("copy_as_matrix", copy_as_matrix);
-  module.def("pooled_matrix", pooled_matrix);
+  module.def("new_gradient", new_gradient);
 }
 
 }  // namespace sl::bindings

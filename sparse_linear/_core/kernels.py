@@ -28,7 +28,6 @@ from sparse_linear._core.reference import REFERENCE, Kernels
 from sparse_linear._core.validation import check_structure
 
 _HUGE_PAGES_FROM = 4 << 20
-_REUSED_FROM = 256 << 10
 _ORDINARY_OR_NONE = ORDINARY_TYPES | {type(None)}
 
 
@@ -83,13 +82,10 @@ class CpuKernels(NativeKernels):
     def __init__(self) -> None:
         """A native function that takes a method's arguments is that method."""
         self.module = cpu_module
-        names = "bias_gradient copy_as_matrix count_columns is_ascending update catch_up"
+        names = (
+            "new_gradient bias_gradient copy_as_matrix count_columns is_ascending update catch_up"
+        )
         vars(self).update({name: getattr(cpu_module, name) for name in names.split()})
-
-    def new_gradient(self, like: Tensor, shape: tuple[int, ...], is_dense: bool) -> Tensor:
-        """A training loop frees and needs one on every step, so large ones are reused."""
-        is_small = shape[0] * shape[1] * like.itemsize < _REUSED_FROM
-        return like.new_empty(*shape) if is_small else cpu_module.pooled_matrix(like, *shape)
 
     def forward(
         self, x: Batch, weight: Tensor, bias: Tensor | None, alpha: float, beta: float

@@ -6,6 +6,7 @@ import os
 import runpy
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -116,4 +117,4 @@ def _fingerprint_in_python(*tensors: Any) -> object:
 fingerprint = cpu_module.fingerprint if HAS_KERNELS else _fingerprint_in_python
 
 # That of operands that need no cast and no broadcast. None costs only the time to check them.
-device_if_fit = cpu_module.device_if_fit if HAS_KERNELS else lambda *_: None
+device_if_fit: Callable[..., Any] = cpu_module.device_if_fit if HAS_KERNELS else lambda *_: None

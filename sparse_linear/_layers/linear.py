@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from sparse_linear._batch.conversion import Input
+from sparse_linear._core.private import running_data_parallel
 from sparse_linear._core.validation import check_extent
 from sparse_linear._layers.hooks import has_output_hooks, has_training_hooks
 from sparse_linear._layers.transposed import MARKER, TransposedWeight
@@ -94,7 +95,7 @@ class SparseLinear(TransposedWeight):
             self._check_marker()
         if self._last_call is not None:
             return self._last_call.make_next(self, input)  # type: ignore[no-any-return]
-        if sparse_grad := self.sparse_grad:
+        if (sparse_grad := self.sparse_grad) and running_data_parallel() is not None:
             self._check_wrapper()
         return addmm(self.bias, input, self.weight, sparse_grad=sparse_grad)
 

@@ -206,4 +206,4 @@ def test_a_failed_allocation_raises_and_loses_nothing():
 
 def test_an_impossible_block_raises():
     with pytest.raises(MemoryError):
-        cpu_module.pooled_matrix(torch.ones(1), 2**29, 2**29)
+        cpu_module.new_gradient(torch.ones(1), (2**29, 2**29), True)

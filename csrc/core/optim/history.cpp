@@ -27,6 +27,13 @@ void decay(Drift<double>& drift, const Adam<double>& rule) {
   for (double& pull : drift.pull) pull = unless_tiny(pull * rule.shrink);
 }
 
+void leave_logarithms(Drift<double>& drift) {
+  for (const int point : {0, 1}) {
+    drift.eps[point] = std::exp(drift.eps[point]);
+    drift.pull[point] *= std::sqrt(drift.eps[point]);
+  }
+}
+
 std::array<double, 5> numbers_of(const Adam<double>& rule) {
   return {rule.rate, rule.shrink, rule.first_keep, rule.second_keep, rule.eps};
 }
@@ -69,16 +76,25 @@ void History::record_sgd(const Sgd<double>& rule) {
 bool History::advance(const Adam<double>& rule, Advance& next) const {
   if (steps_ > 0 && drifts_[0].weight_from_weight * rule.shrink < kLeastWeightScale) return false;
   const auto end = drifts_.begin() + steps_ + 1;
-  next = {lineage_, ++lineages, rule, {end - 1 - std::ssize(moving_), end}, moving_};
+  next.from = lineage_;
+  next.to = ++lineages;
+  next.rule = rule;
+  next.drifts.assign(end - 1 - std::ssize(moving_), end);
+  next.terms.reserve(next.drifts.size());
+  next.terms.assign(moving_.begin(), moving_.end());
   next.terms.push_back({.origin = std::log(rule.eps)});
-  for (size_t i = 0; i < next.drifts.size(); ++i) {
-    Drift<double>& drift = next.drifts[i];
-    decay(drift, rule);
-    add_term(next.terms[i], drift, rule);
-    const double error = fit(next.terms[i], drift);
-    const bool is_sound =
-        error <= kMostRelativeError && drift.second_from_second > kLeastSecondScale;
-    if (steps_ > 0 && !is_sound) return false;
+  // Each entry's work is one long chain. In short loops the processor overlaps several of them.
+  const size_t count = next.drifts.size();
+  for (Drift<double>& drift : next.drifts) decay(drift, rule);
+  for (size_t i = 0; i < count; ++i) add_term(next.terms[i], next.drifts[i], rule);
+  bool is_sound = true;
+  for (size_t i = 0; i < count; ++i) {
+    is_sound &= fit(next.terms[i], next.drifts[i]) <= kMostRelativeError;
+    is_sound &= next.drifts[i].second_from_second > kLeastSecondScale;
+  }
+  if (steps_ > 0 && !is_sound) return false;
+  for (size_t i = 0; i < count; ++i) {
+    if (next.terms[i].moments[0] != 0) leave_logarithms(next.drifts[i]);
   }
   return true;
 }
@@ -115,7 +131,7 @@ void History::add_term(Terms& terms, const Drift<double>& drift, const Adam<doub
   }
 }
 
-// Sets the drift's two terms, and returns about their largest relative error.
+// Sets the drift's two terms, still in log(e), and returns about their largest relative error.
 double History::fit(const Terms& terms, Drift<double>& drift) {
   const auto& [total, first, second, third, fourth] = terms.moments;
   if (total == 0) return 0;
@@ -129,10 +145,11 @@ double History::fit(const Terms& terms, Drift<double>& drift) {
 
   const double middle = central3 / (2 * variance);
   const double spread = std::sqrt(variance + middle * middle);
+  const double tilt = middle / spread;
   for (const int point : {0, 1}) {
     const double side = point == 0 ? -1 : 1;
-    drift.eps[point] = std::exp(terms.origin + mean + middle + side * spread);
-    drift.pull[point] = total * (1 - side * middle / spread) / 2 * std::sqrt(drift.eps[point]);
+    drift.eps[point] = terms.origin + mean + middle + side * spread;
+    drift.pull[point] = total * (1 - side * tilt) / 2;
   }
 
   // sqrt(e) / (x + e) is a sech(u / 2) in u = log(e), whose fourth derivative is at most 5/16 of
