@@ -35,9 +35,8 @@ inline pybind11::bytes fingerprint(const pybind11::args& objects) {
   return bytes;
 }
 
-// That of a SparseBatch, a weight and a bias or None, if they and the two factors need no cast and
-// no broadcast. If they do, Python's checks say what is wrong or put it right. `x` may be None,
-// which does not fit.
+// The device of a SparseBatch, a weight and a bias or None, if the kernels take them and the two
+// factors as they are. If not, or if `x` is None, Python says what is wrong or puts it right.
 inline std::optional<dlpack::Device> device_if_fit(handle x, handle weight, handle bias,
                                                    handle alpha, handle beta) {
   static const handle values = interned("values");

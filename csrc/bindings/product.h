@@ -1,5 +1,5 @@
-// The CPU operations of every step that allocate their own results. For a single request, reading
-// the batch's attributes and sizing the result in Python would add a fifth to the call.
+// The CPU operations that allocate their own results. For a single request, reading the batch's
+// attributes and allocating through PyTorch's dispatcher would be much of the call.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -40,6 +40,7 @@ inline pybind11::object product(handle x, handle weight, handle bias, double alp
   static const handle shape = interned("shape");
   const CpuCall call;
   const Matrix view = call.read.real_input(weight, "weight");
+  require(dlpack::borrow(weight).dimensions == 2, "weight", "be a matrix");
   pybind11::object out = new_result(weight, x.attr(shape), view.width);
   const pybind11::object parts[] = {x.attr(offsets), x.attr(indices), x.attr(values)};
   Forward op =

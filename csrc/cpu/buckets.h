@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 
 #include "cpu/base/parallel.h"
@@ -19,9 +20,14 @@ class Buckets {
   // There are about `least` buckets, or more. Throws MalformedBatch.
   Buckets(const Rows& x, int threads, int64_t least = 1);
 
-  // The number of distinct columns: in all, and in the bucket of a part that has most.
+  // The number of distinct columns: in all, and in the bucket that has most, of a part or of all.
   int64_t distinct() const { return distinct_before_[count_]; }
   int64_t most_distinct(int64_t part) const;
+  int64_t most_distinct() const {
+    int64_t most = 1;
+    for (int part = 0; part < threads_; ++part) most = std::max(most, most_distinct(part));
+    return most;
+  }
 
   // Calls body(bucket, part), which must not throw. A part is one thread's run of buckets.
   template <class Body>

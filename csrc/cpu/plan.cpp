@@ -99,20 +99,23 @@ Plan plan_weight_gradient(const Rows& x, const Matrix& upstream, double alpha,
   offer(candidates, Method::kRows, can_scatter, true);
   offer(candidates, Method::kBlocks, can_scatter, bytes > context.cache_bytes && in_a_block >= 2);
   offer_buckets(candidates, upstream);
+  // A smaller one is still in the shared cache from the last step. A trial cannot show that, since
+  // each streamed call takes it out.
+  constexpr int64_t kLeastStreamedBytes = 16 << 20;
+  if (bytes >= kLeastStreamedBytes) offer_streaming(candidates, bytes, context);
   const bool repeats_wide_rows = misses && row_bytes > kNarrowSumBytes && x.nnz() > 2 * x.features;
   guess_among(candidates, {{Method::kBlocks, row_bytes > kCacheLine && in_a_block >= 8},
+                           {Method::kTransposed, candidates.guess.streams},
                            {Method::kRows, !repeats_wide_rows},
                            {Method::kBuckets, true},
                            {Method::kTransposed, true}});
   candidates.with_reach.add_if(true, Method::kRows).add_if(true, Method::kBlocks);
   candidates.guess.reach = misses && row_bytes > kCacheLine ? 2 : 0;
+  if (candidates.guess.method == Method::kTransposed && candidates.guess.streams)
+    candidates.guess.reach = kLongestReach;
   // Threads that scatter each visit every row.
   if (candidates.guess.method == Method::kRows && !misses && x.nnz() < 32 * x.count)
     candidates.guess.is_parallel = false;
-  // A smaller one is still in the shared cache from the last step. A trial cannot show that, since
-  // each streamed call takes it out.
-  constexpr int64_t kLeastStreamedBytes = 16 << 20;
-  if (bytes >= kLeastStreamedBytes) offer_streaming(candidates, bytes, context);
   return plan;
 }
 

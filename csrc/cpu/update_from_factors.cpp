@@ -14,19 +14,6 @@
 namespace sl::cpu {
 namespace {
 
-// Space for each thread, on cache lines of its own.
-template <class T>
-class PerThread {
- public:
-  PerThread(int64_t threads, int64_t size)
-      : stride_(ceil_div(size + 1, kCacheLine) * kCacheLine), all_(threads * stride_) {}
-  T* operator[](int64_t thread) const { return all_.data() + thread * stride_; }
-
- private:
-  int64_t stride_;
-  Scratch<T> all_;
-};
-
 Update with_rows(Update op, int64_t* row_ids, int64_t count, void* values) {
   op.gradient = {{row_ids, Type::kInt64, count}, op.tensors.weight};
   op.gradient.values.data = values;
@@ -137,9 +124,7 @@ void by_buckets(const Update& op, const Rows& x, const Strategy& strategy, const
   const int64_t most_rows = op.every_row ? x.features : x.nnz();
   const Buckets buckets(
       x, threads, parts_for(6 * most_rows * ceil_div(weight.row_bytes(), kCacheLine), threads));
-  int64_t most = 1;
-  for (int part = 0; part < buckets.parts(); ++part)
-    most = std::max(most, buckets.most_distinct(part));
+  const int64_t most = buckets.most_distinct();
   const int64_t chunk = is_transposed ? rows_in_a_chunk(strategy, weight.row_bytes()) : most;
   const PerThread<std::byte> values(buckets.parts(), chunk * weight.row_bytes());
   const PerThread<std::byte> sums(buckets.parts(), is_transposed ? 0 : most * kNarrowSumBytes);

@@ -55,6 +55,52 @@ void multiply_transposed(const WeightGradient& op, const Buckets& buckets, const
               strategy, context);
 }
 
+// A few rows of the dense gradient at a time are put together in the core's cache and streamed out,
+// so that memory takes one write of each line, and no read.
+void stream_transposed(const WeightGradient& op, const Buckets& buckets, const Matrix& out,
+                       const Strategy& strategy, const Context& context) {
+  const int64_t nnz = op.x.nnz();
+  const int64_t chunk = 4 * rows_in_a_chunk(strategy, out.row_bytes());
+  const int64_t most = buckets.most_distinct();
+  const PerThread<std::byte> all_staged(buckets.parts(), chunk * out.row_bytes());
+  const PerThread<int32_t> all_offsets(buckets.parts(), most + 1);
+  const PerThread<int32_t> all_places(buckets.parts(), chunk);
+  const Scratch<int32_t> rows(nnz);
+  const Scratch<std::byte> values(nnz * size_of(out.type));
+  for (int part = 0; part < buckets.parts(); ++part)
+    std::fill_n(all_staged[part], chunk * out.row_bytes(), std::byte{});
+  buckets.for_each_as_threads_come_free([&](const Bucket& bucket, int64_t thread) {
+    const Matrix staged{all_staged[thread], out.type, chunk, out.width};
+    int32_t* const offsets = all_offsets[thread];
+    int32_t* const places = all_places[thread];
+    offsets[0] = bucket.entries_before;
+    transpose_bucket(bucket, offsets + 1, rows.data(), values.data());
+    const Range own = buckets.columns_of(bucket);
+    const int64_t end = std::min(own.end, out.rows);
+    for (int64_t first = own.begin, done = 0; first < end; first += chunk) {
+      const Range columns{first, std::min(first + chunk, end)};
+      int64_t count = 0;
+      for (; done + count < bucket.distinct && bucket.columns[done + count] < columns.end; ++count)
+        places[count] = static_cast<int32_t>(bucket.columns[done + count] - first);
+      const Rows transposed{offsets + done,
+                            count,
+                            {rows.data(), Type::kInt32, offsets[bucket.distinct]},
+                            {values.data(), out.type, nnz},
+                            op.x.rows()};
+      kernels().forward({.x = transposed,
+                         .weight = op.upstream,
+                         .bias = {},
+                         .out = staged,
+                         .alpha = op.alpha,
+                         .out_rows = places,
+                         .prefetch_distance = op.upstream.bytes() > context.cache_bytes ? 8 : 0},
+                        {0, count}, {0, out.width});
+      kernels().stream_rows(staged, out, columns);
+      done += count;
+    }
+  });
+}
+
 void multiply(const WeightGradient& op, const Buckets& buckets, const Matrix& out, bool is_dense,
               const Strategy& strategy, const Context& context) {
   if (out.width == 0) return;
@@ -80,7 +126,12 @@ void weight_gradient(const WeightGradient& op, const Matrix& out, const Context&
   run_measured(plan, [&](const Strategy& strategy) {
     if (strategy.method == Method::kRows || strategy.method == Method::kBlocks)
       return scatter(x.rows(), op.upstream, out, strategy, context);
-    const Buckets buckets(x.rows(), threads_of(strategy, context));
+    const int threads = threads_of(strategy, context);
+    if (strategy.method == Method::kTransposed && strategy.streams) {
+      const Buckets buckets(x.rows(), threads, parts_for(out.bytes() / kCacheLine, threads));
+      return stream_transposed(op, buckets, out, strategy, context);
+    }
+    const Buckets buckets(x.rows(), threads);
     zero_untouched_rows(buckets, out, strategy.streams);
     multiply(op, buckets, out, true, strategy, context);
   });

@@ -10,12 +10,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from sparse_linear._core import private
-from sparse_linear._core.arguments import (
-    ORDINARY_TYPES,
-    Batch,
-    QuantizedWeight,
-    RowSparse,
-)
+from sparse_linear._core.arguments import ORDINARY_TYPES, Batch, QuantizedWeight, RowSparse
 from sparse_linear._core.native import HAS_KERNELS, cpu_module
 from sparse_linear._core.private import (
     count_dispatch_modes,
@@ -39,7 +34,7 @@ class NativeKernels(Kernels):
     new_result: Callable[..., Tensor] = staticmethod(Tensor.new_empty)
 
     def run(self, kernel: Callable[..., Any], x: Batch, *arguments: object) -> Any:
-        """Passes the offsets and indices of `x` first, and the place to run last."""
+        """Passes the offsets and indices of `x` first, and on a GPU the place to run last."""
         raise NotImplementedError
 
     def forward(
@@ -82,10 +77,9 @@ class CpuKernels(NativeKernels):
     def __init__(self) -> None:
         """A native function that takes a method's arguments is that method."""
         self.module = cpu_module
-        names = (
-            "new_gradient bias_gradient copy_as_matrix count_columns is_ascending update catch_up"
-        )
-        vars(self).update({name: getattr(cpu_module, name) for name in names.split()})
+        of_gradients = ("new_gradient", "bias_gradient", "copy_as_matrix")
+        for name in (*of_gradients, "count_columns", "is_ascending", "update", "catch_up"):
+            setattr(self, name, getattr(cpu_module, name))
 
     def forward(
         self, x: Batch, weight: Tensor, bias: Tensor | None, alpha: float, beta: float

@@ -116,5 +116,5 @@ def _fingerprint_in_python(*tensors: Any) -> object:
 # Equal for the same objects, of the same class, on the same memory and in the same form.
 fingerprint = cpu_module.fingerprint if HAS_KERNELS else _fingerprint_in_python
 
-# That of operands that need no cast and no broadcast. None costs only the time to check them.
+# The device of operands that need no cast or broadcast. None costs only the time to check them.
 device_if_fit: Callable[..., Any] = cpu_module.device_if_fit if HAS_KERNELS else lambda *_: None

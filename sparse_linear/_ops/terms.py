@@ -137,7 +137,7 @@ class Terms:
             if len(self.factors) == 1 and self.rows is None:
                 return self.factors[0]
             return self._joined() if self.factors else self.as_rows()
-        values = as_matrix(dense)
+        values = as_matrix(dense).resolve_neg().contiguous()
         if not wants_rows:
             return DenseGradient(None, values)
         if self.kernels.has_streams and streams.is_capturing():

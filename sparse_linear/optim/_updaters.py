@@ -128,7 +128,8 @@ class KernelUpdater(ParameterUpdater):
             raise gradient_error(held[0], gradient)
         if not is_dense:
             return rows_of(gradient.detach() if gradient.requires_grad else gradient, self.kernels)
-        return DenseGradient(None, gradient if self._dense_as_is else as_matrix(gradient.detach()))
+        values = gradient if self._dense_as_is else as_matrix(gradient.detach())
+        return DenseGradient(None, values.resolve_neg().contiguous())
 
     def apply(
         self, held: Held, gradient: Gradient, group: Group, rules: Rules, wrappers: Held = ()

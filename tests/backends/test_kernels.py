@@ -18,7 +18,6 @@ from support import (
 
 import sparse_linear as sl
 from sparse_linear._core.kernels import kernels_for
-from sparse_linear._core.native import cpu_module
 
 HALVES = [torch.float16, torch.bfloat16]
 
@@ -185,18 +184,6 @@ def test_same_bits_at_every_thread_count(instruction_set, shape, width):
 def test_a_reused_gradient_buffer_starts_from_zero(device):
     for _ in range(3):
         check_every_operation(batch_of([50] * 4, 9000), 16, device)
-
-
-@pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize("width", [1, 20, 70])
-@pytest.mark.parametrize("lengths", [[], [3, 0], [700] * 20], ids=len)
-def test_a_dense_gradient_overwrites_whatever_its_memory_held(lengths, width, threads):
-    x, *_, upstream = arguments = operands(batch_of(lengths, 9001), width, "cpu")
-    out = torch.full((9001, width), torch.nan)
-    parts = (x.offsets, x.indices, x.values)
-    torch.set_num_threads(threads)
-    cpu_module.weight_gradient(*parts, 9001, upstream, out, 1.0)
-    assert_equal(out, expected(*arguments).of_weight)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from fuzz import CALLS, fuzz
 
+import sparse_linear as sl
 from sparse_linear._core.native import cpu_module
 
 
@@ -65,6 +66,23 @@ def test_more_threads_than_the_kernels_use_do_no_harm():
     batch = {"offsets": offsets, "indices": offsets[1:] % 3, "values": torch.ones(50_000)}
     torch.set_num_threads(300)
     assert forward(**batch, out=sums).eq(2).all()
+
+
+@pytest.mark.parametrize("shape", [(4,), (3, 1, 4)])
+def test_a_product_needs_a_matrix(shape):
+    with pytest.raises(ValueError, match="weight must be a matrix"):
+        cpu_module.product(sl.one_hot([0], 3), torch.ones(shape), None, 1, 1)
+
+
+@pytest.mark.parametrize("rows", [(), (0,), (2,), (2, 0), (2, 3)])
+@pytest.mark.parametrize("width", [0, 4])
+def test_a_result_is_an_ordinary_tensor(rows, width):
+    x, weight = sl.as_batch(torch.ones(*rows, 3)), torch.ones(3, width)
+    got, want = sl.addmm(None, x, weight), torch.full((*rows, width), 3.0)
+    torch.testing.assert_close(got, want, check_stride=True)
+    assert got.resize_(100).numel() == 100
+    with torch.inference_mode():
+        assert sl.addmm(None, x, weight).is_inference()
 
 
 def test_other_objects_are_refused():

@@ -106,3 +106,20 @@ def test_a_script_s_choices_are_shown_and_follow_the_pin(tmp_path):
     shown = run_python(*command, SPARSE_LINEAR_STRATEGY="Blocks, reach=3").stdout
     words = shown.splitlines()[1].split()
     assert (words[:3], words[-1]) == (["forward", "float32", "40"], "blocks,serial,cached,reach=3")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("width", [1, 20, 37])
+@pytest.mark.parametrize("lengths", [[], [3, 0], [700] * 9], ids=len)
+def test_a_gradient_overwrites_all_of_its_memory_and_no_more(
+    instruction_set, lengths, width, dtype
+):
+    torch.set_num_threads(3)
+    x, *_, upstream = arguments = operands(batch_of(lengths, 1001, dtype=dtype), width, "cpu")
+    want = expected(*arguments).of_weight
+    for pin in PINS:
+        strategies.pin(cpu_module, pin)
+        room = torch.full((1003, width), torch.nan, dtype=dtype)
+        cpu_module.weight_gradient(x.offsets, x.indices, x.values, 1001, upstream, room[1:-1], 1.0)
+        assert_equal(room[1:-1], want, pin)
+        assert room[[0, -1]].isnan().all()

@@ -380,3 +380,25 @@ def test_other_numbers_a_rounding_below_zero(name, change, updates, defer_small_
     for optimizer in (twins.ours, twins.theirs):
         optimizer.param_groups[0].update(change)
     twins.train(4).assert_same()
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "before", "after"),
+    [
+        *(("SGD", option, 0.5, 0.25) for option in ("lr", "dampening", "weight_decay")),
+        *((name, "maximize", False, True) for name in NAMES),
+        ("Adagrad", "lr_decay", 0.0, 0.5),
+        ("AdamW", "weight_decay", 0.5, 0.25),
+    ],
+)
+def test_an_option_that_is_changed_in_place_is_followed(name, option, before, after):
+    models = mixed_model(), mixed_model()
+    for model, is_in_place in zip(models, (False, True), strict=True):
+        optimizer = getattr(sl.optim, name)(model.parameters())
+        group = optimizer.param_groups[0]
+        group["momentum"] = 0.5
+        group[option] = torch.tensor(before) if is_in_place else before
+        train(model, optimizer, range(2))
+        group[option] = group[option].fill_(after) if is_in_place else after
+        train(model, optimizer, range(2, 4))
+    torch.testing.assert_close(*(model.state_dict() for model in models))

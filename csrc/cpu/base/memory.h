@@ -6,6 +6,9 @@
 #include <cstdint>
 #include <memory>
 
+#include "core/arithmetic.h"
+#include "cpu/base/system.h"
+
 namespace sl::cpu {
 
 // Uninitialised bytes, aligned to a cache line. Large blocks are kept for reuse, up to a limit.
@@ -35,6 +38,19 @@ class Scratch {
 
  private:
   Block block_;
+};
+
+// Space for each thread, on cache lines of its own.
+template <class T>
+class PerThread {
+ public:
+  PerThread(int64_t threads, int64_t size)
+      : stride_(ceil_div(size + 1, kCacheLine) * kCacheLine), all_(threads * stride_) {}
+  T* operator[](int64_t thread) const { return all_.data() + thread * stride_; }
+
+ private:
+  int64_t stride_;
+  Scratch<T> all_;
 };
 
 }  // namespace sl::cpu

@@ -146,4 +146,27 @@ void zero_rows(const Matrix& out, Range rows, bool streams) {
   std::memset(next, 0, end - next);
 }
 
+// Moves the first rows of `staged` to these of `out`, past the caches, and leaves zeros behind.
+void stream_rows(const Matrix& staged, const Matrix& out, Range rows) {
+  auto* const source = static_cast<std::byte*>(staged.data);
+  auto* const target = static_cast<std::byte*>(out.data) + rows.begin * out.row_bytes();
+  const int64_t bytes = rows.size() * out.row_bytes();
+  const auto move = [&](int64_t at, int64_t count) {
+    std::memcpy(target + at, source + at, count);
+    std::memset(source + at, 0, count);
+  };
+  const auto to_a_line = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(target) % kCacheLine);
+  int64_t at = std::min(to_a_line, bytes);
+  move(0, at);
+  for (const int64_t end = at + (bytes - at) / kCacheLine * kCacheLine; at < end;
+       at += sizeof(Floats)) {
+    Floats part;
+    std::memcpy(&part, source + at, sizeof part);
+    std::memset(source + at, 0, sizeof part);
+    stream(reinterpret_cast<float*>(target + at), part);
+  }
+  move(at, bytes - at);
+  finish_streaming();
+}
+
 }  // namespace sl::cpu::SL_ISA

@@ -113,6 +113,7 @@ struct RangeSums {
   X(do_columns_ascend, bool, const Rows& x, Range rows)                            \
   X(forward, bool, const ForwardPlan& plan, Range rows, Range outputs)             \
   X(zero_rows, void, const Matrix& out, Range rows, bool streams)                  \
+  X(stream_rows, void, const Matrix& staged, const Matrix& out, Range rows)        \
   X(find_runs, void, const Rows& x, int64_t column, int32_t* starts)               \
   X(scatter, int64_t, const ScatterPlan& plan, Range columns)                      \
   X(values_gradient, bool, const ValuesGradientPlan& plan, Range entries)          \
