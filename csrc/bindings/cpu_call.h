@@ -28,7 +28,7 @@ class CpuCall {
     return own.record(rule, [&] { step(own.steps() + 1); });
   }
 
-  const Arguments read{};
+  const Arguments read{dlpack::Device{dlpack::kCpu, 0}};
 };
 
 }  // namespace sl::bindings

@@ -183,7 +183,7 @@ int64_t rows_in_a_chunk(const Strategy& strategy, int64_t row_bytes) {
 
 int64_t prefetch_distance(const Strategy& strategy, int64_t row_bytes) {
   constexpr int64_t kLinesAhead[kLongestReach + 1] = {0, 48, 144, 400};
-  if (strategy.method == Method::kSweeps) return 8 * (strategy.reach + 1);
+  if (strategy.method == Method::kSweeps) return int64_t{8} * (strategy.reach + 1);
   constexpr int64_t kEntriesAhead = 8;  // popular rows are in the cache, and keep memory idle
   const int64_t lines = std::clamp<int64_t>(ceil_div(row_bytes, kCacheLine), 1, 16);
   return strategy.reach == 0 ? 0 : kEntriesAhead + kLinesAhead[strategy.reach] / lines;

@@ -16,7 +16,7 @@ struct Pace {
   uint32_t step;
 };
 
-// The twin of Schedule in sparse_linear/optim/_options.py.
+// The twin of Schedule in sparse_linear/optim/_updaters.py.
 struct Schedule {
   double lr_decay;
   double first_keep;

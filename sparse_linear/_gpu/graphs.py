@@ -13,8 +13,8 @@ from sparse_linear._core.kernels import kernels_for
 from sparse_linear._core.slots import memory_of, slot_of
 from sparse_linear._gpu.gradients import refuse_if_from_before_the_capture
 from sparse_linear.optim._optimizer import Optimizer, before_step
-from sparse_linear.optim._options import Group, Rules, check_numbers, rate_of
-from sparse_linear.optim._updaters import Held, KernelUpdater, Request
+from sparse_linear.optim._options import Group, check_numbers
+from sparse_linear.optim._updaters import Held, KernelUpdater, Request, Rules, rate_of
 
 # The others are for schedulers and users, and no step reads them.
 _FROZEN_OPTIONS = {

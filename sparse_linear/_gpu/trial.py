@@ -21,8 +21,8 @@ from sparse_linear._core.reference import REFERENCE, Kernels
 from sparse_linear.optim._adagrad import AdagradRule, RowwiseAdagradRule
 from sparse_linear.optim._adam import AdamRule
 from sparse_linear.optim._ftrl import FtrlRule
-from sparse_linear.optim._options import Schedule
 from sparse_linear.optim._sgd import SgdRule
+from sparse_linear.optim._updaters import Schedule
 
 # CUB sorts the first in one block. The second takes its onesweep sort, in two passes.
 _ENTRIES_AND_FEATURES = ((1200, 9), (20_000, 701))

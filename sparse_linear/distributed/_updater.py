@@ -19,12 +19,13 @@ from sparse_linear.distributed._dtensor import (
 from sparse_linear.distributed._private import is_dtensor
 from sparse_linear.optim._adagrad import RowwiseAdagradRule
 from sparse_linear.optim._clip import StoredValues
-from sparse_linear.optim._options import Group, Rules
+from sparse_linear.optim._options import Group
 from sparse_linear.optim._updaters import (
     HALVES,
     Held,
     ParameterUpdater,
     Request,
+    Rules,
     make_updater,
 )
 

@@ -10,8 +10,8 @@ from torch.optim.optimizer import ParamsT
 from sparse_linear._core.arguments import WeightAndMoments, slope
 from sparse_linear.optim._by_torch import options_of, params_and_defaults, tensors_of
 from sparse_linear.optim._optimizer import Optimizer
-from sparse_linear.optim._options import UPDATES_DOC, Group, Rules, Schedule, Updates
-from sparse_linear.optim._updaters import Names
+from sparse_linear.optim._options import UPDATES_DOC, Group, Updates
+from sparse_linear.optim._updaters import Names, Rules, Schedule
 
 # Catching up flushes a denormal second moment to zero, so eps must dwarf its root.
 _LEAST_EPS = 2e-17

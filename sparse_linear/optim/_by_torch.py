@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from sparse_linear.optim._optimizer import Optimizer
-from sparse_linear.optim._options import Group, check_mode, rate_of
+from sparse_linear.optim._options import Group, check_mode
+from sparse_linear.optim._updaters import rate_of
 
 
 def params_and_defaults(

@@ -13,8 +13,8 @@ from torch.optim.optimizer import ParamsT
 
 from sparse_linear._core.arguments import WeightAndMoments
 from sparse_linear.optim._optimizer import Optimizer
-from sparse_linear.optim._options import Group, Rules
-from sparse_linear.optim._updaters import Names
+from sparse_linear.optim._options import Group
+from sparse_linear.optim._updaters import Names, Rules
 
 
 class FtrlRule(NamedTuple):

@@ -23,13 +23,14 @@ from sparse_linear._core.validation import refuse_tracing
 from sparse_linear._layers import resize
 from sparse_linear.optim import _checkpoint
 from sparse_linear.optim._interrupts import run_whole
-from sparse_linear.optim._options import Group, Rules, can_change_unseen, check_mode, check_numbers
+from sparse_linear.optim._options import Group, can_change_unseen, check_mode, check_numbers
 from sparse_linear.optim._updaters import (
     HALVES,
     Held,
     Names,
     ParameterUpdater,
     Request,
+    Rules,
     Settings,
     State,
     make_updater,

@@ -1,13 +1,11 @@
-"""The options that the optimizers share, their checks, and the numbers that follow from them."""
+"""The options that the optimizers share, and their checks."""
 
 import math
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from torch import Tensor
 
 from sparse_linear._core import streams
-from sparse_linear._core.arguments import Rule
 
 Group: TypeAlias = dict[str, Any]
 Updates: TypeAlias = Literal["dense", "deferred", "lazy"]
@@ -62,34 +60,3 @@ def check_numbers(group: Group) -> None:
         first, second = group["betas"]
         if not (-_ROUNDING <= first < 1 and -_ROUNDING <= second < 1):
             raise ValueError(f"betas must be in [0, 1), but are {group['betas']}")
-
-
-class Schedule(NamedTuple):
-    """How a rule's `rate`, `shrink` and `eps` follow from the learning rate and the step's number.
-
-    Its twin is in csrc/cuda/clock.h.
-    """
-
-    lr_decay: float = 0.0
-    first_keep: float = 0.0
-    second_keep: float = 0.0
-    weight_decay: float = 0.0  # only if it is decoupled
-    eps: float = 0.0
-    corrects_eps: bool = True
-
-    def at(self, lr: float, step: int) -> tuple[float, float, float]:
-        lr_decay, first_keep, second_keep, weight_decay, eps, corrects_eps = self
-        correction = math.sqrt(1 - second_keep**step)
-        rate = lr * correction / (1 - first_keep**step) / (1 + (step - 1) * lr_decay)
-        return rate, 1 - lr * weight_decay, eps * correction if corrects_eps else eps
-
-
-def rate_of(group: Group) -> float:
-    return max(float(group["lr"]), 0.0)  # the history of missed steps needs rates of one sign
-
-
-class Rules(NamedTuple):
-    """What a group's options make of each step."""
-
-    at: Callable[[float, int, bool, bool], Rule]  # lr, step from 1, is_lazy, is_rowwise
-    schedule: Schedule = Schedule()

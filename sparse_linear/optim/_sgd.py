@@ -11,8 +11,8 @@ from torch.optim.sgd import sgd
 from sparse_linear._core.arguments import WeightAndMoments, slope
 from sparse_linear.optim._by_torch import options_of, params_and_defaults, tensors_of
 from sparse_linear.optim._optimizer import Optimizer
-from sparse_linear.optim._options import UPDATES_DOC, Group, Rules, Updates
-from sparse_linear.optim._updaters import Names, State
+from sparse_linear.optim._options import UPDATES_DOC, Group, Updates
+from sparse_linear.optim._updaters import Names, Rules, State
 
 
 class SgdRule(NamedTuple):

@@ -4,6 +4,7 @@ An updater holds no tensor that the user can reach. It is handed the parameter a
 each step, and says whether they are still those that it was made for. If not, another is made.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -26,7 +27,7 @@ from sparse_linear._core.reference import REFERENCE
 from sparse_linear._core.slots import Slot, Updater
 from sparse_linear._ops.gradient import FactoredGradient
 from sparse_linear._ops.rows import as_matrix, rows_of
-from sparse_linear.optim._options import Group, Rules, rate_of
+from sparse_linear.optim._options import Group
 
 State: TypeAlias = dict[str, Any]
 Names: TypeAlias = tuple[str | None, str | None, str | None]
@@ -34,6 +35,37 @@ Held: TypeAlias = tuple[Any, ...]  # a parameter, its three moments and its coun
 
 HALVES = (torch.float16, torch.bfloat16)
 _CPU = torch.device("cpu")
+
+
+class Schedule(NamedTuple):
+    """How a rule's `rate`, `shrink` and `eps` follow from the learning rate and the step's number.
+
+    Its twin is in csrc/cuda/clock.h.
+    """
+
+    lr_decay: float = 0.0
+    first_keep: float = 0.0
+    second_keep: float = 0.0
+    weight_decay: float = 0.0  # only if it is decoupled
+    eps: float = 0.0
+    corrects_eps: bool = True
+
+    def at(self, lr: float, step: int) -> tuple[float, float, float]:
+        lr_decay, first_keep, second_keep, weight_decay, eps, corrects_eps = self
+        correction = math.sqrt(1 - second_keep**step)
+        rate = lr * correction / (1 - first_keep**step) / (1 + (step - 1) * lr_decay)
+        return rate, 1 - lr * weight_decay, eps * correction if corrects_eps else eps
+
+
+def rate_of(group: Group) -> float:
+    return max(float(group["lr"]), 0.0)  # the history of missed steps needs rates of one sign
+
+
+class Rules(NamedTuple):
+    """What a group's options make of each step."""
+
+    at: Callable[[float, int, bool, bool], Rule]  # lr, step from 1, is_lazy, is_rowwise
+    schedule: Schedule = Schedule()
 
 
 class Settings(NamedTuple):
