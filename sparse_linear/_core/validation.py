@@ -10,7 +10,12 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from sparse_linear._core.native import HAS_KERNELS, cpu_module
-from sparse_linear._core.private import is_tracing, is_tracing_by_mode, is_under_func
+from sparse_linear._core.private import (
+    is_tracing,
+    is_tracing_by_mode,
+    is_under_func,
+    never_entered_by_compiler,
+)
 
 MAX_EXTENT = 2**31 - 1
 
@@ -96,6 +101,7 @@ def check_offset_count(offsets: Tensor, rows: int, axis: str = "row") -> None:
         )
 
 
+@never_entered_by_compiler
 def check_structure(offsets: Tensor, indices: Tensor, size: int, axis: str = "column") -> None:
     """Checks the numbers in compressed offsets and indices. It waits for their device."""
     if is_tracing_by_mode() and not type(offsets) is type(indices) is Tensor:
