@@ -63,7 +63,7 @@ def setting(machine: dict[str, Any], text: Path | None) -> str:
     data = "Python's standard library" if text is None else f"`{text.name}`"
     hardware = "{threads} threads of an {processor}, with {instruction set}".format_map(machine)
     return (
-        f"These figures are from one run on {hardware}, and the device `{machine['device']}`.\n"
+        f"These figures are from {hardware}, and the device `{machine['device']}`.\n"
         + (f"The text is {data}. The versions are {versions}.")
     )
 
