@@ -62,9 +62,8 @@ def setting(machine: dict[str, Any], text: Path | None) -> str:
     versions = ", ".join(f"{name} {installed[name]}" for name in PACKAGES if name in installed)
     data = "Python's standard library" if text is None else f"`{text.name}`"
     hardware = "{threads} threads of an {processor}, with {instruction set}".format_map(machine)
-    return (
-        f"These figures are from {hardware}, and the device `{machine['device']}`.\n"
-        + (f"The text is {data}. The versions are {versions}.")
+    return f"These figures are from {hardware}, and the device `{machine['device']}`.\n" + (
+        f"The text is {data}. The versions are {versions}."
     )
 
 

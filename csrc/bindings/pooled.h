@@ -59,7 +59,7 @@ class Vector {
   Vector(const Arguments& read, handle object, const char* name) {
     if (dlpack::is_tensor(object)) {
       const Matrix view = read.input(object, name);
-      require(view.rows == 1, name, "be a vector");
+      require(dlpack::borrow(object).dimensions == 1, name, "be a vector");
       elements = {view.data, view.type, view.width};
       return;
     }

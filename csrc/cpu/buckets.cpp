@@ -135,4 +135,37 @@ Range Buckets::buckets_of_part(int64_t part) const {
   return rows_of_part(by_bucket, part, threads_);
 }
 
+Transposes::Transposes(int64_t entries, const Matrix& upstream, const Buckets& buckets,
+                       const Context& context)
+    : upstream_(upstream),
+      prefetch_distance_(upstream.bytes() > context.cache_bytes ? 8 : 0),
+      offsets_(buckets.parts(), buckets.most_distinct() + 1),
+      ends_(buckets.parts(), 1),
+      rows_(entries),
+      values_(entries * size_of(upstream.type)) {}
+
+void Transposes::take(const Bucket& bucket, int64_t thread) const {
+  offsets_[thread][0] = bucket.entries_before;
+  transpose_bucket(bucket, offsets_[thread] + 1, rows_.data(), values_.data());
+  *ends_[thread] = offsets_[thread][bucket.distinct];
+}
+
+void Transposes::multiply(int64_t thread, Range positions, double alpha, const Matrix& out,
+                          const int32_t* places) const {
+  const int64_t end = *ends_[thread];  // later entries may be another thread's to write
+  const Rows transposed{offsets_[thread] + positions.begin,
+                        positions.size(),
+                        {rows_.data(), Type::kInt32, end},
+                        {values_.data(), upstream_.type, end},
+                        upstream_.rows};
+  kernels().forward({.x = transposed,
+                     .weight = upstream_,
+                     .bias = {},
+                     .out = out,
+                     .alpha = alpha,
+                     .out_rows = places,
+                     .prefetch_distance = prefetch_distance_},
+                    {0, positions.size()}, {0, out.width});
+}
+
 }  // namespace sl::cpu

@@ -70,4 +70,26 @@ class Buckets {
   Scratch<int32_t> columns_;
 };
 
+// Room for the transposes of a batch's buckets, of which each thread has one in hand.
+class Transposes {
+ public:
+  Transposes(int64_t entries, const Matrix& upstream, const Buckets& buckets,
+             const Context& context);
+
+  void take(const Bucket& bucket, int64_t thread) const;
+
+  // Writes the gradient of the columns at some positions of the thread's bucket, to the rows of
+  // `out` that `places` lists, or else to its first.
+  void multiply(int64_t thread, Range positions, double alpha, const Matrix& out,
+                const int32_t* places = nullptr) const;
+
+ private:
+  Matrix upstream_;
+  int64_t prefetch_distance_;
+  PerThread<int32_t> offsets_;
+  PerThread<int32_t> ends_;
+  Scratch<int32_t> rows_;
+  Scratch<std::byte> values_;
+};
+
 }  // namespace sl::cpu

@@ -61,6 +61,16 @@ void offer_buckets(Candidates& candidates, const Matrix& upstream) {
   candidates.with_reach.add_if(true, Method::kTransposed);
 }
 
+bool can_be_sieved(const Rows& x, const Matrix& upstream) {
+  return x.indices.type == Type::kInt32 && upstream.type == Type::kFloat32 &&
+         upstream.row_bytes() <= kSievedBytes;
+}
+
+// Otherwise the loop over a row's own entries is long enough.
+bool gains_by_sieving(const Rows& x, const Matrix& upstream) {
+  return upstream.width == 1 && x.nnz() >= 4 * x.count && x.nnz() < 256 * x.count;
+}
+
 }  // namespace
 
 Plan plan_forward(const Rows& x, const Matrix& weight, const Matrix& out, const Context& context) {
@@ -98,6 +108,7 @@ Plan plan_weight_gradient(const Rows& x, const Matrix& upstream, double alpha,
   const int64_t in_a_block = entries_in_a_block(x, row_bytes, context);
   offer(candidates, Method::kRows, can_scatter, true);
   offer(candidates, Method::kBlocks, can_scatter, bytes > context.cache_bytes && in_a_block >= 2);
+  offer(candidates, Method::kSieves, can_scatter && can_be_sieved(x, upstream), true);
   offer_buckets(candidates, upstream);
   // A smaller one is still in the shared cache from the last step. A trial cannot show that, since
   // each streamed call takes it out.
@@ -106,6 +117,7 @@ Plan plan_weight_gradient(const Rows& x, const Matrix& upstream, double alpha,
   const bool repeats_wide_rows = misses && row_bytes > kNarrowSumBytes && x.nnz() > 2 * x.features;
   guess_among(candidates, {{Method::kBlocks, row_bytes > kCacheLine && in_a_block >= 8},
                            {Method::kTransposed, candidates.guess.streams},
+                           {Method::kSieves, gains_by_sieving(x, upstream)},
                            {Method::kRows, !repeats_wide_rows},
                            {Method::kBuckets, true},
                            {Method::kTransposed, true}});
@@ -114,7 +126,7 @@ Plan plan_weight_gradient(const Rows& x, const Matrix& upstream, double alpha,
   if (candidates.guess.method == Method::kTransposed && candidates.guess.streams)
     candidates.guess.reach = kLongestReach;
   // Threads that scatter each visit every row.
-  if (candidates.guess.method == Method::kRows && !misses && x.nnz() < 32 * x.count)
+  if (scatters(candidates.guess.method) && !misses && x.nnz() < 32 * x.count)
     candidates.guess.is_parallel = false;
   return plan;
 }
@@ -169,7 +181,10 @@ Plan plan_update(const Rows& x, const Matrix& upstream, bool every_row, const Co
   const bool is_small = x.features * row_bytes <= kMostDenseSumBytes;
   offer(candidates, Method::kRows, is_small && upstream.type == sum_type(upstream.type),
         is_filled && !fits_a_block);
-  guess_among(candidates, {{Method::kBlocks, is_filled && (fits_a_block || in_a_block >= 6)},
+  offer(candidates, Method::kSieves, is_small && can_be_sieved(x, upstream),
+        every_row || 16 * x.nnz() > x.features);
+  guess_among(candidates, {{Method::kSieves, gains_by_sieving(x, upstream)},
+                           {Method::kBlocks, is_filled && (fits_a_block || in_a_block >= 6)},
                            {Method::kRows, 16 * x.nnz() > x.features},
                            {of_rows.guess.method, true}});
   candidates.with_reach.add_if(true, Method::kBlocks).add_if(true, Method::kTransposed);

@@ -17,6 +17,8 @@ inline constexpr int64_t kInterleavedSumBytes = 64;
 inline constexpr int64_t kNarrowSumBytes = 128;
 // sum_range takes rows whose sums need at most this many bytes.
 inline constexpr int64_t kRangeSumBytes = 64;
+// sieve takes rows of at most this many bytes.
+inline constexpr int64_t kSievedBytes = 64;
 // A bitmap of one bucket's columns must fit on the stack.
 inline constexpr int kMostBitmapShift = 18;
 

@@ -24,7 +24,8 @@ bool try_scatter(const Rows& x, const Matrix& upstream, const Matrix& out, const
                  bool has_runs, const Context& context) {
   const int all_threads = threads_of(strategy, context);
   const bool takes_blocks = has_runs && strategy.method == Method::kBlocks;
-  const int threads = has_runs ? all_threads : 1;
+  const bool sieves = strategy.method == Method::kSieves;
+  const int threads = has_runs || sieves ? all_threads : 1;
   // Otherwise a thread zeroes its own rows, which then wait for it in its cache.
   const bool zeroes_first = strategy.streams && !takes_blocks;
   if (zeroes_first) {
@@ -43,12 +44,12 @@ bool try_scatter(const Rows& x, const Matrix& upstream, const Matrix& out, const
   parallel_for(threads, threads, [&](int64_t part) {
     const ScatterPlan plan{x, upstream, out, cursors.data() + part * stride, distance};
     const int64_t end = std::min(words[part + 1] * 64, x.features);
-    kernels().find_runs(x, words[part] * 64, plan.next);
+    if (!sieves) kernels().find_runs(x, words[part] * 64, plan.next);
     int64_t own = 0;
     for (int64_t first = words[part] * 64; first < end; first += block) {
       const Range columns{first, std::min(first + block, end)};
       if (!zeroes_first) kernels().zero_rows(out, columns, false);
-      own += kernels().scatter(plan, columns);
+      own += (sieves ? kernels().sieve : kernels().scatter)(plan, columns);
     }
     added += own;
   });
@@ -62,7 +63,8 @@ void scatter(const Rows& x, const Matrix& upstream, const Matrix& out, const Str
              const Context& context) {
   constexpr int64_t kExaminedEntries = 1024;
   const Range first_rows{0, std::min(row_of_entry(x, kExaminedEntries) + 1, x.count)};
-  const bool wants_runs = threads_of(strategy, context) > 1 || strategy.method == Method::kBlocks;
+  const bool wants_runs = strategy.method == Method::kRows ? threads_of(strategy, context) > 1
+                                                           : strategy.method == Method::kBlocks;
   if (wants_runs && kernels().do_columns_ascend(x, first_rows) &&
       try_scatter(x, upstream, out, strategy, true, context))
     return;

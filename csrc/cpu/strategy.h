@@ -26,9 +26,15 @@ enum class Method : uint8_t {
   kBuckets,     // entries are first moved into buckets of columns
   kTransposed,  // the buckets are transposed, for the forward kernel
   kSweeps,      // several entries at a time, along the whole width, with the sums in the L1 cache
+  kSieves,      // each thread sieves out the entries of its own columns, and then adds them
 };
-inline constexpr const char* kMethodNames[] = {"rows",    "blocks",     "ranges",
-                                               "buckets", "transposed", "sweeps"};
+inline constexpr const char* kMethodNames[] = {"rows",       "blocks", "ranges", "buckets",
+                                               "transposed", "sweeps", "sieves"};
+
+// These add each entry into a dense gradient, or into a block of one.
+constexpr bool scatters(Method method) {
+  return method == Method::kRows || method == Method::kBlocks || method == Method::kSieves;
+}
 
 class Methods {
  public:

@@ -43,10 +43,13 @@ bool try_by_blocks(const Update& op, const Rows& x, const Strategy& strategy,
   const Matrix& weight = op.tensors.weight;
   const int threads = threads_of(strategy, context);
   const int64_t block =
-      strategy.method == Method::kRows
+      strategy.method != Method::kBlocks
           ? ceil_div(x.features, threads)
           : std::min(columns_in_a_block(strategy, weight.row_bytes(), context), x.features);
-  if ((threads > 1 || block < x.features) && !do_columns_ascend(x, threads)) return false;
+  const bool sieves = strategy.method == Method::kSieves;
+  const auto add = sieves ? kernels().sieve : kernels().scatter;
+  if (!sieves && (threads > 1 || block < x.features) && !do_columns_ascend(x, threads))
+    return false;
   const PerThread<std::byte> all_sums(threads, block * weight.row_bytes());
   const PerThread<int32_t> cursors(threads, x.count);
   const PerThread<uint8_t> all_marks(threads, op.every_row ? 0 : block);
@@ -61,12 +64,11 @@ bool try_by_blocks(const Update& op, const Rows& x, const Strategy& strategy,
     if (marks != nullptr) std::fill_n(marks, block, 0);
     for (int64_t part = thread; part < parts; part = threads + next_part++) {
       const Range own = even_part(x.features, part, parts);
-      kernels().find_runs(x, own.begin, cursors[thread]);
+      if (!sieves) kernels().find_runs(x, own.begin, cursors[thread]);
       for (int64_t first = own.begin; first < own.end; first += block) {
         const Range columns{first, std::min(first + block, own.end)};
         kernels().zero_rows(sums, {0, columns.size()}, false);
-        added +=
-            kernels().scatter({x, op.upstream, sums, cursors[thread], 0, first, marks}, columns);
+        added += add({x, op.upstream, sums, cursors[thread], 0, first, marks}, columns);
         if (op.every_row) {
           Update dense = with_rows(op, nullptr, weight.rows, sums.data);
           dense.first_position = first;
@@ -129,20 +131,16 @@ void by_buckets(const Update& op, const Rows& x, const Strategy& strategy, const
   const PerThread<std::byte> values(buckets.parts(), chunk * weight.row_bytes());
   const PerThread<std::byte> sums(buckets.parts(), is_transposed ? 0 : most * kNarrowSumBytes);
   const PerThread<int64_t> all_ids(buckets.parts(), most);
-  const PerThread<int32_t> all_offsets(buckets.parts(), most + 1);
-  const Scratch<int32_t> rows(is_transposed ? x.nnz() : 0);
-  const Scratch<std::byte> factors(is_transposed ? x.nnz() * size_of(weight.type) : 0);
+  const Transposes transposes(is_transposed ? x.nnz() : 0, op.upstream, buckets, context);
 
   buckets.for_each_as_threads_come_free([&](Bucket bucket, int64_t thread) {
     int64_t* const row_ids = all_ids[thread];
-    int32_t* const offsets = all_offsets[thread];
     std::copy_n(bucket.columns, bucket.distinct, row_ids);
     if (!op.every_row) prefetch_first_rows(op, row_ids, bucket.distinct);
     Update part = with_rows(op, row_ids, bucket.distinct, values[thread]);
     const Matrix& out = part.gradient.values;
     if (is_transposed) {
-      offsets[0] = bucket.entries_before;
-      transpose_bucket(bucket, offsets + 1, rows.data(), factors.data());
+      transposes.take(bucket, thread);
     } else {
       bucket.distinct_before = 0;
       kernels().sum_bucket({op.upstream, 1, out, false, sums[thread]}, bucket);
@@ -151,19 +149,7 @@ void by_buckets(const Update& op, const Rows& x, const Strategy& strategy, const
     columns.end = std::min(columns.end, weight.rows);
     for (int64_t first = 0; first == 0 || first < bucket.distinct; first += chunk) {
       const Range positions{first, std::min(first + chunk, bucket.distinct)};
-      if (is_transposed) {
-        const Rows transposed{offsets + first,
-                              positions.size(),
-                              {rows.data(), Type::kInt32, offsets[bucket.distinct]},
-                              {factors.data(), weight.type, x.nnz()},
-                              x.count};
-        kernels().forward({.x = transposed,
-                           .weight = op.upstream,
-                           .bias = {},
-                           .out = out,
-                           .prefetch_distance = op.upstream.bytes() > context.cache_bytes ? 8 : 0},
-                          {0, positions.size()}, {0, weight.width});
-      }
+      if (is_transposed) transposes.multiply(thread, positions, 1, out);
       part.first_position = first;
       const Range stepped =
           op.every_row ? rows_around(columns, row_ids, bucket.distinct, positions) : positions;
@@ -178,8 +164,7 @@ void update_from_factors(const Update& op, const Context& context) {
   const CheckedBatch checked(op.x);
   const Rows& x = checked.rows();
   run_measured(plan_update(x, op.upstream, op.every_row, context), [&](const Strategy& strategy) {
-    const bool scatters = strategy.method == Method::kRows || strategy.method == Method::kBlocks;
-    if (scatters && try_by_blocks(op, x, strategy, context)) return;
+    if (scatters(strategy.method) && try_by_blocks(op, x, strategy, context)) return;
     if (strategy.method == Method::kRanges && try_by_ranges(op, x, threads_of(strategy, context)))
       return;
     by_buckets(op, x, strategy, context);

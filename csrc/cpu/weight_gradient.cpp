@@ -59,22 +59,16 @@ void multiply_transposed(const WeightGradient& op, const Buckets& buckets, const
 // so that memory takes one write of each line, and no read.
 void stream_transposed(const WeightGradient& op, const Buckets& buckets, const Matrix& out,
                        const Strategy& strategy, const Context& context) {
-  const int64_t nnz = op.x.nnz();
   const int64_t chunk = 4 * rows_in_a_chunk(strategy, out.row_bytes());
-  const int64_t most = buckets.most_distinct();
   const PerThread<std::byte> all_staged(buckets.parts(), chunk * out.row_bytes());
-  const PerThread<int32_t> all_offsets(buckets.parts(), most + 1);
   const PerThread<int32_t> all_places(buckets.parts(), chunk);
-  const Scratch<int32_t> rows(nnz);
-  const Scratch<std::byte> values(nnz * size_of(out.type));
+  const Transposes transposes(op.x.nnz(), op.upstream, buckets, context);
   for (int part = 0; part < buckets.parts(); ++part)
     std::fill_n(all_staged[part], chunk * out.row_bytes(), std::byte{});
   buckets.for_each_as_threads_come_free([&](const Bucket& bucket, int64_t thread) {
     const Matrix staged{all_staged[thread], out.type, chunk, out.width};
-    int32_t* const offsets = all_offsets[thread];
     int32_t* const places = all_places[thread];
-    offsets[0] = bucket.entries_before;
-    transpose_bucket(bucket, offsets + 1, rows.data(), values.data());
+    transposes.take(bucket, thread);
     const Range own = buckets.columns_of(bucket);
     const int64_t end = std::min(own.end, out.rows);
     for (int64_t first = own.begin, done = 0; first < end; first += chunk) {
@@ -82,19 +76,7 @@ void stream_transposed(const WeightGradient& op, const Buckets& buckets, const M
       int64_t count = 0;
       for (; done + count < bucket.distinct && bucket.columns[done + count] < columns.end; ++count)
         places[count] = static_cast<int32_t>(bucket.columns[done + count] - first);
-      const Rows transposed{offsets + done,
-                            count,
-                            {rows.data(), Type::kInt32, offsets[bucket.distinct]},
-                            {values.data(), out.type, nnz},
-                            op.x.rows()};
-      kernels().forward({.x = transposed,
-                         .weight = op.upstream,
-                         .bias = {},
-                         .out = staged,
-                         .alpha = op.alpha,
-                         .out_rows = places,
-                         .prefetch_distance = op.upstream.bytes() > context.cache_bytes ? 8 : 0},
-                        {0, count}, {0, out.width});
+      transposes.multiply(thread, {done, done + count}, op.alpha, staged, places);
       kernels().stream_rows(staged, out, columns);
       done += count;
     }
@@ -124,8 +106,7 @@ void weight_gradient(const WeightGradient& op, const Matrix& out, const Context&
   if (out.width == 0) return;
   const Plan plan = plan_weight_gradient(x.rows(), op.upstream, op.alpha, context);
   run_measured(plan, [&](const Strategy& strategy) {
-    if (strategy.method == Method::kRows || strategy.method == Method::kBlocks)
-      return scatter(x.rows(), op.upstream, out, strategy, context);
+    if (scatters(strategy.method)) return scatter(x.rows(), op.upstream, out, strategy, context);
     const int threads = threads_of(strategy, context);
     if (strategy.method == Method::kTransposed && strategy.streams) {
       const Buckets buckets(x.rows(), threads, parts_for(out.bytes() / kCacheLine, threads));

@@ -116,6 +116,7 @@ struct RangeSums {
   X(stream_rows, void, const Matrix& staged, const Matrix& out, Range rows)        \
   X(find_runs, void, const Rows& x, int64_t column, int32_t* starts)               \
   X(scatter, int64_t, const ScatterPlan& plan, Range columns)                      \
+  X(sieve, int64_t, const ScatterPlan& plan, Range columns)                        \
   X(values_gradient, bool, const ValuesGradientPlan& plan, Range entries)          \
   X(sum_rows, void, const Matrix& matrix, Range rows, void* sums)                  \
   X(count_by_bucket, bool, const Distribution& given, Range entries)               \

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "core/element.h"
+#include "cpu/base/range.h"
 #include "cpu/simd/lanes.h"
 
 namespace sl::cpu::baseline {
@@ -76,5 +77,16 @@ SL_INLINE void stream(T* p, Vector v) {
   store(p, v);
 }
 SL_INLINE void finish_streaming() {}
+
+SL_INLINE int keep_within(Range range, const int32_t* columns, const float* values, int count,
+                          int32_t* kept_columns, float* kept_values) {
+  int kept = 0;
+  for (int lane = 0; lane < count; ++lane) {
+    kept_columns[kept] = read_once(columns[lane]);
+    kept_values[kept] = values[lane];
+    kept += static_cast<int>(range.contains(kept_columns[kept]));
+  }
+  return kept;
+}
 
 }  // namespace sl::cpu::baseline

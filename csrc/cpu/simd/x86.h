@@ -3,10 +3,12 @@
 
 #include <immintrin.h>
 
+#include <bit>
 #include <cmath>
 #include <cstring>
 
 #include "core/element.h"
+#include "cpu/base/range.h"
 #include "cpu/simd/lanes.h"
 
 namespace sl::cpu::SL_ISA {
