@@ -38,16 +38,11 @@ inline pybind11::object product(handle x, handle weight, handle bias, double alp
   static const handle indices = interned("indices");
   static const handle values = interned("values");
   static const handle shape = interned("shape");
-  const CpuCall call;
-  const Matrix view = call.read.real_input(weight, "weight");
-  require(dlpack::borrow(weight).dimensions == 2, "weight", "be a matrix");
-  pybind11::object out = new_result(weight, x.attr(shape), view.width);
+  const dlpack::Tensor matrix = dlpack::borrow(weight);
+  require(matrix.dimensions == 2, "weight", "be a matrix");
+  pybind11::object out = new_result(weight, x.attr(shape), matrix.shape[1]);
   const pybind11::object parts[] = {x.attr(offsets), x.attr(indices), x.attr(values)};
-  Forward op =
-      read_forward(call.read, parts[0], parts[1], parts[2], view, bias, out, view.type, view.width);
-  op.alpha = alpha;
-  op.beta = beta;
-  call.run([&](const auto& context) { cpu::forward(op, context); });
+  call_forward<CpuCall>(parts[0], parts[1], parts[2], weight, bias, out, alpha, beta);
   return out;
 }
 

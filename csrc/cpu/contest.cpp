@@ -1,6 +1,7 @@
 #include "cpu/contest.h"
 
 #include <algorithm>
+#include <array>
 #include <iterator>
 #include <optional>
 
@@ -17,10 +18,14 @@ constexpr int kMethods = std::size(kMethodNames);
 constexpr int kChanges = kMethods + 5;
 
 // The likeliest gains come first.
-std::optional<Strategy> changed(Strategy strategy, int change, const Candidates& candidates) {
+std::optional<Strategy> changed(Strategy strategy, int change, int rests,
+                                const Candidates& candidates) {
   if (change < kMethods) {
-    strategy.method = static_cast<Method>(change);
-    if (!candidates.plausible.has(strategy.method)) return {};
+    const auto method = static_cast<Method>(change);
+    if (method == strategy.method || !candidates.plausible.has(method)) return {};
+    strategy.method = method;
+    // A reach means another thing to each method, so later rounds give it each of the others.
+    if (candidates.with_reach.has(method)) strategy.reach ^= std::array{0, 2, 1, 3}[rests];
   } else if (change == kMethods) {
     if (candidates.tries_threading) strategy.is_parallel = !strategy.is_parallel;
   } else if (change == kMethods + 1) {
@@ -59,7 +64,7 @@ void Contest::judge(double ratio) {
 void Contest::find_rival() {
   while (changes_in_vain_++ < kChanges) {
     change_ = (change_ + 1) % kChanges;
-    if (const auto rival = changed(best_, change_, candidates_); rival && *rival != best_) {
+    if (const auto rival = changed(best_, change_, rests_, candidates_); rival && *rival != best_) {
       rival_ = *rival;
       has_rival_ = true;
       lead_ = 0;
@@ -67,6 +72,7 @@ void Contest::find_rival() {
     }
   }
   changes_in_vain_ = 0;
+  rests_ = (rests_ + 1) % 4;
   resumes_at_ = calls_ + std::min(calls_, kLongestRest);
 }
 

@@ -31,6 +31,7 @@ class Contest {
   bool has_rival_ = false;
   int change_ = -1;          // which one makes the rival
   int changes_in_vain_ = 0;  // since the last win or rest
+  int rests_ = 0;            // modulo the number of reaches
   int lead_ = 0;             // of the rival
   double best_time_ = 0;     // in the call before this one, or else 0
   double budget_ = 1.5;      // in calls

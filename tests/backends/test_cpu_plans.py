@@ -37,6 +37,12 @@ def test_the_fastest_is_found_through_noise(seed):
     assert used[1000:].count(("blocks", True, False, 0)) > 950
 
 
+def test_a_method_that_wins_only_at_another_reach_is_found():
+    costs = {GUESS: 1, ("blocks", True, False, 0): 0.7}
+    times = plans().contest(lambda *strategy: costs.get(strategy, 1.1), 1000)
+    assert statistics.median(times[-100:]) == 0.7
+
+
 def test_the_choice_follows_a_machine_that_changes():
     calls = iter(range(10**6))
     times = plans().contest(

@@ -67,10 +67,11 @@ def test_the_int8_product_has_the_same_bits_under_each(instruction_set, width):
 
 
 @pytest.mark.parametrize("column", [-1, 900])
+@pytest.mark.parametrize("width", [1, 24])
 @pytest.mark.parametrize("pin", PINS)
-def test_none_trusts_a_batch_that_changes_before_backward(pin, column):
+def test_none_trusts_a_batch_that_changes_before_backward(pin, width, column):
     strategies.pin(cpu_module, pin)
-    x, weight = batch_of([40] * 9, 900).coalesce(), torch.ones(900, 24, requires_grad=True)
+    x, weight = batch_of([40] * 9, 900).coalesce(), torch.ones(900, width, requires_grad=True)
     out = sl.addmm(None, x, weight)
     x.indices.data[100] = column
     for call in (out.sum().backward, lambda: sl.addmm(None, x, weight)):
