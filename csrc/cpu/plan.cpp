@@ -66,10 +66,8 @@ bool can_be_sieved(const Rows& x, const Matrix& upstream) {
          upstream.row_bytes() <= kSievedBytes;
 }
 
-// Otherwise the loop over a row's own entries is long enough.
-bool gains_by_sieving(const Rows& x, const Matrix& upstream) {
-  return upstream.width == 1 && x.nnz() >= 4 * x.count && x.nnz() < 256 * x.count;
-}
+// Shorter rows fill no vector, and in longer ones the end of a row costs little.
+bool gains_by_sieving(const Rows& x) { return x.nnz() >= 8 * x.count && x.nnz() < 128 * x.count; }
 
 }  // namespace
 
@@ -117,7 +115,7 @@ Plan plan_weight_gradient(const Rows& x, const Matrix& upstream, double alpha,
   const bool repeats_wide_rows = misses && row_bytes > kNarrowSumBytes && x.nnz() > 2 * x.features;
   guess_among(candidates, {{Method::kBlocks, row_bytes > kCacheLine && in_a_block >= 8},
                            {Method::kTransposed, candidates.guess.streams},
-                           {Method::kSieves, gains_by_sieving(x, upstream)},
+                           {Method::kSieves, gains_by_sieving(x)},
                            {Method::kRows, !repeats_wide_rows},
                            {Method::kBuckets, true},
                            {Method::kTransposed, true}});
@@ -183,8 +181,8 @@ Plan plan_update(const Rows& x, const Matrix& upstream, bool every_row, const Co
         is_filled && !fits_a_block);
   offer(candidates, Method::kSieves, is_small && can_be_sieved(x, upstream),
         every_row || 16 * x.nnz() > x.features);
-  guess_among(candidates, {{Method::kSieves, gains_by_sieving(x, upstream)},
-                           {Method::kBlocks, is_filled && (fits_a_block || in_a_block >= 6)},
+  guess_among(candidates, {{Method::kBlocks, is_filled && (fits_a_block || in_a_block >= 6)},
+                           {Method::kSieves, gains_by_sieving(x)},
                            {Method::kRows, 16 * x.nnz() > x.features},
                            {of_rows.guess.method, true}});
   candidates.with_reach.add_if(true, Method::kBlocks).add_if(true, Method::kTransposed);

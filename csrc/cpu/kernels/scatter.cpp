@@ -23,6 +23,17 @@ SL_INLINE void prefetch_own(const Rows& x, int64_t first, Range columns, const T
   }
 }
 
+template <class T, class Shape>
+SL_INLINE void add_scaled(Shape tile, T* target, T scale, const typename Shape::Sums& row) {
+  constexpr int kLast = Shape::kSize - 1;
+  const auto value = Shape::spread(scale);
+  const auto sum = [&](int i) { return multiply_add(value, row.v[i], tile.read(target, i)); };
+  const auto last = sum(kLast);  // before the one that it may overlap is written
+  SL_UNROLL
+  for (int i = 0; i < kLast; ++i) tile.write(target, i, sum(i));
+  tile.write(target, kLast, last);
+}
+
 // Returns the first entry that `add` refused.
 template <class Shape, class Add>
 SL_INLINE int64_t add_run(Range entries, const Add& add) {

@@ -110,17 +110,6 @@ struct ScalarTile {
   }
 };
 
-template <class T, class Shape>
-SL_INLINE void add_scaled(Shape tile, T* target, T scale, const typename Shape::Sums& row) {
-  constexpr int kLast = Shape::kSize - 1;
-  const auto value = Shape::spread(scale);
-  const auto sum = [&](int i) { return multiply_add(value, row.v[i], tile.read(target, i)); };
-  const auto last = sum(kLast);  // before the one that it may overlap is written
-  SL_UNROLL
-  for (int i = 0; i < kLast; ++i) tile.write(target, i, sum(i));
-  tile.write(target, kLast, last);
-}
-
 // The widest tile for float32 takes half of the registers or more. Each size is compiled apart.
 template <class T>
 inline constexpr int kWidestTile = 8;
