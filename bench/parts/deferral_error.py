@@ -19,7 +19,7 @@ import sparse_linear as sl
 RATE, DECAY, EPS = 1e-3, 1e-2, 1e-8
 ROWS = 4096  # enough for deferral to pay
 ROOTS = torch.logspace(-12, 0, 97, dtype=torch.float64)  # sqrt(v) in each column
-# As in csrc/core/optim/history.cpp.
+# As in csrc/cpu/history.cpp.
 LIMIT, DEAD_MOMENTUM, LEAST_VARIANCE = 1e-4, 1e-9, 1e-10
 
 

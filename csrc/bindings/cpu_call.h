@@ -3,10 +3,10 @@
 #include <pybind11/pybind11.h>
 
 #include "bindings/arguments.h"
-#include "core/optim/history.h"
 #include "cpu/base/system.h"
 #include "cpu/base/threads.h"
 #include "cpu/context.h"
+#include "cpu/history.h"
 
 namespace sl::bindings {
 
@@ -23,8 +23,9 @@ class CpuCall {
   // History::record, which calls step(its number).
   template <class Step>
   static bool record(handle history, handle /*numbers*/, const Rule& rule, const Step& step) {
-    if (!pybind11::isinstance<History>(history)) throw pybind11::type_error("expected a History");
-    auto& own = history.cast<History&>();
+    if (!pybind11::isinstance<cpu::History>(history))
+      throw pybind11::type_error("expected a History");
+    auto& own = history.cast<cpu::History&>();
     return own.record(rule, [&] { step(own.steps() + 1); });
   }
 

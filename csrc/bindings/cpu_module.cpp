@@ -8,11 +8,11 @@
 #include "bindings/operations.h"
 #include "bindings/pooled.h"
 #include "bindings/product.h"
-#include "core/optim/history.h"
 #include "cpu/base/system.h"
 #include "cpu/base/threads.h"
 #include "cpu/dropout_factors.h"
 #include "cpu/gather_rows.h"
+#include "cpu/history.h"
 #include "cpu/instruction_set.h"
 #include "cpu/operations.h"
 #include "cpu/tuner.h"
@@ -139,6 +139,7 @@ void advise_huge_pages(handle tensor) {
 
 PYBIND11_MODULE(_cpu, module) {
   using namespace sl;
+  using cpu::History;
   bindings::bind_operations<bindings::CpuCall>(module);
   bindings::bind_labels(module);
   bindings::bind_forms(module);

@@ -16,6 +16,7 @@ namespace sl::bindings {
 // but a tensor with memory counts by its identity.
 inline pybind11::bytes fingerprint(const pybind11::args& objects) {
   std::string bytes;
+  bytes.reserve(80 * objects.size());
   const auto add = [&](const auto& part) {
     bytes.append(reinterpret_cast<const char*>(&part), sizeof part);
   };

@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp base/*.cpp ../core/optim/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp base/*.cpp)
 pybind11_add_module(_cpu ../bindings/cpu_module.cpp ${sources})
 
 # Compiles the kernels once more, in namespace `name`, with the remaining arguments as flags.

@@ -104,7 +104,7 @@ class Rule(Protocol):
         """Whether it changes a row that has no gradient."""
 
     def can_be_deferred(self) -> bool:
-        """Whether it has drift that csrc/core/optim/history.h can follow."""
+        """Whether it has drift that csrc/cpu/history.h can follow."""
 
     def step(self, x: WeightAndMoments, gradient: Tensor) -> WeightAndMoments:
         """The definition of its result, in plain PyTorch."""

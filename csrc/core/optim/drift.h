@@ -5,7 +5,7 @@
 
 namespace sl {
 
-// What some steps without a gradient do to a row. See drift() and core/optim/history.h.
+// What some steps without a gradient do to a row. See drift() and cpu/history.h.
 template <class Real>
 struct Drift {
   Real weight_from_weight = 1;

@@ -106,6 +106,23 @@ struct RangeSums {
   void* scratch;  // kRangeSumBytes for each
 };
 
+// Denormal numbers are slow, so a drift's number of less than this size becomes zero.
+inline constexpr double kTinyDrift = 1e-150;
+
+// The entries of a History whose momentum still moves the weight, as an array for each number.
+// Each array has room for whole vectors.
+struct MovingDrifts {
+  int64_t count;
+  double* weight;  // these three are what is left of each
+  double* first;
+  double* second;
+  double* origin;
+  double* moments[5];  // sums of weight * (log(e) - origin)^k over the missed steps
+  double* pull[2];
+  double* eps[2];
+  double* errors;
+};
+
 // Each kernel's name, result and parameters.
 #define SL_EACH_KERNEL(X)                                                          \
   X(copy_offsets, bool, const Array& offsets, int64_t nnz, int32_t* copy)          \
@@ -126,7 +143,9 @@ struct RangeSums {
   X(mark_range, int64_t, const ColumnRange& own)                                   \
   X(sum_range, bool, const ColumnRange& own, const RangeSums& plan)                \
   X(update, void, const Update& op, Range part)                                    \
-  X(catch_up, void, const CatchUp& op, Range entries)
+  X(catch_up, void, const CatchUp& op, Range entries)                              \
+  X(advance_drifts, void, const MovingDrifts& given, const Adam<double>& rule)     \
+  X(scale_drifts, void, Drift<double>* drifts, int64_t count, const Drift<double>& factors)
 
 struct Kernels {
 #define SL_POINTER(name, result, ...) result (*name)(__VA_ARGS__);  // NOLINT(*-macro-parentheses)

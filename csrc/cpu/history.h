@@ -1,4 +1,4 @@
-// For each recent step, the drift of a row that has had no gradient since. Host code.
+// For each recent step, the drift of a row that has had no gradient since.
 //
 // Under SGD a missed step is linear in the weight and its momentum, so the drift is exact.
 //
@@ -8,15 +8,15 @@
 // the moments that give the rule also estimate its error.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <vector>
 
 #include "core/optim/drift.h"
 #include "core/optim/rule.h"
 
-namespace sl {
+namespace sl::cpu {
 
 class History {
  public:
@@ -34,31 +34,14 @@ class History {
   Drift<double>* drifts() { return drifts_.data(); }  // its address never changes
 
  private:
-  // Sums of weight * (log(e) - origin)^k over the missed steps.
-  struct Terms {
-    double origin = 0;
-    std::array<double, 5> moments{};
-  };
+  class Advance;
 
-  // The moving entries after one more step of Adam.
-  struct Advance {
-    uint64_t from = 0;  // the lineages before and after it
-    uint64_t to = 0;
-    Adam<double> rule{};
-    std::vector<Drift<double>> drifts;
-    std::vector<Terms> terms;
-  };
-
-  bool advance(const Adam<double>& rule, Advance& next) const;
   void record_sgd(const Sgd<double>& rule);
   bool record_adam(const Adam<double>& rule, const std::function<void()>& take_step);
-  static void add_term(Terms& terms, const Drift<double>& drift, const Adam<double>& rule);
-  static double fit(const Terms& terms, Drift<double>& drift);
 
   int steps_ = 0;
-  uint64_t lineage_ = 0;  // histories that share it have had the same steps
   std::vector<Drift<double>> drifts_;
-  std::vector<Terms> moving_;  // for the last drifts; before those, momentum has died away
+  std::shared_ptr<const Advance> last_;  // histories that share it have had the same steps
 };
 
-}  // namespace sl
+}  // namespace sl::cpu
