@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from sparse_linear._batch.batch import SparseBatch, trusted_batch
-from sparse_linear._batch.parts import owned
+from sparse_linear._batch.batch import SparseBatch
 from sparse_linear._core.native import HAS_KERNELS, cpu_module
 from sparse_linear._core.private import (
     is_tracing,
@@ -27,7 +26,7 @@ def dropped(batch: SparseBatch, p: float, training: bool) -> SparseBatch:
     else:
         factors = _random_factors(batch.nnz, float(p), values.dtype)
         values = values * factors if values.requires_grad else factors.mul_(values)
-    return trusted_batch(owned(batch.offsets), owned(batch.indices), values, batch.shape)
+    return batch._with_own_values(values)
 
 
 def _takes_one_cpu_mask(values: Tensor) -> bool:

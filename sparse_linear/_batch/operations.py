@@ -1,6 +1,7 @@
 """Joining, dropping out and normalizing batches. Gradients flow to the values through each."""
 
 import functools
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,11 +16,20 @@ from sparse_linear._batch.conversion import Input, as_batch
 from sparse_linear._batch.dense import as_tensor
 from sparse_linear._batch.frames import is_sparse_frame, matrix_of
 from sparse_linear._batch.gather import gather_rows
+from sparse_linear._batch.host import is_readable
 from sparse_linear._batch.masks import dropped
-from sparse_linear._batch.norms import normalized
+from sparse_linear._batch.memory import plain
 from sparse_linear._batch.parts import WIDE_UNSIGNED, signed
+from sparse_linear._batch.runtime import Runtime, is_for
 from sparse_linear._core import streams
-from sparse_linear._core.coordinates import every_entry, is_stored, offsets_of_lengths
+from sparse_linear._core.coordinates import (
+    add_up,
+    every_entry,
+    is_stored,
+    offsets_of_lengths,
+    row_of_each_entry,
+)
+from sparse_linear._core.native import HAS_KERNELS, cpu_module
 from sparse_linear._core.private import is_exporting
 from sparse_linear._core.validation import check_extent, check_real, checked_shape
 
@@ -101,7 +111,54 @@ def normalize(x: Input, p: float = 2.0) -> SparseBatch:
     """
     if not p > 0:
         raise ValueError(f"p must be positive, but is {p}")
-    return normalized(_as_floats(x), p)
+    x = _as_floats(x)
+    dtype = x.dtype
+    # PyTorch adds one term at a time, so in float32 a long row would lose digits.
+    lacks_float64 = x.values.is_mps or (is_compiling() and is_for(Runtime.MLIR))
+    wide = torch.float32 if lacks_float64 else torch.float64
+    if is_compiling():
+        x = x._checked_if_exported()
+        parts = traced.coalesced(x.offsets, x.indices, x.values.to(wide), x.shape[-1])
+        x = trusted_batch(*parts, x.shape)
+        return trusted_batch(x.offsets, x.indices, _unit_rows(x, p).to(dtype), x.shape)
+
+    x = x._without_spare_room()
+    x = x if x._is_coalesced() else x.to(wide).coalesce()
+    needs_gradient = torch.is_grad_enabled() and x.values.requires_grad
+    if HAS_KERNELS and is_readable(x.values) and not needs_gradient and not isinstance(p, Tensor):
+        values = plain(x.values).to(torch.promote_types(x.dtype, torch.float32))
+        scaled = torch.empty_like(values)
+        cpu_module.unit_rows(x.offsets, x.indices, values, scaled, p)
+    else:
+        scaled = _unit_rows(x.to(wide), p)
+    return x._with_own_values(scaled.to(dtype))
+
+
+def _unit_rows(x: SparseBatch, p: float) -> Tensor:
+    rows, count = row_of_each_entry(x.offsets, x.nnz), x.offsets.shape[0] - 1
+
+    # Dividing by the largest first keeps the powers from overflowing or vanishing. It cancels out
+    # of the result, and so needs no gradient, unless it is itself the norm.
+    magnitudes = (x.values if p == math.inf else x.values.detach()).abs()
+    largest = magnitudes.new_zeros(count).scatter_reduce(0, rows, magnitudes, "amax")
+    values = x.values / _for_each_entry(_ones_for_zeros(largest), rows)
+    if p == math.inf:
+        return values
+    if p in (1, 2):
+        powers = values.abs() if p == 1 else values * values
+    else:  # some derivative of such a power is infinite at zero
+        powers = _ones_for_zeros(values).abs() ** p * (values != 0)
+    norms = _ones_for_zeros(add_up(powers, rows, count)) ** (1 / p)
+    return values / _for_each_entry(norms, rows)
+
+
+def _for_each_entry(of_rows: Tensor, rows: Tensor) -> Tensor:
+    # As in add_up, this picks the gradient that adds in a fixed order on the device.
+    return of_rows[rows] if of_rows.is_cuda else of_rows.index_select(0, rows)
+
+
+def _ones_for_zeros(tensor: Tensor) -> Tensor:
+    return tensor.masked_fill(tensor == 0, 1)
 
 
 def _as_floats(x: Input) -> SparseBatch:
