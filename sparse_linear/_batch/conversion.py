@@ -13,7 +13,6 @@ from torch import Tensor
 
 from sparse_linear._batch import traced
 from sparse_linear._batch.batch import SparseBatch, batch_of_csr, trusted_batch
-from sparse_linear._batch.gradient_order import keep_gradients_in_order
 from sparse_linear._batch.memory import note_reuse
 from sparse_linear._batch.parts import Array, index_vector, signed, values_for
 from sparse_linear._core.coordinates import flatten, offsets_of_rows, row_of_each_entry, unflatten
@@ -95,10 +94,8 @@ def _from_scipy(x: Any) -> SparseBatch:
     if x.format == "csr":
         return SparseBatch(x.indptr, x.indices, x.data, x.shape)
     shape = checked_shape(x.shape)
-    if x.format == "csc":
-        return _from_blocks(x.indptr, x.indices, x.data, shape, (1, 1), by_column=True)
-    if x.format == "bsr":
-        return _from_blocks(x.indptr, x.indices, x.data, shape, x.blocksize, by_column=False)
+    if x.format in ("csc", "bsr"):
+        return _from_blocks(x.indptr, x.indices, x.data, shape, by_column=x.format == "csc")
     x = x.tocoo(copy=False)
     return _from_coordinates(x.coords, x.data, shape)
 
@@ -136,11 +133,39 @@ def _from_torch(x: Tensor) -> SparseBatch:
         note_reuse(offsets, indices, values)  # autograd misses a change to what `x` was made from
         batch = SparseBatch(offsets, indices, values, shape)
     else:
-        block = (1, 1) if x.layout == torch.sparse_csc else (values.shape[-2], values.shape[-1])
-        batch = _from_blocks(offsets, indices, values, shape, block, by_column=by_column)
+        batch = _from_blocks(offsets, indices, values, shape, by_column=by_column)
     if values.requires_grad:
-        keep_gradients_in_order(x, row_of_each_entry(offsets, len(indices)), indices)
+        _keep_gradients_in_order(x, offsets, indices)
     return batch
+
+
+def _keep_gradients_in_order(x: Tensor, offsets: Tensor, indices: Tensor) -> None:
+    """PyTorch takes a compressed tensor to be sorted, and so gives its values' gradients sorted."""
+    lines = row_of_each_entry(offsets, len(indices))  # rows or columns, counted through any stack
+    positions = lines * max(x.shape[-2:]) + indices
+    if (positions.diff() > 0).all():
+        return
+    source, is_csc = x.grad_fn, x.layout == torch.sparse_csc
+    is_distinct = len(positions.unique()) == len(positions)
+    if is_distinct and source is None:  # a leaf's gradient has the leaf's own indices
+        return
+    is_constructed = source is not None and "SparseCompressedTensor" in source.name()
+    if not (is_distinct and is_constructed and (is_csc or x.layout == torch.sparse_csr)):
+        raise ValueError(
+            f"this {x.layout} tensor needs a gradient but has unsorted or repeated indices, so "
+            "PyTorch may give it to the wrong values. Sort them and add up repeats, or build "
+            "sl.SparseBatch(offsets, indices, values, shape), which takes any order."
+        )
+    places, shape = (lines, indices.clone()), x.values().shape
+
+    def in_stored_order(_: Any, of_matrix: Any) -> tuple[Tensor] | None:
+        if of_matrix[0] is None:
+            return None
+        dense = of_matrix[0].to_dense()  # as the constructor's own backward has just done
+        return ((dense.mT if is_csc else dense).flatten(0, -2)[places].view(shape),)
+
+    assert source is not None
+    source.register_hook(in_stored_order)
 
 
 def _join_offsets(offsets: Tensor, nnz_each: int) -> Tensor:
@@ -154,16 +179,10 @@ def _join_offsets(offsets: Tensor, nnz_each: int) -> Tensor:
 
 
 def _from_blocks(
-    offsets: Any,
-    indices: Any,
-    values: Any,
-    shape: torch.Size,
-    block: tuple[int, int],
-    *,
-    by_column: bool,
+    offsets: Any, indices: Any, values: Any, shape: torch.Size, *, by_column: bool
 ) -> SparseBatch:
     """From blocks compressed by row or by column. CSC is the case of 1 x 1 blocks."""
-    height, width = block
+    height, width = block = values.shape[1:] if values.ndim == 3 else (1, 1)
     if 0 in block or shape[-2] % height or shape[-1] % width:
         raise ValueError(f"blocks of {height} x {width} do not tile a {tuple(shape)} matrix")
     grid = {"row": shape[-2] // height, "column": shape[-1] // width}

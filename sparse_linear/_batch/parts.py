@@ -24,8 +24,7 @@ def compressed(offsets: Array, indices: Array, values: Array) -> tuple[Tensor, T
     offsets, offsets_copied = index_vector("offsets", offsets)
     indices, indices_copied = index_vector("indices", indices)
     values, values_copied = values_for(indices, values)
-    if offsets.device != indices.device:
-        raise _device_error("offsets", offsets, indices)
+    _check_device("offsets", offsets, indices)
     if offsets_copied or indices_copied or values_copied:
         return owned(offsets), owned(indices), owned(values)
     return offsets, indices, values
@@ -60,8 +59,7 @@ def values_for(indices: Tensor, array: Array) -> tuple[Tensor, bool]:
     values, copied = _vector("values", array)
     check_real(values)
     check_one_value_each(indices, values)
-    if values.device != indices.device:
-        raise _device_error("values", values, indices)
+    _check_device("values", values, indices)
     return values, copied
 
 
@@ -85,7 +83,10 @@ def _vector(name: str, array: Any) -> tuple[Tensor, bool]:
             raise TypeError(f"{name} must be real, integer or boolean, but are {array.dtype}")
     if array.ndim != 1:
         raise ValueError(f"{name} must have one dimension, but have shape {tuple(array.shape)}")
-    check_extent(array.shape[0] - int(name == "offsets"), _COUNTED[name])
+    if name == "offsets":
+        check_extent(array.shape[0] - 1, "rows")
+    else:
+        check_extent(array.shape[0], "stored entries")
 
     if isinstance(array, Tensor):
         tensor = array.contiguous() if is_compiling() else plain(array)
@@ -93,11 +94,9 @@ def _vector(name: str, array: Any) -> tuple[Tensor, bool]:
     return from_numpy(array), not is_shareable(array)
 
 
-_COUNTED = {"offsets": "rows", "indices": "stored entries", "values": "stored entries"}
-
-
-def _device_error(name: str, tensor: Tensor, indices: Tensor) -> ValueError:
-    return ValueError(
-        f"{name} are on {tensor.device} but indices are on {indices.device}. "
-        "Move offsets, indices and values to one device."
-    )
+def _check_device(name: str, tensor: Tensor, indices: Tensor) -> None:
+    if tensor.device != indices.device:
+        raise ValueError(
+            f"{name} are on {tensor.device} but indices are on {indices.device}. "
+            "Move offsets, indices and values to one device."
+        )
