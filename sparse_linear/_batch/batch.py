@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import GetAttrKey, register_pytree_node  # until pytrees are public
 
 from sparse_linear._batch import traced
-from sparse_linear._batch.capacity import Buffers
+from sparse_linear._batch.capacity import fill, new_buffers
 from sparse_linear._batch.dense import as_tensor
 from sparse_linear._batch.gather import gather_rows
 from sparse_linear._batch.host import do_columns_ascend, is_readable
@@ -72,7 +72,7 @@ class SparseBatch(LikeATensor):
     values: Tensor
     shape: torch.Size
     _borrows: bool  # whether its arrays may change where autograd does not see it
-    _buffers: Buffers  # set only by `with_capacity`
+    _buffers: traced.Parts  # set only by `with_capacity`
 
     def __init__(
         self,
@@ -177,7 +177,7 @@ class SparseBatch(LikeATensor):
         `nnz` include the spare room after `offsets[-1]`, which counts for nothing.
         """
         fixed = trusted_batch(self.offsets, self.indices, self.values, self.shape)
-        fixed._buffers = Buffers.like(self.offsets, self.indices, self.values, entries)
+        fixed._buffers = new_buffers(self.offsets, self.indices, self.values, entries)
         return fixed.copy_(self._without_spare_room())
 
     def copy_(self, batch: SparseBatch, non_blocking: bool = False) -> SparseBatch:
@@ -200,7 +200,7 @@ class SparseBatch(LikeATensor):
             )
         if not streams.is_on_gpu(batch.values):
             check_structure(batch.offsets, batch.indices, batch.shape[-1])
-        parts = self._buffers.fill(batch.offsets, batch.indices, batch.values, non_blocking)
+        parts = fill(self._buffers, (batch.offsets, batch.indices, batch.values), non_blocking)
         self.offsets, self.indices, self.values = parts
         return self
 
