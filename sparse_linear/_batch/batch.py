@@ -12,14 +12,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import GetAttrKey, register_pytree_node  # until pytrees are public
 
-from sparse_linear._batch import traced
+from sparse_linear._batch import gather, traced
 from sparse_linear._batch.capacity import fill, new_buffers
 from sparse_linear._batch.dense import as_tensor
-from sparse_linear._batch.gather import gather_rows
 from sparse_linear._batch.host import do_columns_ascend, is_readable
 from sparse_linear._batch.memory import may_borrow
 from sparse_linear._batch.parts import Array, compressed, owned, signed, values_for
-from sparse_linear._batch.selection import chosen_entries, chosen_rows, key_for_each_dim, takes_all
 from sparse_linear._batch.tensor_methods import LikeATensor
 from sparse_linear._core import streams
 from sparse_linear._core.coordinates import (
@@ -74,13 +72,7 @@ class SparseBatch(LikeATensor):
     _borrows: bool  # whether its arrays may change where autograd does not see it
     _buffers: traced.Parts  # set only by `with_capacity`
 
-    def __init__(
-        self,
-        offsets: Array,
-        indices: Array,
-        values: Array,
-        shape: Sequence[int],
-    ) -> None:
+    def __init__(self, offsets: Array, indices: Array, values: Array, shape: Sequence[int]) -> None:
         self.shape = checked_shape(shape)
         self.offsets, self.indices, self.values = compressed(offsets, indices, values)
         self._borrows = may_borrow(self.offsets, self.indices, self.values)
@@ -115,10 +107,11 @@ class SparseBatch(LikeATensor):
 
         It is a SparseBatch, unless an int picks one column, which gives a dense tensor.
         """
-        *of_rows, of_columns = key_for_each_dim(key, self.shape)
-        if takes_all(of_columns):
+        *of_rows, of_columns = gather.key_for_each_dim(key, self.shape)
+        if gather.takes_all(of_columns):
             return self._take_rows(of_rows)
-        x = self._without_spare_room() if all(map(takes_all, of_rows)) else self._take_rows(of_rows)
+        takes_every_row = all(map(gather.takes_all, of_rows))
+        x = self._without_spare_room() if takes_every_row else self._take_rows(of_rows)
         return x._take_columns(of_columns)
 
     def __matmul__(self, dense: Any) -> Tensor:
@@ -149,9 +142,8 @@ class SparseBatch(LikeATensor):
         coordinates, sizes = x._coordinates(), tuple(x.shape[at] for at in kept)
         slots = flatten([coordinates[at] for at in kept], sizes, like=x.indices)
         # Terms are added one at a time, so in float32 a long sum would lose digits.
-        sums = x._add_up(
-            slots, math.prod(sizes), torch.float32 if x.values.is_mps else torch.float64
-        )
+        wide = torch.float32 if x.values.is_mps else torch.float64
+        sums = x._add_up(slots, math.prod(sizes), wide)
         ones = [1 if at in summed else size for at, size in enumerate(x.shape)]
         return sums.view(ones if keepdim else sizes)
 
@@ -299,14 +291,14 @@ class SparseBatch(LikeATensor):
         return trusted_batch(*parts, self.shape)
 
     def _take_rows(self, keys: list[Any]) -> SparseBatch:
-        rows = chosen_rows(keys, self.shape[:-1]) if keys else torch.tensor(0, device="cpu")
-        parts = gather_rows(self.offsets, self.indices, self.values, rows.flatten())
+        rows = gather.chosen_rows(keys, self.shape[:-1]) if keys else torch.tensor(0, device="cpu")
+        parts = gather.gather_rows(self.offsets, self.indices, self.values, rows.flatten())
         return trusted_batch(*parts, rows.shape + self.shape[-1:])
 
     def _take_columns(self, key: Any) -> SparseBatch | Tensor:
         refuse_tracing("choosing columns")
         check_structure(self.offsets, self.indices, self.shape[-1])
-        offsets, indices, entries, width = chosen_entries(
+        offsets, indices, entries, width = gather.chosen_entries(
             self.offsets, self.indices, key, self.shape[-1]
         )
         shape = self.shape[:-1] + (width or torch.Size([1]))
