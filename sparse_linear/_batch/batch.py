@@ -15,8 +15,7 @@ from torch.utils._pytree import GetAttrKey, register_pytree_node  # until pytree
 from sparse_linear._batch import gather, traced
 from sparse_linear._batch.capacity import fill, new_buffers
 from sparse_linear._batch.dense import as_tensor
-from sparse_linear._batch.host import do_columns_ascend, is_readable
-from sparse_linear._batch.memory import may_borrow
+from sparse_linear._batch.memory import array_of, is_readable, may_borrow
 from sparse_linear._batch.parts import Array, compressed, owned, signed, values_for
 from sparse_linear._batch.tensor_methods import LikeATensor
 from sparse_linear._core import streams
@@ -310,7 +309,7 @@ class SparseBatch(LikeATensor):
         if not is_readable(self.indices):
             return False
         check_structure(self.offsets, self.indices, self.shape[-1])
-        return do_columns_ascend(self.offsets, self.indices)
+        return _do_columns_ascend(self.offsets, self.indices)
 
     def _has_repeats(self) -> bool:
         if self._is_coalesced():
@@ -332,6 +331,16 @@ class SparseBatch(LikeATensor):
             return add_up(values.long(), slots, size)
         wide = values.to(torch.promote_types(values.dtype, least))
         return add_up(wide, slots, size).to(values.dtype)
+
+
+@never_entered_by_compiler
+def _do_columns_ascend(offsets: Tensor, indices: Tensor) -> bool:
+    """Strictly, within each row of a batch that has been checked."""
+    columns = array_of(indices)
+    ascends = np.empty(len(columns) + 1, np.bool_)
+    np.greater(columns[1:], columns[:-1], out=ascends[1:-1])
+    ascends[array_of(offsets)] = True
+    return bool(ascends.all())
 
 
 def trusted_batch(

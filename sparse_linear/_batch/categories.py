@@ -52,7 +52,7 @@ class Categories:
             floats: list[Any] = [label for label in labels if type(label) is kind]
             self._largest_floats.append(max(filter(np.isfinite, floats), key=abs, default=0.0))
 
-    def places_of(self, data: Any, ignored: int) -> NDArray[np.int64]:
+    def _places_of(self, data: Any, ignored: int) -> NDArray[np.int64]:
         """For each label its column, MISSING or UNKNOWN, in the shape of the data."""
         if ignored != -1 and not self._kinds <= {"numbers"}:
             raise ValueError(

@@ -16,17 +16,11 @@ from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._batch.categories import MISSING, UNKNOWN, Categories, label_at
 from sparse_linear._batch.columnar import columns_of
 from sparse_linear._batch.dense import as_tensor, without_gaps
-from sparse_linear._batch.host import array_of, is_readable, new_vector
-from sparse_linear._batch.memory import from_numpy
+from sparse_linear._batch.memory import array_of, from_numpy, is_readable, new_indices
 from sparse_linear._batch.vocabulary import Vocabulary
 from sparse_linear._core.coordinates import offsets_of_lengths, unflatten
 from sparse_linear._core.private import is_exporting, never_entered_by_compiler
-from sparse_linear._core.validation import (
-    check_extent,
-    check_real,
-    checked_shape,
-    refuse_tracing,
-)
+from sparse_linear._core.validation import check_extent, check_real, checked_shape, refuse_tracing
 
 Unknown: TypeAlias = Literal["error", "ignore"]
 
@@ -114,6 +108,10 @@ class _Columns(NamedTuple):
     source: Any
     are_labels: bool
 
+    def are_kept(self) -> Tensor:
+        kept = self.numbers.long() != self.ignored
+        return (kept if self.present is None else kept & self.present).flatten()
+
 
 def _as_columns(
     ids: Any, num_classes: int | None, categories: Any, unknown: str, ignore_index: int
@@ -130,8 +128,7 @@ def _as_columns(
                 f"num_classes is {num_classes}, but there are {len(known)} categories. "
                 "Leave num_classes out."
             )
-        look_up = known._places_of if isinstance(known, Vocabulary) else known.places_of
-        places = from_numpy(look_up(ids, ignore_index))
+        places = from_numpy(known._places_of(ids, ignore_index))
         places = places.to(ids.device) if isinstance(ids, Tensor) else places
         present = places != UNKNOWN if unknown == "ignore" else None
         return _Columns(places, present, MISSING, len(known), ids, are_labels=True)
@@ -149,16 +146,10 @@ def _as_columns(
 def _encode(
     columns: _Columns, values: Tensor | None, starts: Tensor, shape: torch.Size, *, is_multi: bool
 ) -> SparseBatch:
-    ids, present, ignore_index = columns.numbers.flatten(), columns.present, columns.ignored
-    found = None
-    if is_readable(ids):
-        found = _entries_in_numpy(array_of(ids), present, starts, shape[-1], ignore_index, is_multi)
+    found = _entries_in_numpy(columns, starts, is_multi) if is_readable(columns.numbers) else None
     if found is None:
-        ids = ids.long()
-        kept = ids != ignore_index
-        if present is not None:
-            kept &= present.flatten()
-        is_bad = kept & ((ids < 0) | (ids >= shape[-1]))
+        ids, kept = columns.numbers.flatten().long(), columns.are_kept()
+        is_bad = kept & ((ids < 0) | (ids >= columns.classes))
         if is_bad.any():
             at = is_bad.nonzero()[0]
             row = torch.searchsorted(starts, at, right=True) - 1
@@ -168,7 +159,7 @@ def _encode(
     offsets, indices, chosen = found
     check_extent(indices.shape[0], "stored entries")
     if values is None:
-        values = torch.ones(indices.shape[0], device=ids.device)
+        values = torch.ones(indices.shape[0], device=indices.device)
     else:
         values = values.clone() if chosen is None else values[chosen]
     return trusted_batch(offsets, indices, values, shape)
@@ -199,11 +190,8 @@ def _encode_in_graph(
         raise ValueError(_ONE_VALUE_EACH)
     check_real(values)
     ids, shape = columns.numbers.flatten().long(), torch.Size((*bags.shape[:-1], columns.classes))
-    is_kept = ids != columns.ignored
-    if columns.present is not None:
-        is_kept = is_kept & columns.present.flatten()
     starts = torch.arange(math.prod(shape[:-1]) + 1, device=ids.device) * bags.shape[-1]
-    parts = traced.kept_entries(starts, ids, values.flatten(), is_kept)
+    parts = traced.kept_entries(starts, ids, values.flatten(), columns.are_kept())
     return trusted_batch(*traced.checked(*parts, columns.classes), shape)
 
 
@@ -221,29 +209,25 @@ def _no_column_error(columns: _Columns, at: int, place: list[int]) -> Exception:
 
 @never_entered_by_compiler
 def _entries_in_numpy(
-    ids: NDArray[Any],
-    present: Tensor | None,
-    starts: Tensor,
-    classes: int,
-    ignore_index: int,
-    is_multi: bool,
+    columns: _Columns, starts: Tensor, is_multi: bool
 ) -> tuple[Tensor, Tensor, Tensor | None] | None:
     """Offsets, indices, and which ids were kept unless all were. None if one is out of range."""
-    if present is None and not 0 <= ignore_index < classes and _are_in_range(ids, classes):
+    ids, present, classes = array_of(columns.numbers.flatten()), columns.present, columns.classes
+    if present is None and not 0 <= columns.ignored < classes and _are_in_range(ids, classes):
         check_extent(len(ids), "stored entries")
-        indices, columns = new_vector(len(ids), torch.int64)
-        columns[:] = ids
+        indices, numbers = new_indices(len(ids))
+        numbers[:] = ids
         return starts, indices, None
 
-    kept = ids != ignore_index
+    kept = ids != columns.ignored
     if present is not None:
         kept &= array_of(present.flatten().view(torch.uint8)).view(np.bool_)
     (entries,) = kept.nonzero()
-    indices, columns = new_vector(len(entries), torch.int64)
-    ids.astype(np.int64, copy=False).take(entries, out=columns, mode="clip")  # "raise" buffers
-    if not _are_in_range(columns, classes):
+    indices, numbers = new_indices(len(entries))
+    ids.astype(np.int64, copy=False).take(entries, out=numbers, mode="clip")  # "raise" buffers
+    if not _are_in_range(numbers, classes):
         return None
-    offsets, ends = new_vector(starts.shape[0], torch.int64)
+    offsets, ends = new_indices(starts.shape[0])
     if is_multi:
         ends[:] = entries.searchsorted(array_of(starts))
     else:  # a row for each id, which is too many to search for

@@ -1,4 +1,8 @@
-"""Getting tensors into the form that native code wants."""
+"""Sharing memory between tensors, NumPy and native code, and knowing whose it is.
+
+NumPy's scans of a CPU tensor are much quicker than PyTorch's, but whatever goes into a batch must
+be allocated by PyTorch. Memory that NumPy lends counts as borrowed, and is copied at each use.
+"""
 
 import weakref
 from types import SimpleNamespace
@@ -8,6 +12,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from sparse_linear._core.private import is_transforming
 
 _reused: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
@@ -37,6 +43,27 @@ def from_numpy(array: NDArray[Any]) -> Tensor:
     if array.size == 1 and array.ndim > 0:
         array = array.reshape(())[(np.newaxis,) * array.ndim]  # it may have a negative stride
     return torch.from_numpy(array)
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether its numbers are at hand, and no compiler or transform must see what reads them."""
+    if torch.compiler.is_compiling():
+        return False
+    return type(tensor) is Tensor and tensor.is_cpu and not is_transforming()
+
+
+def array_of(tensor: Tensor) -> NDArray[Any]:
+    """A view to read. `Tensor.numpy()` would mark the caller's memory as borrowed, for good."""
+    return np.from_dlpack(tensor.resolve_neg() if tensor.is_neg() else tensor)
+
+
+def new_indices(size: int) -> tuple[Tensor, NDArray[np.int64]]:
+    """An empty int64 vector, and a view through which to fill it. DLPack's may be read-only."""
+    tensor = torch.empty(size, dtype=torch.int64, device="cpu")
+    if size == 0:
+        return tensor, np.empty(0, np.int64)
+    place = {"data": (tensor.data_ptr(), False), "shape": (size,), "typestr": "i8"}
+    return tensor, np.asarray(SimpleNamespace(__array_interface__=place, owner=tensor))
 
 
 def note_reuse(*buffers: Tensor) -> None:

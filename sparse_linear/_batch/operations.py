@@ -16,9 +16,8 @@ from sparse_linear._batch.conversion import Input, as_batch
 from sparse_linear._batch.dense import as_tensor
 from sparse_linear._batch.frames import is_sparse_frame, matrix_of
 from sparse_linear._batch.gather import gather_rows
-from sparse_linear._batch.host import is_readable
 from sparse_linear._batch.masks import dropped
-from sparse_linear._batch.memory import plain
+from sparse_linear._batch.memory import is_readable, plain
 from sparse_linear._batch.parts import WIDE_UNSIGNED, signed
 from sparse_linear._batch.runtime import Runtime, is_for
 from sparse_linear._core import streams

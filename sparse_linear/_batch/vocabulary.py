@@ -112,11 +112,11 @@ class Vocabulary(nn.Module):
         return ids
 
     def _places_of(self, labels: Any, ignored: int = -1) -> NDArray[np.int64]:
-        """As `Categories.places_of`, after the buckets."""
+        """As `Categories._places_of`, after the buckets."""
         count = self.unknown_buckets
         keys = keys_of(labels) if self._indexed_kind is not None and ignored == -1 else None
         if keys is None or keys.kind is not self._indexed_kind:
-            found = self._known.places_of(labels, ignored)
+            found = self._known._places_of(labels, ignored)
             places, shape, keys = found.ravel(), found.shape, None
             places += count * (places >= 0)
         else:
