@@ -45,35 +45,25 @@ def hash_ids(labels: Any, num_buckets: int, *, seed: int = 0) -> Tensor:
 
 
 def _hashed(column: Any, count: int, seed: int) -> NDArray[np.int64]:
-    if (keys := keys_of(column, seed)) is None:
-        labels = as_labels(column)
-        return buckets_of_labels(labels.ravel(), count, seed, bytes_of).reshape(labels.shape)
-    ids = buckets_of_keys(keys, count, seed)
+    keys = keys_of(column, seed) or encoded_keys(as_labels(column), bytes_of, seed)
+    return buckets_of(keys, count, seed)
+
+
+def encoded_keys(labels: NDArray[Any], encode: Callable[[Any], bytes], seed: int = 0) -> Keys:
+    gaps = np.fromiter(map(is_missing, labels.flat), np.bool_, labels.size)
+    parts = [*map(encode, np.where(gaps, np.array(b"", object), labels.ravel()))]
+    offsets = np.cumsum([0, *map(len, parts)], dtype=np.int64)
+    return Keys(hash_packed(offsets, b"".join(parts), seed), gaps, labels.shape, bytes)
+
+
+def buckets_of(keys: Keys, count: int, seed: int = 0) -> NDArray[np.int64]:
+    hashes = keys.words
+    if keys.kind is int:
+        hashes = hash_packed(np.arange(len(hashes) + 1) * 8, hashes[:, 0].astype("<i8"), seed)
+    ids = (hashes.view(np.uint64)[:, 0] % np.uint64(count)).view(np.int64)
     if keys.gaps is not None:
         ids[keys.gaps.ravel()] = MISSING
     return ids.reshape(keys.shape)
-
-
-def buckets_of_keys(keys: Keys, count: int, seed: int) -> NDArray[np.int64]:
-    words = keys.words
-    if keys.kind is int:
-        words = hash_packed(np.arange(len(words) + 1) * 8, words[:, 0].astype("<i8"), seed)
-    return _reduced(words, count)
-
-
-def buckets_of_labels(
-    labels: NDArray[Any], count: int, seed: int, encode: Callable[[Any], bytes]
-) -> NDArray[np.int64]:
-    gaps = np.fromiter(map(is_missing, labels), np.bool_, len(labels))
-    parts = [*map(encode, labels[~gaps])]
-    offsets = np.cumsum([0, *map(len, parts)], dtype=np.int64)
-    ids = np.full(len(labels), MISSING, np.int64)
-    ids[~gaps] = _reduced(hash_packed(offsets, b"".join(parts), seed), count)
-    return ids
-
-
-def _reduced(hashes: NDArray[np.int64], count: int) -> NDArray[np.int64]:
-    return (hashes.view(np.uint64)[:, 0] % np.uint64(count)).view(np.int64)
 
 
 def bytes_of(label: object) -> bytes:

@@ -16,14 +16,8 @@ from typing_extensions import Self
 from sparse_linear._batch.bags import as_bags
 from sparse_linear._batch.categories import MISSING, UNKNOWN, Categories, label_at
 from sparse_linear._batch.dense import is_missing
-from sparse_linear._batch.hashing import (
-    buckets_of_keys,
-    buckets_of_labels,
-    bytes_of,
-    holds_bags,
-    ids_like,
-)
-from sparse_linear._batch.label_keys import keys_of
+from sparse_linear._batch.hashing import buckets_of, bytes_of, encoded_keys, holds_bags, ids_like
+from sparse_linear._batch.label_keys import Keys, keys_of
 from sparse_linear._batch.labels import FineTime, as_labels, kinds_of, refuse_rounded
 from sparse_linear._core.native import HAS_KERNELS, cpu_module
 
@@ -73,9 +67,8 @@ class Vocabulary(nn.Module):
         labels = list(labels) if isinstance(labels, Iterator) else labels
         if isinstance(labels, str | bytes):
             raise TypeError(f"expected a list of labels, but got the one label {labels!r}")
-        distinct = dict.fromkeys(
-            as_labels(as_bags(labels).items if holds_bags(labels) else labels).flat
-        )
+        items = as_bags(labels).items if holds_bags(labels) else labels
+        distinct = dict.fromkeys(as_labels(items).flat)
         new = [x for x in distinct if x not in self._known.places and not is_missing(x)]
         if "other objects" in (kinds := kinds_of(new)) or "numbers" in kinds:
             refuse_rounded(new, "label")
@@ -116,36 +109,31 @@ class Vocabulary(nn.Module):
         count = self.unknown_buckets
         keys = keys_of(labels) if self._indexed_kind is not None and ignored == -1 else None
         if keys is None or keys.kind is not self._indexed_kind:
-            found = self._known._places_of(labels, ignored)
-            places, shape, keys = found.ravel(), found.shape, None
-            places += count * (places >= 0)
-        else:
-            assert self._index is not None
-            places, shape = np.empty(len(keys.words), np.int64), keys.shape
-            has_all = self._index.find(
-                torch.from_numpy(keys.words), count, torch.from_numpy(places)
-            )
-            if has_all and keys.gaps is None:
-                return places.reshape(shape)
-            if keys.gaps is not None:
-                places[keys.gaps.ravel()] = MISSING
-        (unknown,) = (places == UNKNOWN).nonzero()
-        if keys is not None:
-            keys = keys._replace(words=keys.words[unknown])
-            is_padding = (keys.words == (-1, 1)).all(1)
-            buckets = buckets_of_keys(keys, count, 0) if count else UNKNOWN
+            places = self._known._places_of(labels, ignored)
+            if count:
+                places += count * (places >= 0)
+                others = encoded_keys(as_labels(labels)[places == UNKNOWN], _bytes_of_any)
+                places[places == UNKNOWN] = buckets_of(others, count)
+            return places
+
+        assert self._index is not None
+        places = np.empty(len(keys.words), np.int64)
+        has_all = self._index.find(torch.from_numpy(keys.words), count, torch.from_numpy(places))
+        if keys.gaps is not None:
+            places[keys.gaps.ravel()] = MISSING
+        if not has_all:
+            (unknown,) = (places == UNKNOWN).nonzero()
+            others = Keys(keys.words[unknown], None, unknown.shape, keys.kind)
+            is_padding = (others.words == (-1, 1)).all(1)
+            buckets = buckets_of(others, count) if count else UNKNOWN
             places[unknown] = np.where(is_padding, MISSING, buckets)
-        elif count:
-            others = as_labels(labels).ravel()[unknown]
-            places[unknown] = buckets_of_labels(others, count, 0, _bytes_of_any)
-        return places.reshape(shape)
+        return places.reshape(keys.shape)
 
     def get_extra_state(self) -> Tensor:
         """JSON in a tensor, which every format of checkpoint can hold."""
         saved = {"format": _FORMAT, "unknown_buckets": self.unknown_buckets, "labels": self.labels}
-        return torch.frombuffer(
-            bytearray(json.dumps(saved, default=_tagged), "ascii"), dtype=torch.uint8
-        )
+        text = json.dumps(saved, default=_tagged)
+        return torch.frombuffer(bytearray(text, "ascii"), dtype=torch.uint8)
 
     def set_extra_state(self, state: Tensor) -> None:
         saved = json.loads(state.numpy(force=True).tobytes(), object_hook=_untagged)
