@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sparse_linear._batch.columnar import Lists, is_columnar, lists_in
+from sparse_linear._batch.columnar import is_columnar, lists_in
 from sparse_linear._batch.dense import codes_of, is_column, is_missing
 from sparse_linear._core.private import never_entered_by_compiler
 from sparse_linear._core.validation import check_offsets
@@ -30,14 +30,14 @@ def as_bags(data: Any) -> Bags:
         if data.is_nested:
             return _of_nested_tensor(data)
     elif (lists := lists_in(data)) is not None:
-        return _of_list_column(lists)
+        return _of_list_column(*lists)
     elif is_columnar(data) and len(getattr(data, "shape", [0])) == 1:
         if str(getattr(data, "dtype", "")) != "Object":
             return Bags(data, (), _starts_of([len(data)]))
         data = data.to_list()
     elif is_column(data) and data.dtype == object:
         data = data.tolist()
-    if _is_rectangular(data):
+    if len(getattr(data, "shape", ())) > 0 and getattr(data, "dtype", None) != np.dtype(object):
         *leading, length = data.shape
         starts = torch.arange(math.prod(leading) + 1, device="cpu") * length
         return Bags(data, tuple(leading), starts)
@@ -46,14 +46,9 @@ def as_bags(data: Any) -> Bags:
     return _of_collections(data)
 
 
-def _is_rectangular(data: Any) -> bool:
-    return len(getattr(data, "shape", ())) > 0 and getattr(data, "dtype", None) != np.dtype(object)
-
-
 def _starts_of(lengths: Any) -> Tensor:
-    return torch.from_numpy(
-        np.concatenate([[0], lengths], dtype=np.int64, casting="unsafe")
-    ).cumsum(0)
+    padded = np.concatenate([[0], lengths], dtype=np.int64, casting="unsafe")
+    return torch.from_numpy(padded).cumsum(0)
 
 
 def _of_nested_tensor(data: Any) -> Bags:
@@ -66,14 +61,14 @@ def _of_nested_tensor(data: Any) -> Bags:
     return Bags(items, (len(starts) - 1,), starts)
 
 
-def _of_list_column(lists: Lists) -> Bags:
-    shape = [len(lists.lengths)]
-    while (inner := lists_in(lists.items)) is not None:
-        shape.append(int(lists.lengths.max(initial=0)))
-        if (lists.lengths != shape[-1]).any():
+def _of_list_column(lengths: NDArray[Any], items: Any) -> Bags:
+    shape = [len(lengths)]
+    while (inner := lists_in(items)) is not None:
+        shape.append(int(lengths.max(initial=0)))
+        if (lengths != shape[-1]).any():
             raise ValueError(_UNEVEN)
-        lists = inner
-    return Bags(lists.items, tuple(shape), _starts_of(lists.lengths))
+        lengths, items = inner
+    return Bags(items, tuple(shape), _starts_of(lengths))
 
 
 def _of_collections(data: Any) -> Bags:

@@ -20,9 +20,8 @@ class Categories:
     def __init__(self, categories: Any) -> None:
         if is_pandas(categories, "CategoricalDtype"):
             categories = categories.categories
-        if isinstance(categories, str | bytes | Set | Mapping) or not isinstance(
-            categories, Iterable
-        ):
+        is_refused = isinstance(categories, str | bytes | Set | Mapping)
+        if is_refused or not isinstance(categories, Iterable):
             raise TypeError(
                 "categories must be a sequence of labels in the order of their columns, but is "
                 f"{type(categories).__name__}. For a dict of columns, pass sorted(d, key=d.get)."
@@ -36,7 +35,10 @@ class Categories:
         self._largest_floats: list[Any] = []  # of each type
         self.extend(labels)
         if "numbers" in self._kinds or "other objects" in self._kinds:
-            _refuse_gaps(labels)
+            for gap in filter(is_missing, labels):
+                raise ValueError(
+                    f"categories has {gap!r}. Leave it out: a missing id gives no entry."
+                )
         if len(self.places) < len(labels):
             ((label, times),) = Counter(labels).most_common(1)
             raise ValueError(f"categories must be distinct, but has {label!r} {times} times")
@@ -97,11 +99,6 @@ class Categories:
 
 def label_at(data: Any, position: int) -> object:
     return as_labels(data).ravel()[position]
-
-
-def _refuse_gaps(labels: NDArray[Any]) -> None:
-    for label in filter(is_missing, labels):
-        raise ValueError(f"categories has {label!r}. Leave it out: a missing id gives no entry.")
 
 
 def _has_integers(types: set[type]) -> bool:

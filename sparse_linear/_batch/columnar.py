@@ -1,15 +1,10 @@
 """Columns of Arrow and Polars, read without a loop in Python. Neither library is imported here."""
 
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-
-
-class Lists(NamedTuple):
-    lengths: NDArray[Any]  # 0 for a null
-    items: Any  # a column
 
 
 def is_from(library: str, data: object, *class_names: str) -> bool:
@@ -17,16 +12,16 @@ def is_from(library: str, data: object, *class_names: str) -> bool:
     return module is not None and isinstance(data, tuple(getattr(module, n) for n in class_names))
 
 
-def _is_arrow(data: object) -> bool:
+def is_arrow(data: object) -> bool:
     return is_from("pyarrow", data, "Array", "ChunkedArray")
 
 
-def _is_polars(data: object) -> bool:
+def is_polars(data: object) -> bool:
     return is_from("polars", data, "Series")
 
 
 def is_columnar(data: object) -> bool:
-    return _is_arrow(data) or _is_polars(data)
+    return is_arrow(data) or is_polars(data)
 
 
 def out_of_pandas(data: Any) -> Any:
@@ -53,40 +48,36 @@ def _chunks(column: Any) -> list[Any]:
     return column.chunks or [sys.modules["pyarrow"].nulls(0, column.type)]
 
 
-def lists_in(data: Any) -> Lists | None:
-    """None unless this is a column of lists."""
+def lists_in(data: Any) -> tuple[NDArray[Any], Any] | None:
+    """For a column of lists: their lengths, with 0 for a null, and a column of their items."""
     data = out_of_pandas(data)
-    if _is_arrow(data) and hasattr(data.type, "value_field"):
+    if is_arrow(data) and hasattr(data.type, "value_field"):
         chunks = _chunks(data)
         items = sys.modules["pyarrow"].chunked_array([chunk.flatten() for chunk in chunks])
-        return Lists(np.concatenate([*map(_lengths, chunks)]), items)
-    if _is_polars(data) and hasattr(data.dtype, "inner"):
+        return np.concatenate([*map(_lengths, chunks)]), items
+    if is_polars(data) and hasattr(data.dtype, "inner"):
         data = data.arr.to_list() if hasattr(data.dtype, "size") else data
         lengths = data.list.len().fill_null(0)
-        return Lists(lengths.to_numpy(), data.filter(lengths > 0).explode(empty_as_null=False))
+        return lengths.to_numpy(), data.filter(lengths > 0).explode(empty_as_null=False)
     return None
 
 
 def _lengths(lists: Any) -> NDArray[Any]:
     if hasattr(lists, "sizes"):  # a list view, whose `value_lengths` PyArrow 16 lacks
-        return np.where(_nulls(lists), 0, lists.sizes.to_numpy())
+        return np.where(np.asarray(lists.is_null()), 0, lists.sizes.to_numpy())
     return np.asarray(lists.value_lengths().fill_null(0))
-
-
-def _nulls(chunk: Any) -> NDArray[np.bool_]:
-    return np.asarray(chunk.is_null())
 
 
 def has_time_zone(column: Any) -> bool:
     """If so, `items_and_gaps` gives its times in UTC."""
-    if _is_polars(column):
+    if is_polars(column):
         return getattr(column.dtype, "time_zone", None) is not None
     return getattr(getattr(column.type, "value_type", column.type), "tz", None) is not None
 
 
 def items_and_gaps(column: Any) -> tuple[NDArray[Any], NDArray[np.bool_] | None]:
     """NumPy would make integers into floats to hold a null."""
-    if _is_polars(column):
+    if is_polars(column):
         gaps, present = column.is_null().to_numpy(), column.drop_nulls().to_numpy()
     else:
         parts = [*map(_gaps_and_present, _chunks(column))]
@@ -109,7 +100,7 @@ def _gaps_and_present(chunk: Any) -> tuple[NDArray[Any], NDArray[Any]]:
     if hasattr(chunk, "run_ends"):
         runs = np.searchsorted(chunk.run_ends, np.arange(len(chunk)) + chunk.offset, "right")
         return _decoded(np.zeros(len(chunk), np.bool_), runs, chunk.values)
-    gaps, types = _nulls(chunk), sys.modules["pyarrow"].types
+    gaps, types = np.asarray(chunk.is_null()), sys.modules["pyarrow"].types
     if chunk.null_count and (types.is_string_view(chunk.type) or types.is_binary_view(chunk.type)):
         return gaps, np.asarray(chunk)[~gaps]
     return gaps, np.asarray(chunk.drop_null() if chunk.null_count else chunk)

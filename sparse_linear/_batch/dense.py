@@ -1,6 +1,5 @@
 """Dense data from arrays, columns and lists, as tensors. pandas is never imported here."""
 
-import sys
 from typing import Any
 
 import numpy as np
@@ -24,10 +23,8 @@ def is_pandas(data: object, *class_names: str) -> bool:
 
 
 def is_column(data: object) -> bool:
-    extensions = getattr(getattr(sys.modules.get("pandas"), "api", None), "extensions", None)
-    return is_pandas(data, "Series", "Index") or (
-        extensions is not None and isinstance(data, extensions.ExtensionArray)
-    )
+    is_extension = is_from("pandas.api.extensions", data, "ExtensionArray")
+    return is_extension or is_pandas(data, "Series", "Index")
 
 
 def is_missing(item: object) -> bool:
@@ -81,14 +78,11 @@ def as_numbers(data: Any, name: str, advice: str = _ENCODE_LABELS) -> NDArray[An
     if is_columnar(out_of_pandas(data)) or codes_of(data) is not None:
         data, gaps = without_gaps(data, name)
         data = data if gaps is None else np.ma.array(data, mask=gaps)
-    if is_column(data):
-        if hasattr(data.dtype, "numpy_dtype") and data.dtype.kind in "biuf":  # a nullable type
-            has_gaps = data.isna().any()
-            data = (
-                data.to_numpy(float, na_value=np.nan)
-                if has_gaps
-                else data.to_numpy(data.dtype.numpy_dtype)
-            )
+    if is_column(data) and hasattr(data.dtype, "numpy_dtype") and data.dtype.kind in "biuf":
+        if data.isna().any():  # the type is one of pandas' nullable ones
+            data = data.to_numpy(float, na_value=np.nan)
+        else:
+            data = data.to_numpy(data.dtype.numpy_dtype)
     elif isinstance(data, np.ma.MaskedArray) and data.dtype.kind in "biuf" and data.mask.any():
         data = np.where(data.mask, np.nan, data.data)
     array = np.asarray(data)

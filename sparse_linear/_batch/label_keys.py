@@ -11,10 +11,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sparse_linear._batch.columnar import is_columnar, is_from, items_and_gaps, out_of_pandas
+from sparse_linear._batch.columnar import is_arrow, is_polars, items_and_gaps, out_of_pandas
 from sparse_linear._batch.dense import is_column, is_missing, without_gaps
 from sparse_linear._batch.memory import from_numpy
 from sparse_linear._core.native import HAS_KERNELS, cpu_module
+
+_POLARS_TEXT = {"String": str, "Categorical": str, "Enum": str, "Binary": bytes}
+_ARROW_TEXT = re.compile(r"(?:large_|fixed_size_)?(string|binary)(_view|\[\d+\])?")
 
 
 class Keys(NamedTuple):
@@ -33,12 +36,13 @@ def keys_of(data: Any, seed: int = 0) -> Keys | None:
     if type(data) is np.ndarray:
         return _of_array(data, None, seed)
     data, gaps = out_of_pandas(data), None
-    if (text := _packed_text(data)) is not None:
-        offsets, letters, gaps, kind = text
-        return Keys(hash_packed(offsets, letters, seed), gaps, (len(offsets) - 1,), kind)
+    if is_polars(data) and (keys := _of_polars_text(data, seed)):
+        return keys
+    if is_arrow(data) and (keys := _of_arrow_text(data, seed)):
+        return keys
     if isinstance(data, Tensor):
         data = data.numpy(force=True) if not data.is_floating_point() else None
-    elif is_columnar(data):
+    elif is_arrow(data) or is_polars(data):
         data, gaps = items_and_gaps(data)
     elif is_column(data) and (data.dtype.kind == "O" or isinstance(data.dtype, np.dtype)):
         data = np.asarray(getattr(data, "array", data))
@@ -77,32 +81,24 @@ def _of_list(labels: list[Any], gaps: Any, shape: tuple[int, ...], seed: int) ->
     return None
 
 
-def _packed_text(data: Any) -> tuple[NDArray[Any], Any, NDArray[np.bool_] | None, type] | None:
-    """For a column of strings or bytes: where each starts, all end to end, the gaps, the kind."""
-    kind: type
-    if is_from("polars", data, "Series"):
-        if (stored := str(data.dtype.base_type())) not in (
-            "String",
-            "Categorical",
-            "Enum",
-            "Binary",
-        ):
-            return None
-        gaps = data.is_null().to_numpy() if data.null_count() else None
-        if (kind := bytes if stored == "Binary" else str) is str:
-            letters = (data := data.cast(str)).str.join("").cast(bytes).item()
-        else:
-            letters = b"".join(data.drop_nulls().to_list())
-        ends = data.cast(bytes).bin.size().fill_null(0).to_numpy().cumsum(dtype=np.int64)
-        return np.pad(ends, (1, 0)), letters, gaps, kind
-    if not is_from("pyarrow", data, "Array", "ChunkedArray") or len(data) == 0:
+def _of_polars_text(data: Any, seed: int) -> Keys | None:
+    if (kind := _POLARS_TEXT.get(str(data.dtype.base_type()))) is None:
         return None
-    arrow, stored = sys.modules["pyarrow"], str(getattr(data.type, "value_type", data.type))
-    if not (
-        found := re.fullmatch(r"(?:large_|fixed_size_)?(string|binary)(_view|\[\d+\])?", stored)
-    ):
+    gaps = data.is_null().to_numpy() if data.null_count() else None
+    if kind is str:
+        data = data.cast(str)
+        letters = data.str.join("").cast(bytes).item()
+    else:
+        letters = b"".join(data.drop_nulls().to_list())
+    ends = data.cast(bytes).bin.size().fill_null(0).to_numpy().cumsum(dtype=np.int64)
+    return Keys(hash_packed(np.pad(ends, (1, 0)), letters, seed), gaps, (len(data),), kind)
+
+
+def _of_arrow_text(data: Any, seed: int) -> Keys | None:
+    found = _ARROW_TEXT.fullmatch(str(getattr(data.type, "value_type", data.type)))
+    if found is None or len(data) == 0:
         return None
-    kind = str if found[1] == "string" else bytes
+    arrow, kind = sys.modules["pyarrow"], str if found[1] == "string" else bytes
     try:
         data = data.cast(arrow.large_string() if kind is str else arrow.large_binary())
     except NotImplementedError:
@@ -111,7 +107,7 @@ def _packed_text(data: Any) -> tuple[NDArray[Any], Any, NDArray[np.bool_] | None
     _, offsets, letters = data.buffers()
     gaps = np.asarray(data.is_null()) if data.null_count else None
     offsets = np.frombuffer(offsets, np.int64, len(data) + 1, 8 * data.offset)
-    return offsets, letters or b"", gaps, kind
+    return Keys(hash_packed(offsets, letters or b"", seed), gaps, (len(data),), kind)
 
 
 def hash_packed(offsets: NDArray[np.int64], letters: Any, seed: int) -> NDArray[np.int64]:

@@ -44,7 +44,8 @@ def as_labels(data: Any) -> NDArray[Any]:
     """An array of objects in the data's shape, with None for a gap that only a mask shows."""
     if columns := columns_of(data):
         return np.column_stack([as_labels(column) for _, column in columns])
-    if isinstance(data, list | tuple) and data and _is_array(data[0]):
+    first = data[0] if isinstance(data, list | tuple) and data else None
+    if is_columnar(first) or getattr(first, "ndim", 0) > 0:
         rows = [*map(as_labels, data)]
         if len({row.shape for row in rows}) > 1:
             raise TypeError("these rows of labels differ in length. For bags, see sl.multi_hot.")
@@ -73,10 +74,6 @@ def as_labels(data: Any) -> NDArray[Any]:
     if gaps is not None:
         labels[gaps] = None
     return labels
-
-
-def _is_array(data: Any) -> bool:
-    return is_columnar(data) or getattr(data, "ndim", 0) > 0
 
 
 def _times(times: NDArray[Any], is_utc: bool = False) -> NDArray[Any]:
