@@ -333,16 +333,6 @@ class SparseBatch(LikeATensor):
         return add_up(wide, slots, size).to(values.dtype)
 
 
-@never_entered_by_compiler
-def _do_columns_ascend(offsets: Tensor, indices: Tensor) -> bool:
-    """Strictly, within each row of a batch that has been checked."""
-    columns = array_of(indices)
-    ascends = np.empty(len(columns) + 1, np.bool_)
-    np.greater(columns[1:], columns[:-1], out=ascends[1:-1])
-    ascends[array_of(offsets)] = True
-    return bool(ascends.all())
-
-
 def trusted_batch(
     offsets: Tensor, indices: Tensor, values: Tensor, shape: torch.Size, borrows: bool = False
 ) -> SparseBatch:
@@ -371,6 +361,16 @@ def batch_of_csr(x: Any, copies: bool = False) -> SparseBatch | None:
     except (AttributeError, BufferError, TypeError, ValueError):
         return None
     return trusted_batch(offsets, indices, values, torch.Size(shape), not copies)
+
+
+@never_entered_by_compiler
+def _do_columns_ascend(offsets: Tensor, indices: Tensor) -> bool:
+    """Strictly, within each row of a batch that has been checked."""
+    columns = array_of(indices)
+    ascends = np.empty(len(columns) + 1, np.bool_)
+    np.greater(columns[1:], columns[:-1], out=ascends[1:-1])
+    ascends[array_of(offsets)] = True
+    return bool(ascends.all())
 
 
 def fixed_sizes(x: SparseBatch) -> tuple[int, ...]:

@@ -31,13 +31,14 @@ def fill(buffers: Parts, source: Parts, non_blocking: bool) -> Parts:
     offsets, indices, values = buffers
     _check_fits(source[-1], values)
     count, is_on_gpu = len(source[-1]), streams.is_on_gpu(values)
+    if is_on_gpu:
+        streams.record_use(*buffers)
     filled = offsets, indices[:count], values.detach()[:count]
     for part, given in zip(filled, source, strict=True):
         # Nothing would wait for a copy to the host.
         part.copy_(given.detach(), non_blocking and is_on_gpu)
     if not is_on_gpu:
         return filled
-    streams.record_use(*buffers)
     values.detach()[count:].zero_()
     return buffers
 

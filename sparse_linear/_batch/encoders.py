@@ -108,9 +108,11 @@ class _Columns(NamedTuple):
     source: Any
     are_labels: bool
 
-    def are_kept(self) -> Tensor:
-        kept = self.numbers.long() != self.ignored
-        return (kept if self.present is None else kept & self.present).flatten()
+    def ids_and_kept(self) -> tuple[Tensor, Tensor]:
+        """The numbers as one int64 vector, and which of them are not left out."""
+        ids = self.numbers.flatten().long()
+        kept = ids != self.ignored
+        return ids, kept if self.present is None else kept & self.present.flatten()
 
 
 def _as_columns(
@@ -148,7 +150,7 @@ def _encode(
 ) -> SparseBatch:
     found = _entries_in_numpy(columns, starts, is_multi) if is_readable(columns.numbers) else None
     if found is None:
-        ids, kept = columns.numbers.flatten().long(), columns.are_kept()
+        ids, kept = columns.ids_and_kept()
         is_bad = kept & ((ids < 0) | (ids >= columns.classes))
         if is_bad.any():
             at = is_bad.nonzero()[0]
@@ -189,9 +191,10 @@ def _encode_in_graph(
     elif values.shape != bags.shape:
         raise ValueError(_ONE_VALUE_EACH)
     check_real(values)
-    ids, shape = columns.numbers.flatten().long(), torch.Size((*bags.shape[:-1], columns.classes))
+    ids, kept = columns.ids_and_kept()
+    shape = torch.Size((*bags.shape[:-1], columns.classes))
     starts = torch.arange(math.prod(shape[:-1]) + 1, device=ids.device) * bags.shape[-1]
-    parts = traced.kept_entries(starts, ids, values.flatten(), columns.are_kept())
+    parts = traced.kept_entries(starts, ids, values.flatten(), kept)
     return trusted_batch(*traced.checked(*parts, columns.classes), shape)
 
 
