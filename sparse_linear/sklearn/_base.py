@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -19,7 +19,7 @@ from sparse_linear._core.validation import MAX_EXTENT, check_extent
 from sparse_linear.sklearn._fitting import Outcome, require_finite, train, train_once
 from sparse_linear.sklearn._model import Model
 from sparse_linear.sklearn._network import Array, Layers, Network, first_layers, own_modes
-from sparse_linear.sklearn._options import Options, checked_options
+from sparse_linear.sklearn._options import Options
 from sparse_linear.sklearn._samples import Samples, refuse_hidden_values
 from sparse_linear.sklearn._targets import Classes, Targets
 
@@ -28,47 +28,28 @@ _FLOATS = (np.float64, np.float32)  # anything else becomes the first
 _SAFE_RATE, _SAFE_VALUE, _SAFE_PENALTY = 1.0, 1e6, 1e6
 
 
+@dataclass(repr=False, eq=False)
 class SparseMLP(BaseEstimator):  # type: ignore[misc]
-    _model: Model
+    """scikit-learn finds the parameters in the constructor that `dataclass` writes."""
 
-    def __init__(
-        self,
-        hidden_layer_sizes: Sequence[int] | int = (100,),
-        activation: Literal["relu", "tanh", "logistic", "identity"] = "relu",
-        *,
-        alpha: float = 1e-4,
-        batch_size: int | Literal["auto"] = "auto",
-        learning_rate_init: float | Literal["auto"] = "auto",
-        max_iter: int = 200,
-        shuffle: bool = True,
-        random_state: int | np.random.RandomState | None = None,
-        tol: float = 1e-4,
-        verbose: bool | int = False,
-        warm_start: bool = False,
-        early_stopping: bool = False,
-        validation_fraction: float = 0.1,
-        beta_1: float = 0.9,
-        beta_2: float = 0.999,
-        epsilon: float = 1e-8,
-        n_iter_no_change: int = 10,
-    ) -> None:
-        self.hidden_layer_sizes = hidden_layer_sizes
-        self.activation = activation
-        self.alpha = alpha
-        self.batch_size = batch_size
-        self.learning_rate_init = learning_rate_init
-        self.max_iter = max_iter
-        self.shuffle = shuffle
-        self.random_state = random_state
-        self.tol = tol
-        self.verbose = verbose
-        self.warm_start = warm_start
-        self.early_stopping = early_stopping
-        self.validation_fraction = validation_fraction
-        self.beta_1 = beta_1
-        self.beta_2 = beta_2
-        self.epsilon = epsilon
-        self.n_iter_no_change = n_iter_no_change
+    hidden_layer_sizes: Sequence[int] | int = (100,)
+    activation: Literal["relu", "tanh", "logistic", "identity"] = "relu"
+    _: KW_ONLY
+    alpha: float = 1e-4
+    batch_size: int | Literal["auto"] = "auto"
+    learning_rate_init: float | Literal["auto"] = "auto"
+    max_iter: int = 200
+    shuffle: bool = True
+    random_state: int | np.random.RandomState | None = None
+    tol: float = 1e-4
+    verbose: bool | int = False
+    warm_start: bool = False
+    early_stopping: bool = False
+    validation_fraction: float = 0.1
+    beta_1: float = 0.9
+    beta_2: float = 0.999
+    epsilon: float = 1e-8
+    n_iter_no_change: int = 10
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -114,7 +95,7 @@ class SparseMLP(BaseEstimator):  # type: ignore[misc]
         self, x: Any, y: Any, weights: Any, classes: Any = None, *, is_partial: bool
     ) -> None:
         # Not get_params(), which holds a subclass's own parameters and may lack these.
-        options, outcome = checked_options(vars(self)), Outcome()
+        options, outcome = Options(vars(self)), Outcome()
         goes_on = self.__sklearn_is_fitted__() and (is_partial or options.warm_start)
         with self._undone_on_error() as commit, own_modes(grad=True):
             x, y = self._checked_data(x, y, reset=not goes_on)
@@ -193,7 +174,7 @@ class SparseMLP(BaseEstimator):  # type: ignore[misc]
 
     def _publish(self, model: Model, outcome: Outcome) -> None:
         is_validated = outcome.best_score is not None
-        self._model = model
+        self._model: Model = model
         self.n_iter_, self.t_ = outcome.epochs, model.rows_trained
         self.n_layers_, self.n_outputs_ = len(model.network.sizes), model.targets.width
         self.out_activation_ = model.targets.out_activation

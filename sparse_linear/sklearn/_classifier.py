@@ -1,6 +1,7 @@
 """SparseMLPClassifier."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
@@ -28,6 +29,7 @@ _PARAMETERS_DOC = PARAMETERS_DOC.replace(
 )
 
 
+@dataclass(repr=False, eq=False, kw_only=True)
 class SparseMLPClassifier(ClassifierMixin, SparseMLP):  # type: ignore[misc]
     __doc__ = f"""`MLPClassifier` for sparse input: a step costs only the features in its batch.
 
@@ -42,50 +44,8 @@ class SparseMLPClassifier(ClassifierMixin, SparseMLP):  # type: ignore[misc]
         ['ant', 'bee', 'cow']
     """
 
-    class_weight: Any = None  # also that of an estimator which was pickled without one
-
-    def __init__(
-        self,
-        hidden_layer_sizes: Sequence[int] | int = (100,),
-        activation: Literal["relu", "tanh", "logistic", "identity"] = "relu",
-        *,
-        alpha: float = 1e-4,
-        batch_size: int | Literal["auto"] = "auto",
-        learning_rate_init: float | Literal["auto"] = "auto",
-        max_iter: int = 200,
-        shuffle: bool = True,
-        random_state: int | np.random.RandomState | None = None,
-        tol: float = 1e-4,
-        verbose: bool | int = False,
-        warm_start: bool = False,
-        early_stopping: bool = False,
-        validation_fraction: float = 0.1,
-        beta_1: float = 0.9,
-        beta_2: float = 0.999,
-        epsilon: float = 1e-8,
-        n_iter_no_change: int = 10,
-        class_weight: Mapping[Any, float] | Literal["balanced"] | None = None,
-    ) -> None:
-        super().__init__(
-            hidden_layer_sizes=hidden_layer_sizes,
-            activation=activation,
-            alpha=alpha,
-            batch_size=batch_size,
-            learning_rate_init=learning_rate_init,
-            max_iter=max_iter,
-            shuffle=shuffle,
-            random_state=random_state,
-            tol=tol,
-            verbose=verbose,
-            warm_start=warm_start,
-            early_stopping=early_stopping,
-            validation_fraction=validation_fraction,
-            beta_1=beta_1,
-            beta_2=beta_2,
-            epsilon=epsilon,
-            n_iter_no_change=n_iter_no_change,
-        )
-        self.class_weight = class_weight
+    # The default is also that of an estimator which was pickled without one.
+    class_weight: Mapping[Any, float] | Literal["balanced"] | None = None
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

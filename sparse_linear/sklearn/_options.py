@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -50,25 +49,48 @@ PARAMETERS_DOC = """
 _AUTO_BATCH = 200
 
 
-@dataclass(frozen=True)
-class Options:
-    """Checked parameters. None stands for "auto"."""
+# What a parameter must be: in words, as a type, and as a test of a value of that type.
+_Rule: TypeAlias = tuple[str, Any, Callable[[Any], bool]]
+_NOT_NEGATIVE: _Rule = "a finite number, 0 or more", Real, lambda v: 0 <= v < math.inf
+_POSITIVE: _Rule = "a finite number above 0", Real, lambda v: 0 < v < math.inf
+_FRACTION: _Rule = "0 or more, and below 1", Real, lambda v: 0 <= v < 1
+_COUNT: _Rule = "an integer above 0", Integral, lambda v: v > 0
+_PATIENCE: _Rule = "an integer above 0 or inf", Real, lambda v: _is_count(v) or v == math.inf
+_FLAG: _Rule = "True or False", Integral | np.bool_, lambda v: True
+_SIZES: _Rule = "integers above 0", object, lambda v: all(map(_is_count, _listed(v)))
+_ACTIVATION: _Rule = f"one of {list(ACTIVATIONS)}", str, lambda v: v in ACTIVATIONS
 
-    hidden: tuple[int, ...]
-    activation: str
-    alpha: float
-    batch_size: int
-    rate: float | None
-    max_iter: int
-    shuffle: bool
-    tol: float
-    verbose: bool
-    warm_start: bool
-    early_stopping: bool
-    validation_fraction: float
-    betas: tuple[float, float]
-    epsilon: float
-    patience: float
+
+class Options:
+    """Checked parameters. A rate of None stands for "auto"."""
+
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        def checked(name: str, rule: _Rule, other: str = "") -> Any:
+            expected, kind, holds = rule
+            if not (isinstance(given[name], kind) and holds(given[name])):
+                raise ValueError(f"{name} must be {expected}{other}, but is {given[name]!r}")
+            return given[name]
+
+        def unless_auto(name: str, rule: _Rule) -> Any:
+            is_auto = isinstance(given[name], str) and given[name] == "auto"
+            return None if is_auto else checked(name, rule, ', or "auto"')
+
+        self.hidden = tuple(map(int, _listed(checked("hidden_layer_sizes", _SIZES))))
+        self.activation: str = checked("activation", _ACTIVATION)
+        self.alpha = float(checked("alpha", _NOT_NEGATIVE))
+        self.batch_size = int(unless_auto("batch_size", _COUNT) or _AUTO_BATCH)
+        rate = unless_auto("learning_rate_init", _POSITIVE)
+        self.rate = None if rate is None else float(rate)
+        self.max_iter = int(checked("max_iter", _COUNT))
+        self.shuffle = bool(checked("shuffle", _FLAG))
+        self.tol = float(checked("tol", _NOT_NEGATIVE))
+        self.verbose = bool(checked("verbose", _FLAG))
+        self.warm_start = bool(checked("warm_start", _FLAG))
+        self.early_stopping = bool(checked("early_stopping", _FLAG))
+        self.validation_fraction = float(checked("validation_fraction", _FRACTION))
+        self.betas = float(checked("beta_1", _FRACTION)), float(checked("beta_2", _FRACTION))
+        self.epsilon = float(checked("epsilon", _POSITIVE))
+        self.patience = float(checked("n_iter_no_change", _PATIENCE))
 
     def rate_at(self, step: int, row_norm: float, linear_rate: float) -> float:
         """A small data set has few steps to learn in, and a large one needs small steps."""
@@ -78,58 +100,6 @@ class Options:
         size = max(row_norm, 1)
         start = max(0.005 / math.sqrt(size) if self.hidden else linear_rate / size, 1e-3)
         return start * max(1 / math.sqrt(1 + step / 100), 0.1)
-
-
-def checked_options(given: Mapping[str, Any]) -> Options:
-    def require(name: str, holds: Callable[[Any], bool], expected: str) -> Any:
-        if not holds(given[name]):
-            raise ValueError(f"{name} must be {expected}, but is {given[name]!r}")
-        return given[name]
-
-    def number(name: str, holds: Callable[[Any], bool], expected: str) -> float:
-        return float(require(name, lambda v: isinstance(v, Real) and holds(v), expected))
-
-    def not_negative(name: str) -> float:
-        return number(name, lambda v: 0 <= v < math.inf, "a finite number, 0 or more")
-
-    def positive(name: str, other: str = "") -> float:
-        return number(name, lambda v: 0 < v < math.inf, f"a finite number above 0{other}")
-
-    def beta(name: str) -> float:
-        return number(name, lambda v: 0 <= v < 1, "0 or more, and below 1")
-
-    def count(name: str, other: str = "") -> int:
-        return int(require(name, _is_count, f"an integer above 0{other}"))
-
-    def flag(name: str) -> bool:
-        return bool(require(name, lambda v: isinstance(v, Integral | np.bool_), "True or False"))
-
-    def is_auto(name: str) -> bool:
-        return isinstance(given[name], str) and given[name] == "auto"
-
-    sizes = require(
-        "hidden_layer_sizes", lambda v: all(map(_is_count, _listed(v))), "integers above 0"
-    )
-    rate, names, or_auto = "learning_rate_init", list(ACTIVATIONS), ', or "auto"'
-    return Options(
-        hidden=tuple(map(int, _listed(sizes))),
-        activation=require("activation", lambda v: v in names, f"one of {names}"),
-        alpha=not_negative("alpha"),
-        batch_size=_AUTO_BATCH if is_auto("batch_size") else count("batch_size", or_auto),
-        rate=None if is_auto(rate) else positive(rate, or_auto),
-        max_iter=count("max_iter"),
-        shuffle=flag("shuffle"),
-        tol=not_negative("tol"),
-        verbose=flag("verbose"),
-        warm_start=flag("warm_start"),
-        early_stopping=flag("early_stopping"),
-        validation_fraction=beta("validation_fraction"),
-        betas=(beta("beta_1"), beta("beta_2")),
-        epsilon=positive("epsilon"),
-        patience=number(
-            "n_iter_no_change", lambda v: _is_count(v) or v == math.inf, "an integer above 0 or inf"
-        ),
-    )
 
 
 def _is_count(value: Any) -> bool:
