@@ -1,8 +1,13 @@
-"""One class for each kind of target: its encoding, its loss, its score and its predictions."""
+"""One class for each kind of target: its encoding, its loss, its score and its predictions.
+
+In each, `width` is the number of the network's outputs, and `loss_of_guessing` is the loss if they
+are all zero. `encode` gives an array with a row for each sample, as `losses` takes them. `losses`
+gives one for each row, and `outcomes` as little about each row as `score` needs.
+"""
 
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 import scipy.sparse as sp
@@ -14,44 +19,18 @@ from torch.nn import functional
 from sparse_linear.sklearn._network import Array
 
 
-class Targets:
+class _Defaults:
     linear_rate: ClassVar[float] = 0.1  # where the automatic rate of a linear model starts
-
-    @property
-    def width(self) -> int:
-        """The number of the network's outputs."""
-        raise NotImplementedError
-
-    @property
-    def out_activation(self) -> str:
-        raise NotImplementedError
-
-    @property
-    def loss_of_guessing(self) -> float:
-        """That of a network whose outputs are all zero."""
-        raise NotImplementedError
-
-    def encode(self, y: Any) -> Any:
-        """An array with a row for each sample, as `losses` takes them."""
-        raise NotImplementedError
-
-    def losses(self, out: Tensor, y: Any) -> Tensor:
-        """One for each row."""
-        raise NotImplementedError
-
-    def outcomes(self, out: Tensor, y: Any) -> Array:
-        """As little about each row as `score` needs."""
-        raise NotImplementedError
 
     def score(self, outcomes: Array, weights: Array) -> float:
         return float(np.average(outcomes, weights=weights))
 
-    def first_bias(self, y: Any, weights: Array) -> Array:
-        return np.zeros(self.width)
+    def first_bias(self, y: Any, weights: Array) -> Array | float:
+        return 0.0
 
 
 @dataclass(frozen=True, eq=False)
-class Classes(Targets):
+class Classes(_Defaults):
     """One class for each row. Two classes share one output."""
 
     classes: Array
@@ -99,8 +78,10 @@ class Classes(Targets):
 
 
 @dataclass(frozen=True, eq=False)
-class Labels(Targets):
+class Labels(_Defaults):
     """Any number of labels for each row. They are made dense only a batch at a time."""
+
+    out_activation: ClassVar[str] = "logistic"
 
     classes: Array
     sparse_type: type | None  # that of the predictions, if y was sparse
@@ -108,10 +89,6 @@ class Labels(Targets):
     @property
     def width(self) -> int:
         return len(self.classes)
-
-    @property
-    def out_activation(self) -> str:
-        return "logistic"
 
     @property
     def loss_of_guessing(self) -> float:
@@ -175,11 +152,12 @@ class Spread:
 
 
 @dataclass(frozen=True, eq=False)
-class Numbers(Targets):
+class Numbers(_Defaults):
     """The network learns `(y - offset) / scale`. A scale is 0 while its column is constant."""
 
     # Any faster, and the loss overshoots for so long that its progress seems to have ended.
     linear_rate: ClassVar[float] = 0.03
+    out_activation: ClassVar[str] = "identity"
 
     offset: Array
     scale: Array
@@ -189,10 +167,6 @@ class Numbers(Targets):
     @property
     def width(self) -> int:
         return len(self.offset)
-
-    @property
-    def out_activation(self) -> str:
-        return "identity"
 
     @property
     def loss_of_guessing(self) -> float:
@@ -242,6 +216,9 @@ class Numbers(Targets):
     def predictions(self, out: Tensor) -> Array:
         y: Array = out.numpy() * self.scale + self.offset
         return y[:, 0] if self.width == 1 else y
+
+
+Targets: TypeAlias = Classes | Labels | Numbers
 
 
 def _drawn_in(y: Array, center: Array, reach: Array) -> Array:
