@@ -3,8 +3,7 @@
 import copy
 import math
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal
 
@@ -73,11 +72,9 @@ class SparseMLP(BaseEstimator):  # type: ignore[misc]
         check_is_fitted(self)
         return self._model.network.layers()
 
-    def _checked_y(self, y: Any) -> Any:
+    def _samples(self, x: Any, y: Any, weights: Any, classes: Any, is_partial: bool) -> Samples:
+        """Checks `y`, and gives each row its whole weight."""
         raise NotImplementedError
-
-    def _weighted(self, samples: Samples, classes: Any, is_partial: bool) -> Samples:
-        return samples
 
     def _new_targets(self, samples: Samples, classes: Any, is_partial: bool) -> Targets:
         raise NotImplementedError
@@ -97,56 +94,41 @@ class SparseMLP(BaseEstimator):  # type: ignore[misc]
         # Not get_params(), which holds a subclass's own parameters and may lack these.
         options, outcome = Options(vars(self)), Outcome()
         goes_on = self.__sklearn_is_fitted__() and (is_partial or options.warm_start)
-        with self._undone_on_error() as commit, own_modes(grad=True):
-            x, y = self._checked_data(x, y, reset=not goes_on)
-            if y.ndim == 2 and y.shape[1] == 1 and not sp.issparse(y):
-                y = column_or_1d(y, warn=True)
-            samples = Samples.of(x, self._checked_y(y), weights)
-            samples = self._weighted(samples, classes, is_partial)
-            may_diverge = not is_partial or _may_overflow(samples, options)
-            if goes_on:
-                self._check_layers(options)
-                # A copy costs a pass over the weights, which a small chunk must not.
-                model = copy.deepcopy(self._model) if may_diverge else self._model
-                self._adapt(model, samples, classes, is_partial)
-                samples = replace(samples, y=model.targets.encode(samples.y))
-                samples, held_out = _split(samples, model.targets, model.split_seed, options)
-            else:
-                model, samples, held_out = self._start(samples, classes, is_partial, options)
-            model.begin_call(samples, options, afresh=not is_partial)
-            try:
+        before = dict(vars(self))
+        try:
+            with own_modes(grad=True):
+                x, y = self._checked_data(x, y, reset=not goes_on)
+                samples = self._samples(x, y, weights, classes, is_partial)
+                may_diverge = not is_partial or _may_overflow(samples, options)
+                if goes_on:
+                    self._check_layers(options)
+                    # A copy costs a pass over the weights, which a small chunk must not.
+                    model = copy.deepcopy(self._model) if may_diverge else self._model
+                    self._adapt(model, samples, classes, is_partial)
+                    samples, held_out = _encoded(samples, model.targets, model.split_seed, options)
+                else:
+                    model, samples, held_out = self._start(samples, classes, is_partial, options)
+                model.begin_call(samples, options, afresh=not is_partial)
                 if is_partial:
                     train_once(model, samples, options, outcome)
-                    if may_diverge:
-                        require_finite(model, samples, options)
                 else:
                     train(model, samples, held_out, options, outcome)
-            except KeyboardInterrupt:
-                if outcome.epochs:
-                    self._publish(model, outcome)
-                    commit.update(vars(self))
-                raise
+                if may_diverge:
+                    require_finite(model, samples, options)
             self._publish(model, outcome)
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt) and outcome.epochs:
+                self._publish(model, outcome)
+            else:
+                self.__dict__ = before
+            raise
         if outcome.warning is not None:
             warnings.warn(outcome.warning, ConvergenceWarning, stacklevel=3)
 
-    @contextmanager
-    def _undone_on_error(self) -> Iterator[dict[str, Any]]:
-        """Gives the attributes that an error will leave."""
-        before = dict(vars(self))
-        try:
-            yield before
-        except BaseException:
-            self.__dict__.clear()
-            self.__dict__.update(before)
-            raise
-
     def _check_layers(self, options: Options) -> None:
         network = self._model.network
-        fitted, asked = (
-            (network.sizes[1:-1], network.activation),
-            (options.hidden, options.activation),
-        )
+        fitted = network.sizes[1:-1], network.activation
+        asked = options.hidden, options.activation
         if fitted != asked:
             raise ValueError(
                 f"the model was fitted with hidden_layer_sizes and activation {fitted}, and cannot "
@@ -156,13 +138,10 @@ class SparseMLP(BaseEstimator):  # type: ignore[misc]
     def _start(
         self, samples: Samples, classes: Any, is_partial: bool, options: Options
     ) -> tuple[Model, Samples, Samples | None]:
-        seed, split_seed = map(
-            int, check_random_state(self.random_state).randint(2**31 - 1, size=2)
-        )
+        seed, split_seed = check_random_state(self.random_state).randint(2**31 - 1, size=2).tolist()
         random = np.random.default_rng(seed)
         targets = self._new_targets(samples, classes, is_partial)
-        encoded = replace(samples, y=targets.encode(samples.y))
-        samples, held_out = _split(encoded, targets, split_seed, options)
+        samples, held_out = _encoded(samples, targets, split_seed, options)
         sizes = (samples.x.shape[1], *options.hidden, targets.width)
         is_seen, row_norm = samples.features_present(), samples.row_norm()
         layers = first_layers(sizes, options.activation, is_seen, samples.x.dtype, random)
@@ -194,6 +173,8 @@ class SparseMLP(BaseEstimator):  # type: ignore[misc]
             raise ValueError(
                 f"y has {y.shape[1]:,} columns; the limit is {MAX_EXTENT:,}. Drop the empty ones."
             )
+        if y.ndim == 2 and y.shape[1] == 1 and not sp.issparse(y):
+            y = column_or_1d(y, warn=True)
         return x, y
 
     def _checked_x(self, x: Any) -> Any:
@@ -210,9 +191,11 @@ def _may_overflow(samples: Samples, options: Options) -> bool:
     )
 
 
-def _split(
+def _encoded(
     samples: Samples, targets: Targets, seed: int, options: Options
 ) -> tuple[Samples, Samples | None]:
+    """The rows to train on, and any to hold out."""
+    samples = replace(samples, y=targets.encode(samples.y))
     if not options.early_stopping:
         return samples, None
     return samples.split(options.validation_fraction, seed, by_class=isinstance(targets, Classes))

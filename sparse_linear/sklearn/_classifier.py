@@ -16,7 +16,6 @@ from sparse_linear.sklearn._base import SparseMLP
 from sparse_linear.sklearn._model import Model
 from sparse_linear.sklearn._network import Array
 from sparse_linear.sklearn._options import PARAMETERS_DOC
-from sparse_linear.sklearn._prediction import predicted
 from sparse_linear.sklearn._samples import Samples
 from sparse_linear.sklearn._targets import Classes, Labels, Targets
 
@@ -81,7 +80,7 @@ class SparseMLPClassifier(ClassifierMixin, SparseMLP):  # type: ignore[misc]
             X: a SciPy sparse matrix, an array or a DataFrame, of shape `(rows, features)`.
         """
         x = self._checked_x(X)
-        return predicted(self._model.network, x, _targets_of(self._model).predictions)
+        return self._model.predict(x, self._model.targets.predictions)
 
     def predict_proba(self, X: Any) -> Array:
         """The probability of each of `classes_`, of shape `(rows, classes)`.
@@ -102,25 +101,23 @@ class SparseMLPClassifier(ClassifierMixin, SparseMLP):  # type: ignore[misc]
     def _probabilities(self, x: Any, *, log: bool) -> Array:
         x = self._checked_x(x)
         decode = partial(_targets_of(self._model).probabilities, log=log)
-        return np.asarray(predicted(self._model.network, x, decode))
+        return np.asarray(self._model.predict(x, decode))
 
-    def _checked_y(self, y: Any) -> Any:
+    def _samples(self, x: Any, y: Any, weights: Any, classes: Any, is_partial: bool) -> Samples:
         if y.ndim == 1:
             check_classification_targets(y)
-        return y
-
-    def _weighted(self, samples: Samples, classes: Any, is_partial: bool) -> Samples:
+        samples = Samples.of(x, y, weights)
         if (given := self.class_weight) is None:
             return samples
-        if samples.y.ndim > 1:
+        if y.ndim > 1:
             raise ValueError("class_weight needs one class a row. For labels, use sample_weight.")
-        present, places = np.unique(samples.y, return_inverse=True)
+        present, places = np.unique(y, return_inverse=True)
         if isinstance(given, Mapping):
             known = (classes, getattr(self, "classes_", None)) if is_partial else ()
             names = {*present, *(name for each in known if each is not None for name in each)}
             if (strange := given.keys() - names) and names - given.keys():
                 raise ValueError(f"class_weight has {strange}, but the classes are {present}")
-            weights = np.array([given.get(name, 1) for name in present], np.float64)
+            factors = np.array([given.get(name, 1) for name in present], np.float64)
         elif isinstance(given, str) and given == "balanced":
             if is_partial:
                 raise ValueError(
@@ -128,12 +125,12 @@ class SparseMLPClassifier(ClassifierMixin, SparseMLP):  # type: ignore[misc]
                     "Pass a dict, such as sklearn.utils.compute_class_weight's for a sample."
                 )
             totals = np.bincount(places, samples.weights)
-            weights = totals[totals > 0].mean() / np.where(totals > 0, totals, 1)
+            factors = totals[totals > 0].mean() / np.where(totals > 0, totals, 1)
         else:
             raise ValueError(f"class_weight must be a dict, 'balanced' or None, but is {given!r}")
-        if not (np.isfinite(weights) & (weights >= 0)).all():
+        if not (np.isfinite(factors) & (factors >= 0)).all():
             raise ValueError(f"each class_weight must be finite and not negative, but got {given}")
-        return Samples.of(samples.x, samples.y, samples.weights * weights[places])
+        return Samples.of(samples.x, y, samples.weights * factors[places])
 
     def _new_targets(self, samples: Samples, classes: Any, is_partial: bool) -> Targets:
         y, targets = samples.y, _described(samples.y, classes)

@@ -1,8 +1,7 @@
 """Many epochs: when to stop, which weights to keep, and what to show meanwhile."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -61,7 +60,6 @@ def train(
             model.network.load(kept)
     if kept is not None:
         loss = min(loss, least_loss)
-    require_finite(model, samples, options)
     outcome.warning = _complaint(model, loss, _WORST_OF_A_FIT)
     if outcome.warning is None and not model.has_converged:
         outcome.warning = (
@@ -109,14 +107,12 @@ class _NoBar:
         pass
 
 
-@contextmanager
-def _progress(options: Options, samples: Samples, epochs: int) -> Iterator[Any]:
+def _progress(options: Options, samples: Samples, epochs: int) -> Any:
+    """A bar to use in a `with` statement."""
     if not options.verbose:
-        yield _NoBar()
-        return
+        return nullcontext(_NoBar())
     try:
         from tqdm import tqdm
     except ImportError as error:
         raise ImportError("verbose needs tqdm. Run: pip install tqdm") from error
-    with tqdm(total=epochs * math.ceil(len(samples.rows) / options.batch_size), unit="step") as bar:
-        yield bar
+    return tqdm(total=epochs * math.ceil(len(samples.rows) / options.batch_size), unit="step")

@@ -1,14 +1,17 @@
-"""All that a fitted estimator has learned, and one epoch of learning more."""
+"""All that a fitted estimator has learned, one epoch of learning more, and its predictions."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 import torch
+from torch import Tensor
 
 from sparse_linear.data import SparseDataset
-from sparse_linear.sklearn._network import Network
+from sparse_linear.sklearn._network import Array, Network, own_modes
 from sparse_linear.sklearn._options import Options
 from sparse_linear.sklearn._samples import Samples, blocks, slices
 from sparse_linear.sklearn._targets import Targets
@@ -83,7 +86,34 @@ class Model:
                 outcomes.append(self.targets.outcomes(out, y))
         weights = samples.weights[samples.rows]
         loss = float(np.average(np.concatenate(losses), weights=weights / weights.max()))
-        # R² has no meaning on one row.
-        return self.targets.score(np.concatenate(outcomes), weights) if len(
-            weights
-        ) > 1 else 0, loss
+        if len(weights) == 1:  # R² has no meaning on one row
+            return 0, loss
+        return self.targets.score(np.concatenate(outcomes), weights), loss
+
+    def predict(self, x: Any, decode: Callable[[Tensor], Any]) -> Any:
+        """What `decode` makes of the outputs for `x`. It may give arrays or sparse matrices."""
+        parts = map(decode, self._outputs(x))
+        first = next(parts)
+        if not isinstance(first, np.ndarray):
+            return sp.vstack([first, *parts], format="csr")
+        whole: Array = np.empty((x.shape[0], *first.shape[1:]), first.dtype)
+        whole[: (end := len(first))] = first
+        for part in parts:
+            whole[end : end + len(part)] = part
+            end += len(part)
+        return whole
+
+    def _outputs(self, x: Any) -> Iterator[Tensor]:
+        """A block of rows at a time, so that memory stays small."""
+        network, dataset = self.network, SparseDataset(x) if sp.issparse(x) else None
+        for block in blocks(
+            x.shape[0], max(network.sizes if dataset is None else network.sizes[1:])
+        ):
+            with own_modes(grad=False):
+                out = network(sp.csr_array(x[block]) if dataset is None else dataset[block][0])
+            if not out.isfinite().all():
+                raise ValueError(
+                    f"the model's {network.dtype} outputs overflow on this X. Scale it as the training "
+                    "data was scaled."
+                )
+            yield out

@@ -17,7 +17,6 @@ from sparse_linear._batch.memory import from_numpy
 from sparse_linear._core.arguments import RowSparse
 from sparse_linear._core.kernels import on_huge_pages
 from sparse_linear._core.slots import slots
-from sparse_linear._layers.linear import SparseLinear
 from sparse_linear._ops.addmm import addmm
 from sparse_linear.optim import Adam
 
@@ -86,8 +85,6 @@ class Network:
     def __init__(self, layers: Layers, activation: str) -> None:
         self.activation, self.dtype = activation, layers.weights[0].dtype
         self.sizes = (len(layers.weights[0]), *map(len, layers.biases))
-        # On the meta device it draws nothing from PyTorch's random state.
-        self._first = SparseLinear(self.sizes[0], self.sizes[1], device="meta")
         # The penalty's strength summed over all steps, and the part that each row has paid.
         self._charged, self._paid = 0.0, np.zeros(self.sizes[0])
         self.damping = 0.0  # the part of it that shortens the steps
@@ -98,13 +95,12 @@ class Network:
         """Takes these weights, and starts the optimizer afresh."""
         self._weights = [nn.Parameter(_as_own_tensor(weight)) for weight in layers.weights]
         self._biases = [nn.Parameter(_as_own_tensor(bias)) for bias in layers.biases]
-        self._first.weight, self._first.bias = self._weights[0], self._biases[0]
         groups = [{"params": self._weights}, {"params": self._biases}]
         self._optimizer = Adam(groups, updates="deferred")
         self._copy: Layers | None = None
 
     def __call__(self, x: Input) -> Tensor:
-        out: Tensor = self._first(x)
+        out = addmm(self._biases[0], x, self._weights[0])
         for weight, bias in zip(self._weights[1:], self._biases[1:], strict=True):
             out = torch.addmm(bias, ACTIVATIONS[self.activation](out), weight)
         return out
@@ -122,13 +118,14 @@ class Network:
         try:
             loss.backward()
             with torch.no_grad():
-                factored, *dense = (_gradient_of(parameter) for parameter in parameters)
-                (rows,), touched = factored.terms.as_rows()
-                gradients = [touched, *dense]
+                gradients: list[Any] = [parameter.grad for parameter in parameters]
+                terms = gradients[0].terms  # the first weight's gradient is factored
+                (rows,), gradients[0] = terms.as_rows()
                 is_late = (self._paid[rows.numpy()] < self._charged).any()
                 allowed = max(_DEBT_SHARE * self.damping, _LEAST_DEBT)
                 if is_sweep := self._charged - self._swept > allowed:
                     rows, gradients[0] = self._with_debtors(rows, gradients[0], allowed)
+                    terms.rows = RowSparse(rows[None], gradients[0])
                 penalty = self._penalize(rows, gradients, strength) if strength else 0.0
                 if not math.isfinite(loss.item() + penalty + sum(map(_squares, gradients))):
                     raise divergence()
@@ -157,7 +154,6 @@ class Network:
         due = torch.from_numpy(np.flatnonzero(is_due))
         widened = values.new_zeros(len(due), values.shape[1])
         widened[torch.searchsorted(due, rows)] = values
-        _gradient_of(self._weights[0]).terms.rows = RowSparse(due[None], widened)
         return due, widened
 
     def _penalize(self, rows: Tensor, gradients: list[Tensor], strength: float) -> float:
@@ -228,12 +224,6 @@ class Network:
                 self._optimizer.state[parameter] = {k: _as_own_tensor(a) for k, a in state.items()}
         self._charged, self._paid = saved["charged"], np.array(saved["paid"])
         self.damping, self._swept = saved.get("damping", 0.0), saved.get("swept", 0.0)
-
-
-def _gradient_of(parameter: Tensor) -> Any:
-    gradient = parameter.grad
-    assert gradient is not None
-    return gradient
 
 
 def _squares(tensor: Tensor) -> float:

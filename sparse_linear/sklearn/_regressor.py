@@ -12,7 +12,6 @@ from sparse_linear.sklearn._base import SparseMLP
 from sparse_linear.sklearn._model import Model
 from sparse_linear.sklearn._network import Array, Layers
 from sparse_linear.sklearn._options import PARAMETERS_DOC
-from sparse_linear.sklearn._prediction import predicted
 from sparse_linear.sklearn._samples import Samples
 from sparse_linear.sklearn._targets import Numbers, Targets
 
@@ -61,7 +60,7 @@ class SparseMLPRegressor(RegressorMixin, SparseMLP):  # type: ignore[misc]
             X: a SciPy sparse matrix, an array or a DataFrame, of shape `(rows, features)`.
         """
         x = self._checked_x(X)
-        return np.asarray(predicted(self._model.network, x, _targets_of(self._model).predictions))
+        return np.asarray(self._model.predict(x, self._model.targets.predictions))
 
     def _layers(self) -> Layers:
         (weights, biases), units = super()._layers(), _targets_of(self._model)
@@ -69,11 +68,11 @@ class SparseMLPRegressor(RegressorMixin, SparseMLP):  # type: ignore[misc]
         weight.flags.writeable = bias.flags.writeable = False
         return Layers((*weights[:-1], weight), (*biases[:-1], bias))
 
-    def _checked_y(self, y: Any) -> Any:
+    def _samples(self, x: Any, y: Any, weights: Any, classes: Any, is_partial: bool) -> Samples:
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
         if np.abs(y).max() > np.finfo(np.float64).max / 4:
             raise ValueError("y is so large that its differences may overflow. Scale it down.")
-        return y.reshape(len(y), -1)
+        return Samples.of(x, y.reshape(len(y), -1), weights)
 
     def _new_targets(self, samples: Samples, classes: Any, is_partial: bool) -> Targets:
         return Numbers.of(*_weighted_y(samples), is_partial=is_partial)
