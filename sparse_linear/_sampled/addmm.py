@@ -1,39 +1,30 @@
-"""`sampled_addmm`: checks the arguments and brings them to one type and one device."""
+"""`h @ weight.T + bias` at chosen positions, and its differentiation.
 
-from typing import NamedTuple
+The logits are the product's values gradient, so their own gradients are in _ops/autograd.py. A
+sampled loss also takes whole rows of the parameters. One Function gives both, so that each
+parameter gets one sparse gradient, and not two that must be merged.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
-from sparse_linear._batch.conversion import Input, as_batch
-from sparse_linear._core.kernels import traced_kernels
-from sparse_linear._core.reference import REFERENCE
-from sparse_linear._core.slots import memory_of
-from sparse_linear._core.validation import check_extent
-from sparse_linear._ops.autograd import kept_safe, must_leave_graph
-from sparse_linear._ops.checks import (
-    autocast_type,
-    check_dense,
-    check_weight,
-    device_error,
-    note_if_traced,
-)
-from sparse_linear._sampled import autograd
-from sparse_linear._sampled.autograd import Chosen
-
-_ORDER = "The order is sampled_addmm(bias, h, weight, at)."
+from sparse_linear._batch.conversion import Input
+from sparse_linear._core.kernels import kernels_for, traced_kernels
+from sparse_linear._core.private import never_entered_by_compiler, not_compiled
+from sparse_linear._core.slots import current_rows, slot_of
+from sparse_linear._ops import autograd
+from sparse_linear._ops.autograd import Form, Options, materialized
+from sparse_linear._sampled.operands import Operands, checked_operands, checked_positions
 
 
-class Operands(NamedTuple):
-    """Those of `h @ weight.T + bias`, checked and of one type."""
-
-    h: Tensor
-    weight: Tensor
+class Chosen(NamedTuple):
+    logits: Tensor  # one for each stored entry
+    weight: Tensor | None  # the rows of the drawn classes
     bias: Tensor | None
-    shape: torch.Size  # of all the logits
-    dtype: torch.dtype  # of the logits, which is autocast's if that is on
 
 
 def sampled_addmm(
@@ -67,73 +58,100 @@ def chosen(operands: Operands, at: SparseBatch, drawn: Tensor | None, sparse_gra
     """The logits at `at` and the parameters' `drawn` rows. With those, `h` must be a matrix."""
     h, weight, bias = operands[:3]
     trained = weight if bias is None or weight.requires_grad else bias
-    if (traced := traced_kernels()) is None or must_leave_graph(traced, sparse_grad, trained):
-        return autograd.chosen(h, weight, bias, at, drawn, sparse_grad)
+    traced = traced_kernels()
+    if traced is None or autograd.must_leave_graph(traced, sparse_grad, trained):
+        return (_outside_the_graph if is_compiling() else _eager)(operands, at, drawn, sparse_grad)
     logits = traced.values_gradient(at, h, weight, 1.0, bias)
     if drawn is None:
         return Chosen(logits, None, None)
     return Chosen(logits, weight[drawn], None if bias is None else bias[drawn])
 
 
-def checked_operands(bias: Tensor | None, h: Tensor, weight: Tensor) -> Operands:
-    note_if_traced(weight, bias)
-    check_dense("weight", weight, _ORDER)
-    like = weight if is_compiling() else memory_of(weight)
-    check_weight(like, "(out_features, in_features)", _ORDER)
-    classes, width = like.shape
-    check_extent(classes, "features")
-    lower = autocast_type(like)
+def _eager(operands: Operands, at: SparseBatch, drawn: Tensor | None, sparse_grad: bool) -> Chosen:
+    h, weight, bias = operands[:3]
+    if not autograd.needs_graph(h, weight, bias):
+        return _compute(h, weight, bias, at, drawn, is_training=False)
+    options = [
+        (1.0, Form.DENSE if p is None else autograd.form_for(p, slot_of(p), sparse_grad))
+        for p in (weight, bias)
+    ]
+    return Chosen(*_Chosen.apply(h, weight, bias, at, drawn, *options))  # type: ignore[no-untyped-call]
 
-    def cast(name: str, tensor: Tensor) -> Tensor:
-        if tensor.device != like.device:
-            raise device_error(name, tensor, like)
-        if tensor.dtype == like.dtype:
-            return tensor
-        if lower is None or not tensor.is_floating_point():
-            raise TypeError(
-                f"the {name} is {tensor.dtype} but the weight is {like.dtype}. "
-                "Cast one to the other's type."
+
+_outside_the_graph = not_compiled(_eager)
+
+
+def _compute(
+    h: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    at: SparseBatch,
+    drawn: Tensor | None,
+    is_training: bool,
+) -> Chosen:
+    weight_rows, bias_rows = (
+        p if p is None else current_rows(p, at.indices, is_training) for p in (weight, bias)
+    )
+    assert weight_rows is not None
+    kernels = kernels_for(h, weight_rows, bias_rows)
+    logits = kernels.values_gradient(at, h, weight_rows, 1.0, bias_rows)
+    if drawn is None:
+        return Chosen(logits, None, None)
+
+    def rows(parameter: Tensor) -> Tensor:
+        return current_rows(parameter, drawn, is_training).index_select(0, drawn)
+
+    return Chosen(logits, rows(weight), None if bias is None else rows(bias))
+
+
+def _below_one_hot(drawn: Tensor, x: SparseBatch, of_drawn: Tensor) -> SparseBatch:
+    """A row for each drawn class, and then the rows of `x`, whose spare room must stay last."""
+    count = len(drawn)
+    offsets = torch.cat([torch.arange(count, device=drawn.device), x.offsets.long() + count])
+    indices = torch.cat([drawn.to(x.indices.dtype), x.indices])
+    shape = torch.Size((len(offsets) - 1, x.shape[-1]))
+    return trusted_batch(offsets, indices, torch.cat([of_drawn, x.values]), shape)
+
+
+class _Chosen(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        h: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        at: SparseBatch,
+        drawn: Tensor | None,
+        *options: Options,
+    ) -> tuple[Tensor | None, ...]:
+        autograd.save(ctx, at, h, weight, options, drawn)
+        return tuple(_compute(h, weight, bias, at, drawn, is_training=True))
+
+    @staticmethod
+    @never_entered_by_compiler
+    def backward(
+        ctx: Any, of_logits: Tensor, of_drawn_weight: Tensor, of_drawn_bias: Tensor
+    ) -> tuple[Tensor | None, ...]:
+        traced = traced_kernels(of_logits)
+        offsets, indices, drawn, h, weight = autograd.saved(ctx)
+        x = trusted_batch(offsets, indices, materialized(of_logits), ctx.shape)
+        for_weight, for_bias = ctx.options
+        of_h = of_weight = of_bias = None
+        if ctx.needs_input_grad[0]:
+            of_h = autograd.gradient_product(x, weight, for_weight, traced)
+        if ctx.needs_input_grad[1]:
+            whole = x
+            if drawn is not None:
+                whole = _below_one_hot(drawn, x, h.new_ones(len(drawn)))
+                h = torch.cat([materialized(of_drawn_weight), h])
+            of_weight = autograd.weight_gradient(
+                whole, h, for_weight, traced, (ctx, 1), owns=drawn is not None
             )
-        return tensor.to(like.dtype)
-
-    check_dense("h", h, "It is the hidden layer's output. For sparse input, see SparseLinear.")
-    if h.shape[-1:] != (width,):
-        advice = " If the weight is transposed, pass weight.T." * (h.shape[-1:] == (classes,))
-        raise ValueError(
-            f"h must be (..., {width}) for a weight of shape {tuple(like.shape)}, but has shape "
-            f"{tuple(h.shape)}.{advice}"
-        )
-    if bias is not None:
-        check_dense("bias", bias, _ORDER)
-        if bias.shape != (classes,):
-            raise ValueError(
-                f"the bias must have one entry for each of the {classes} outputs, but has shape "
-                f"{tuple(bias.shape)}"
+        if ctx.needs_input_grad[2]:
+            if drawn is not None:
+                x = _below_one_hot(drawn, x, materialized(of_drawn_bias))
+            ones = torch.ones(len(x.offsets) - 1, 1, dtype=x.dtype, device=x.device)
+            of_bias = autograd.weight_gradient(
+                x, ones, for_bias, traced, (ctx, 2), is_vector=True, owns=drawn is not None
             )
-        bias = cast("bias", bias)
-    shape = torch.Size((*h.shape[:-1], classes))
-    return Operands(cast("input", h), weight, bias, shape, lower or like.dtype)
-
-
-def checked_positions(name: str, positions: Input, operands: Operands) -> SparseBatch:
-    """As a batch of the logits' shape. Only a SciPy matrix is moved to their device."""
-    batch = as_batch(positions)
-    if batch.shape != operands.shape:
-        is_transposed = len(batch.shape) == 2 and batch.shape[::-1] == operands.shape
-        advice = " It looks transposed: rows must be samples." if is_transposed else ""
-        raise ValueError(
-            f"`{name}` must have a row for each row of h and a column for each output, which is "
-            f"{tuple(operands.shape)}, but has shape {tuple(batch.shape)}.{advice}"
-        )
-    if not isinstance(positions, SparseBatch | Tensor):
-        batch = batch.to(operands.h.device)
-    if batch.device != operands.h.device:
-        raise device_error(f"`{name}` argument", batch.values, operands.h)
-    return kept_safe(traced_kernels() or REFERENCE, batch, *operands[:3])  # type: ignore[no-any-return]
-
-
-def as_rows(x: SparseBatch) -> SparseBatch:
-    """The same entries as a matrix, with no spare room."""
-    x = x._without_spare_room()
-    shape = torch.Size((len(x.offsets) - 1, x.shape[-1]))
-    return trusted_batch(x.offsets, x.indices, x.values, shape)
+        return of_h, of_weight, of_bias, None, None, None, None

@@ -10,9 +10,10 @@ from torch.nn import functional
 from sparse_linear._batch import SparseBatch
 from sparse_linear._core.kernels import traced_kernels
 from sparse_linear._core.private import Function, never_entered_by_compiler
-from sparse_linear._sampled.addmm import Operands, chosen
+from sparse_linear._sampled.addmm import chosen
 from sparse_linear._sampled.exact import Terms, left_out
 from sparse_linear._sampled.negatives import Draw
+from sparse_linear._sampled.operands import Operands
 from sparse_linear._sampled.tiles import widened
 
 # From the drawn logits, which it may change, and their weights.

@@ -10,7 +10,7 @@ from sparse_linear._batch import SparseBatch
 from sparse_linear._core.kernels import traced_kernels
 from sparse_linear._core.private import never_entered_by_compiler
 from sparse_linear._ops.autograd import materialized
-from sparse_linear._sampled.addmm import Operands
+from sparse_linear._sampled.operands import Operands
 from sparse_linear._sampled.tiles import Tiling, logits_of, widened
 
 

@@ -117,7 +117,8 @@ class SampledLinear(Layer):
                 array or Series on each call, so that it is read only once.
             reduction: "mean" over the rows that are not ignored, "sum", or "none".
         """
-        return self._loss(losses.CROSS_ENTROPY, h, targets, negatives, frequencies, reduction)
+        loss = losses.CROSS_ENTROPY
+        return losses.compute(loss, self, h, targets, negatives, frequencies, reduction)
 
     def binary_cross_entropy(
         self,
@@ -139,7 +140,7 @@ class SampledLinear(Layer):
         cannot be sampled.
         """
         loss = dataclasses.replace(losses.BINARY_CROSS_ENTROPY, pos_weight=pos_weight)
-        return self._loss(loss, h, targets, negatives, frequencies, reduction)
+        return losses.compute(loss, self, h, targets, negatives, frequencies, reduction)
 
     def topk(self, h: Tensor, k: int, *, exclude: Input | None = None) -> torch.return_types.topk:
         """The `k` largest logits of each row and their classes, as `torch.topk` gives them.
@@ -153,22 +154,4 @@ class SampledLinear(Layer):
         if exclude is None and is_compiling() and is_exporting():
             return cast(Tensor, self(h)).topk(k)
         self._check_wrapper()
-        return topk(self._operands(h), k, exclude, self.sparse_grad)
-
-    def _operands(self, h: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
-        weight, bias = self._current_parameters(h)
-        return bias, h, weight
-
-    def _loss(
-        self,
-        loss: losses.Loss,
-        h: Tensor,
-        targets: Any,
-        negatives: int | None,
-        frequencies: Any,
-        reduction: str,
-    ) -> Tensor:
-        if negatives is not None:
-            self._check_wrapper()
-        options = (negatives, frequencies, reduction, self.sparse_grad)
-        return losses.compute(loss, self._operands(h), targets, *options)
+        return topk(self, h, k, exclude)

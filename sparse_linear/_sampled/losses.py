@@ -5,7 +5,6 @@ Sampling changes only that total: the drawn classes estimate it, and no target i
 """
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -18,16 +17,14 @@ from torch.nn import functional
 from sparse_linear._core.coordinates import add_up
 from sparse_linear._core.private import not_compiled
 from sparse_linear._core.validation import check_extent
+from sparse_linear._layers.base import Layer
 from sparse_linear._ops.checks import autocast_type
-from sparse_linear._sampled.addmm import checked_operands
-from sparse_linear._sampled.eager import refuse_graphs
 from sparse_linear._sampled.estimates import Estimate, sampled_terms, weighted_logsumexp
 from sparse_linear._sampled.exact import Terms, Total, exact_terms
 from sparse_linear._sampled.negatives import draw, table_of
+from sparse_linear._sampled.operands import eager_operands
 from sparse_linear._sampled.targets import Targets, checked_targets
 from sparse_linear._sampled.tiles import widened
-
-_REDUCTIONS = ("mean", "sum", "none")
 
 
 @dataclass(frozen=True)
@@ -41,13 +38,12 @@ class Loss:
 
 def _cross_entropy(terms: Terms, values: Tensor, rows: Tensor) -> Tensor:
     logits, others = terms
+    sum_rows = functools.partial(add_up, slots=rows, count=len(others))
     largest = others.detach().scatter_reduce(0, rows, logits.detach(), "amax")
     shifted = logits - largest.index_select(0, rows)
-    log_sums = (add_up(shifted.exp(), rows, len(others)) + (others - largest).exp()).log()
+    log_sums = (sum_rows(shifted.exp()) + (others - largest).exp()).log()
     # Picking a sum for each target would add up its gradient with atomics, on some device.
-    return add_up(values, rows, len(others)) * log_sums - add_up(
-        values * shifted, rows, len(others)
-    )
+    return sum_rows(values) * log_sums - sum_rows(values * shifted)
 
 
 def _binary_cross_entropy(
@@ -86,21 +82,22 @@ BINARY_CROSS_ENTROPY = Loss(
 @not_compiled
 def compute(
     loss: Loss,
-    layer: tuple[Tensor | None, Tensor, Tensor],
+    layer: Layer,
+    h: Tensor,
     given_targets: Any,
     negatives: int | None,
     frequencies: Any,
     reduction: str,
-    sparse_grad: bool,
 ) -> Tensor:
-    """`layer` is the bias, `h` and the weight."""
-    refuse_graphs("a loss of SampledLinear", "Compute the loss from head(h) or head(h, at).")
-    operands = checked_operands(*layer)
+    if negatives is not None:
+        layer._check_wrapper()
+    way_out = "Compute the loss from head(h) or head(h, at)."
+    operands = eager_operands(layer, h, "a loss of SampledLinear", way_out)
     *leading, classes = operands.shape
     negatives = _checked_options(loss, negatives, reduction, classes)
     table = None if frequencies is None else table_of(frequencies, classes)
     targets = checked_targets(given_targets, operands, is_binary=loss.is_of_each_class)
-    h = operands.h.reshape(math.prod(leading), operands.h.shape[-1])
+    h = operands.h
     operands = operands._replace(h=h if targets.kept is None else h.index_select(0, targets.kept))
     dtype = h.dtype if autocast_type(h) is None else torch.float32
 
@@ -115,7 +112,7 @@ def compute(
         terms = exact_terms(operands, matrix, loss.total)
     else:
         drawn = draw(negatives, classes, table)
-        terms = sampled_terms(operands, matrix, rows, drawn, loss.estimate, sparse_grad)
+        terms = sampled_terms(operands, matrix, rows, drawn, loss.estimate, layer.sparse_grad)
     of_targets = () if pos_weight is None else (pos_weight.index_select(0, matrix.indices),)
     losses = loss.of_rows(terms, matrix.values, rows, *of_targets)
     if reduction == "none":
@@ -149,7 +146,7 @@ def _with_ignored_rows(losses: Tensor, targets: Targets, count: int) -> Tensor:
 
 
 def _checked_options(loss: Loss, negatives: Any, reduction: str, classes: int) -> int | None:
-    if reduction not in _REDUCTIONS:
+    if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', but is {reduction!r}")
     if classes == 0:
         raise ValueError("a loss needs at least one class, but out_features is 0")

@@ -14,7 +14,7 @@ from sparse_linear._batch.parts import signed
 from sparse_linear._core.coordinates import offsets_of_lengths
 from sparse_linear._core.private import is_transforming
 from sparse_linear._ops.checks import device_error
-from sparse_linear._sampled.addmm import Operands, as_rows, checked_positions
+from sparse_linear._sampled.operands import Operands, checked_matrix
 
 IGNORED = -100
 _ROUNDING = 1e-6  # by which a computed probability may pass 1
@@ -42,7 +42,7 @@ def checked_targets(targets: Any, operands: Operands, is_binary: bool) -> Target
                 "these dense targets need a gradient, which their zeros would not get. Detach "
                 "them, or use torch.nn.functional on head(h)."
             )
-    stored = as_rows(checked_positions("targets", targets, operands)).to(dtype)
+    stored = checked_matrix("targets", targets, operands).to(dtype)
     matrix = without_repeats(stored)
     if is_binary:
         matrix = _checked_labels(matrix, stored)

@@ -12,35 +12,24 @@ from torch import Tensor
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._batch.conversion import Input
 from sparse_linear._core.private import not_compiled
+from sparse_linear._layers.base import Layer
 from sparse_linear._ops.autograd import needs_graph
-from sparse_linear._sampled.addmm import (
-    Operands,
-    as_rows,
-    checked_operands,
-    checked_positions,
-    chosen,
-)
-from sparse_linear._sampled.eager import refuse_graphs
+from sparse_linear._sampled.addmm import chosen
+from sparse_linear._sampled.operands import Operands, checked_matrix, eager_operands
 from sparse_linear._sampled.targets import without_repeats, without_zeros
 from sparse_linear._sampled.tiles import Tile, Tiling, logits_of
 
 
 @not_compiled
-def topk(
-    layer: tuple[Tensor | None, Tensor, Tensor], k: int, exclude: Input | None, sparse_grad: bool
-) -> torch.return_types.topk:
-    """`layer` is the bias, `h` and the weight."""
-    refuse_graphs("this topk", "Use head(h).topk(k), after masking any classes to exclude.")
-    operands = checked_operands(*layer)
+def topk(layer: Layer, h: Tensor, k: int, exclude: Input | None) -> torch.return_types.topk:
+    way_out = "Use head(h).topk(k), after masking any classes to exclude."
+    operands = eager_operands(layer, h, "this topk", way_out)
     *leading, classes = operands.shape
     k = _checked_count(k, classes)
-    h = operands.h.reshape(math.prod(leading), operands.h.shape[-1])
     if exclude is None:
-        excluded = _with_columns(h.new_empty(len(h), 0, dtype=torch.int64), classes)
+        excluded = _with_columns(h.new_empty(len(operands.h), 0, dtype=torch.int64), classes)
     else:
-        stored = as_rows(checked_positions("exclude", exclude, operands))
-        excluded = without_zeros(without_repeats(stored))
-    operands = operands._replace(h=h)
+        excluded = without_zeros(without_repeats(checked_matrix("exclude", exclude, operands)))
 
     with torch.no_grad():
         bands = [_largest(band, operands, k) for band in Tiling(excluded, 4 * k).bands()]
@@ -48,7 +37,7 @@ def topk(
         if excluded.nnz > 0:
             _replace_excluded(values, indices, excluded)
     if needs_graph(*operands[:3]):
-        logits = chosen(operands, _with_columns(indices, classes), None, sparse_grad).logits
+        logits = chosen(operands, _with_columns(indices, classes), None, layer.sparse_grad).logits
         with torch.no_grad():  # summed in another order, they might not be sorted
             logits.copy_(values.flatten())
         values, indices = logits, indices.clone()
