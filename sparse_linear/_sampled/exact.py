@@ -1,7 +1,8 @@
 """Sums over every class, a tile at a time. The backward pass computes each tile again."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,7 +12,9 @@ from sparse_linear._core.kernels import traced_kernels
 from sparse_linear._core.private import never_entered_by_compiler
 from sparse_linear._ops.autograd import materialized
 from sparse_linear._sampled.operands import Operands
-from sparse_linear._sampled.tiles import Tiling, logits_of, widened
+from sparse_linear._sampled.tiles import Tile, logits_of, tiled, widened
+
+_Bands: TypeAlias = list[list[Tile]]
 
 
 class Total(NamedTuple):
@@ -38,19 +41,19 @@ def exact_terms(operands: Operands, targets: SparseBatch, total: Total) -> Terms
     h, weight, bias, _, dtype = operands
     is_native = traced_kernels() is None
     compute = _Exact.apply if is_native else _compute  # a transform needs to see each step
-    return Terms(*compute(h, weight, bias, dtype, Tiling(targets), total))
+    return Terms(*compute(h, weight, bias, dtype, tiled(targets), total))
 
 
 def _compute(
-    h: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, tiling: Tiling, total: Total
+    h: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, bands: _Bands, total: Total
 ) -> tuple[Tensor, Tensor]:
     of_targets, of_others = None, []
-    for band in tiling.bands():
+    for band in bands:
         so_far = None
         for tile in band:
             logits = logits_of(tile, h, weight, bias, dtype)
             if of_targets is None:  # a piece kept from each tile would fragment the heap
-                of_targets = logits.new_zeros(tiling.nnz)
+                of_targets = logits.new_zeros(sum(len(each.entries) for each in chain(*bands)))
             of_targets[tile.entries] = logits[tile.places]
             part = total.of(logits.index_put_(tile.places, left_out(logits)))
             so_far = part if so_far is None else total.join(so_far, part)
@@ -75,25 +78,24 @@ class _Exact(torch.autograd.Function):
     def backward(ctx: Any, of_targets: Tensor, of_others: Tensor) -> tuple[Tensor | None, ...]:
         """In differentiable operations, which gives the higher orders."""
         *inputs, totals = ctx.saved_tensors
-        (h, weight, bias), (dtype, tiling, total) = inputs, ctx.rest
+        (h, weight, bias), (dtype, bands, total) = inputs, ctx.rest
         of_targets, of_others = materialized(of_targets), materialized(of_others)
         of_h, of_weight, of_bias = sums = [
             of_others.new_zeros(tensor.shape) if is_wanted else None
             for tensor, is_wanted in zip(inputs, ctx.needs_input_grad, strict=False)
         ]
         with torch.autocast(h.device.type, enabled=False):
-            for band in tiling.bands():
-                for tile in band:
-                    rows, classes = tile.rows, tile.classes
-                    logits = logits_of(tile, h, weight, bias, dtype)
-                    logits.index_put_(tile.places, left_out(logits))
-                    slopes = total.slopes(logits, totals[rows, None]) * of_others[rows, None]
-                    slopes.index_put_(tile.places, of_targets[tile.entries])
-                    narrow = slopes.to(dtype)
-                    if of_h is not None:
-                        of_h[rows] += widened(narrow @ weight[classes].to(dtype))
-                    if of_weight is not None:
-                        of_weight[classes] += widened(narrow.T @ h[rows].to(dtype))
-                    if of_bias is not None:
-                        of_bias[classes] += slopes.sum(0)
+            for tile in chain(*bands):
+                rows, classes = tile.rows, tile.classes
+                logits = logits_of(tile, h, weight, bias, dtype)
+                logits.index_put_(tile.places, left_out(logits))
+                slopes = total.slopes(logits, totals[rows, None]) * of_others[rows, None]
+                slopes.index_put_(tile.places, of_targets[tile.entries])
+                narrow = slopes.to(dtype)
+                if of_h is not None:
+                    of_h[rows] += widened(narrow @ weight[classes].to(dtype))
+                if of_weight is not None:
+                    of_weight[classes] += widened(narrow.T @ h[rows].to(dtype))
+                if of_bias is not None:
+                    of_bias[classes] += slopes.sum(0)
         return *(None if each is None else each.to(h.dtype) for each in sums), None, None, None

@@ -1,6 +1,5 @@
 """The logits a tile at a time, so that memory does not grow with rows x classes."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -21,38 +20,26 @@ class Tile(NamedTuple):
     places: tuple[Tensor, Tensor]  # their rows and columns within it
 
 
-class Tiling:
-    """Covers a matrix with tiles, and finds the stored entries of each."""
+def tiled(x: SparseBatch, least_width: int = 1) -> list[list[Tile]]:
+    """Covers a matrix with bands of rows, each a list of tiles from left to right."""
+    count, classes = x.shape
+    size, most_rows = (_CPU_TILE, _CPU_ROWS) if x.values.is_cpu else (_OTHER_TILE, _OTHER_ROWS)
+    height = max(min(count, max(most_rows, size // max(classes, 1))), 1)
+    width = max(size // height, least_width)
+    down, across = _slices(count, height), _slices(classes, width)
+    rows, columns = x._rows(), x.indices.long()
+    tiles = rows // height * len(across) + columns // width
+    order = tiles.argsort(stable=True)
+    sizes = tiles.bincount(minlength=len(down) * len(across)).tolist()
+    entries = iter(order.split(sizes))
+    rows, columns = rows[order] % height, columns[order] % width
+    places = zip(rows.split(sizes), columns.split(sizes), strict=True)
+    return [[Tile(band, part, next(entries), next(places)) for part in across] for band in down]
 
-    def __init__(self, x: SparseBatch, least_width: int = 1) -> None:
-        self.nnz, (count, classes) = x.nnz, x.shape
-        size, most_rows = (_CPU_TILE, _CPU_ROWS) if x.values.is_cpu else (_OTHER_TILE, _OTHER_ROWS)
-        self._height = max(min(count, max(most_rows, size // max(classes, 1))), 1)
-        self._width = max(size // self._height, least_width)
-        # An empty matrix has one empty tile, so that its results stay in autograd's graph.
-        self._down = max(-(-count // self._height), 1)
-        self._across = max(-(-classes // self._width), 1)
-        rows, columns = x._rows(), x.indices.long()
-        tiles = rows // self._height * self._across + columns // self._width
-        order = tiles.argsort(stable=True)
-        sizes = tiles.bincount(minlength=self._down * self._across).tolist()
-        parts = (order, rows[order] % self._height, columns[order] % self._width)
-        self._parts = list(zip(*(part.split(sizes) for part in parts), strict=True))
 
-    def bands(self) -> Iterator[list[Tile]]:
-        """The tiles of each band of rows, from left to right."""
-        for down in range(self._down):
-            yield [self._tile(down, across) for across in range(self._across)]
-
-    def _tile(self, down: int, across: int) -> Tile:
-        entries, rows, columns = self._parts[down * self._across + across]
-        top, left = down * self._height, across * self._width
-        return Tile(
-            slice(top, top + self._height),
-            slice(left, left + self._width),
-            entries,
-            (rows, columns),
-        )
+def _slices(count: int, size: int) -> list[slice]:
+    """An empty matrix has one empty tile, so that its results stay in autograd's graph."""
+    return [slice(start, start + size) for start in range(0, max(count, 1), size)]
 
 
 def logits_of(

@@ -17,7 +17,7 @@ from sparse_linear._ops.autograd import needs_graph
 from sparse_linear._sampled.addmm import chosen
 from sparse_linear._sampled.operands import Operands, checked_matrix, eager_operands
 from sparse_linear._sampled.targets import without_repeats, without_zeros
-from sparse_linear._sampled.tiles import Tile, Tiling, logits_of
+from sparse_linear._sampled.tiles import Tile, logits_of, tiled
 
 
 @not_compiled
@@ -32,7 +32,7 @@ def topk(layer: Layer, h: Tensor, k: int, exclude: Input | None) -> torch.return
         excluded = without_zeros(without_repeats(checked_matrix("exclude", exclude, operands)))
 
     with torch.no_grad():
-        bands = [_largest(band, operands, k) for band in Tiling(excluded, 4 * k).bands()]
+        bands = [_largest(band, operands, k) for band in tiled(excluded, 4 * k)]
         values, indices = (torch.cat(parts) for parts in zip(*bands, strict=True))
         if excluded.nnz > 0:
             _replace_excluded(values, indices, excluded)
