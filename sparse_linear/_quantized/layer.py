@@ -103,8 +103,9 @@ class QuantizedSparseLinear(nn.Module):
         """For `sl.export`. ONNX cannot read bytes as floats, so it gets the parts of `packed`."""
         packed = self.packed
         aligned = packed.clone() if packed.storage_offset() % 4 else packed
-        codes, scales = QuantizedWeight(aligned, self.out_features).parts()
-        self._buffers.update(packed=None, codes=_copy(codes), scales=_copy(scales))
+        parts = QuantizedWeight(aligned, self.out_features).parts()
+        codes, scales = (part.clone(memory_format=torch.contiguous_format) for part in parts)
+        self._buffers.update(packed=None, codes=codes, scales=scales)
         try:
             yield
         finally:
@@ -148,10 +149,6 @@ class QuantizedSparseLinear(nn.Module):
                 errors.append(f"{prefix}{name} must be {dtype}, but was saved as {saved.dtype}")
                 return
         super()._load_from_state_dict(state_dict, prefix, *rest)
-
-
-def _copy(view: Tensor) -> Tensor:
-    return view.clone(memory_format=torch.contiguous_format)
 
 
 def _apply_layer(

@@ -4,7 +4,7 @@ import importlib
 import os
 import sys
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, TypeAlias
 
 import numpy as np
 import scipy.sparse as sp
@@ -28,12 +28,8 @@ from sparse_linear._core.validation import (
 )
 from sparse_linear.data._shared_array import SharedArray
 
-
-class Source(Protocol):
-    shape: tuple[int, ...]
-
-    def take(self, rows: Tensor) -> Tensor | SparseBatch:
-        """A copy of the given rows, which are in range."""
+# Each has a `shape`, and its `take` gives a copy of the given rows, which are in range.
+Source: TypeAlias = "DenseRows | BatchRows | CsrRows | StoredRows | ChunkedRows"
 
 
 def source_of(array: Any, name: str) -> Source:
