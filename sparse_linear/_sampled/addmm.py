@@ -60,7 +60,7 @@ def chosen(operands: Operands, at: SparseBatch, drawn: Tensor | None, sparse_gra
     trained = weight if bias is None or weight.requires_grad else bias
     traced = traced_kernels()
     if traced is None or autograd.must_leave_graph(traced, sparse_grad, trained):
-        return (_outside_the_graph if is_compiling() else _eager)(operands, at, drawn, sparse_grad)
+        return _eager(operands, at, drawn, sparse_grad)
     logits = traced.values_gradient(at, h, weight, 1.0, bias)
     if drawn is None:
         return Chosen(logits, None, None)
@@ -68,6 +68,8 @@ def chosen(operands: Operands, at: SparseBatch, drawn: Tensor | None, sparse_gra
 
 
 def _eager(operands: Operands, at: SparseBatch, drawn: Tensor | None, sparse_grad: bool) -> Chosen:
+    if is_compiling():
+        return _outside_the_graph(operands, at, drawn, sparse_grad)
     h, weight, bias = operands[:3]
     if not autograd.needs_graph(h, weight, bias):
         return _compute(h, weight, bias, at, drawn, is_training=False)

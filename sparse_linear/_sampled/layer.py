@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any, Literal, cast, overload
 
 import torch
@@ -16,8 +15,8 @@ from sparse_linear._core.private import is_exporting
 from sparse_linear._core.slots import memory_of
 from sparse_linear._core.validation import check_extent
 from sparse_linear._layers.base import Layer
-from sparse_linear._sampled import losses
 from sparse_linear._sampled.addmm import sampled_addmm
+from sparse_linear._sampled.losses import BINARY_CROSS_ENTROPY, CROSS_ENTROPY, loss_of
 from sparse_linear._sampled.topk import topk
 
 torch.fx.wrap("sampled_addmm")
@@ -117,8 +116,7 @@ class SampledLinear(Layer):
                 array or Series on each call, so that it is read only once.
             reduction: "mean" over the rows that are not ignored, "sum", or "none".
         """
-        loss = losses.CROSS_ENTROPY
-        return losses.compute(loss, self, h, targets, negatives, frequencies, reduction)
+        return loss_of(CROSS_ENTROPY, self, h, targets, negatives, frequencies, reduction)
 
     def binary_cross_entropy(
         self,
@@ -139,8 +137,8 @@ class SampledLinear(Layer):
         mean is over rows and classes. `reduction="none"` gives a dense `(..., out_features)`, and
         cannot be sampled.
         """
-        loss = dataclasses.replace(losses.BINARY_CROSS_ENTROPY, pos_weight=pos_weight)
-        return losses.compute(loss, self, h, targets, negatives, frequencies, reduction)
+        options = negatives, frequencies, reduction, pos_weight
+        return loss_of(BINARY_CROSS_ENTROPY, self, h, targets, *options)
 
     def topk(self, h: Tensor, k: int, *, exclude: Input | None = None) -> torch.return_types.topk:
         """The `k` largest logits of each row and their classes, as `torch.topk` gives them.

@@ -6,9 +6,8 @@ Sampling changes only that total: the drawn classes estimate it, and no target i
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,13 +26,11 @@ from sparse_linear._sampled.targets import Targets, checked_targets
 from sparse_linear._sampled.tiles import widened
 
 
-@dataclass(frozen=True)
-class Loss:
+class Loss(NamedTuple):
     total: Total
     estimate: Estimate
     of_rows: Callable[..., Tensor]  # from the targets' values and rows
     is_of_each_class: bool
-    pos_weight: Any = None
 
 
 def _cross_entropy(terms: Terms, values: Tensor, rows: Tensor) -> Tensor:
@@ -80,7 +77,7 @@ BINARY_CROSS_ENTROPY = Loss(
 
 
 @not_compiled
-def compute(
+def loss_of(
     loss: Loss,
     layer: Layer,
     h: Tensor,
@@ -88,6 +85,7 @@ def compute(
     negatives: int | None,
     frequencies: Any,
     reduction: str,
+    pos_weight: Any = None,
 ) -> Tensor:
     if negatives is not None:
         layer._check_wrapper()
@@ -102,7 +100,7 @@ def compute(
     dtype = h.dtype if autocast_type(h) is None else torch.float32
 
     matrix = targets.matrix
-    pos_weight = _checked_pos_weight(loss.pos_weight, classes, matrix.values)
+    pos_weight = _checked_pos_weight(pos_weight, classes, matrix.values)
     if loss.is_of_each_class and reduction == "none":
         logits = widened(functional.linear(*operands[:3]))
         each = _each_binary(logits, matrix.to_dense(), pos_weight=pos_weight)

@@ -113,7 +113,7 @@ class Model:
                 out = network(sp.csr_array(x[block]) if dataset is None else dataset[block][0])
             if not out.isfinite().all():
                 raise ValueError(
-                    f"the model's {network.dtype} outputs overflow on this X. Scale it as the training "
-                    "data was scaled."
+                    f"the model's {network.dtype} outputs overflow on this X. Scale it as the "
+                    "training data was scaled."
                 )
             yield out
