@@ -1,6 +1,7 @@
 """The messages of one call of a sharded layer, and the checks that all ranks are making it."""
 
 import enum
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,13 @@ from sparse_linear.distributed._dtensor import group_of
 from sparse_linear.distributed._parcels import Parcels
 
 
+def gathered(item: Any, group: Any) -> list[Any]:
+    """Every rank's object."""
+    items = [item] * dist.get_world_size(group)
+    dist.all_gather_object(items, item, group)
+    return items
+
+
 class Phase(enum.IntEnum):
     INFERENCE = enum.auto()
     TRAINING = enum.auto()
@@ -19,13 +27,15 @@ class Phase(enum.IntEnum):
 
 
 class Exchange:
+    """`rows`, `entries` and `outputs` count what goes to each rank, and what comes from each."""
+
     def __init__(self, weight: Tensor, call: tuple[int, int]) -> None:
         self._group, self._device, self._call = group_of(weight), weight.device, call
         self.ranks, self._rank = self._group.size(), self._group.rank()
 
     def refuse(self) -> None:
         """Tells the other ranks, so that they raise too, at once, and the group stays usable."""
-        self._headers(Phase.REFUSAL)
+        self._headers(Phase.REFUSAL, [])
 
     def begin(self, parcels: Parcels, phase: Phase, wants_values_gradient: bool) -> None:
         counts = [*parcels.row_counts, *parcels.entry_counts]
@@ -34,43 +44,32 @@ class Exchange:
         rows, entries = headers[:, 1:].split(self.ranks, 1)
         check_extent(int(rows.sum(0).max()), "rows from all ranks")
         check_extent(int(entries.sum(0).max()), "stored entries from all ranks")
-        self._rows = parcels.row_counts, rows[:, self._rank].tolist()
-        self._entries = parcels.entry_counts, entries[:, self._rank].tolist()
-        self._outputs = (
-            [count * width for count, width in zip(self._rows[0], parcels.widths, strict=True)],
-            [count * parcels.widths[self._rank] for count in self._rows[1]],
+        self.rows = parcels.row_counts, rows[:, self._rank].tolist()
+        self.entries = parcels.entry_counts, entries[:, self._rank].tolist()
+        self.outputs = (
+            [count * width for count, width in zip(self.rows[0], parcels.widths, strict=True)],
+            [count * parcels.widths[self._rank] for count in self.rows[1]],
         )
 
     def begin_backward(self) -> None:
         self._agreed(Phase.BACKWARD, [])
 
-    def send_rows(self, one_for_each_row: Tensor) -> Tensor:
-        return self._all_to_all(one_for_each_row, *self._rows)
-
-    def send_entries(self, one_for_each_entry: Tensor) -> Tensor:
-        return self._all_to_all(one_for_each_entry, *self._entries)
-
-    def return_entries(self, one_for_each_entry: Tensor) -> Tensor:
-        return self._all_to_all(one_for_each_entry, *reversed(self._entries))
-
-    def send_outputs(self, flat: Tensor) -> Tensor:
-        return self._all_to_all(flat, *self._outputs)
-
-    def return_outputs(self, flat: Tensor) -> Tensor:
-        return self._all_to_all(flat, *reversed(self._outputs))
-
-    def _all_to_all(self, tensor: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        out = tensor.new_empty(sum(received))
-        dist.all_to_all_single(out, tensor.contiguous(), received, sent, self._group)
+    def send(self, flat: Tensor, counts: tuple[list[int], list[int]]) -> Tensor:
+        sent, received = counts
+        out = flat.new_empty(sum(received))
+        dist.all_to_all_single(out, flat.contiguous(), received, sent, self._group)
         return out
 
-    def _headers(self, phase: Phase, numbers: list[int] | None = None) -> Tensor:
+    def send_back(self, flat: Tensor, counts: tuple[list[int], list[int]]) -> Tensor:
+        return self.send(flat, counts[::-1])
+
+    def _headers(self, phase: Phase, numbers: list[int]) -> Tensor:
         """They have one length, so that ranks which are out of step can still read each other's."""
-        header = [phase, *self._call, *(numbers or [])]
+        header = [phase, *self._call, *numbers]
         header += [0] * (4 + 2 * self.ranks - len(header))
         copies = torch.tensor(header, device=self._device).repeat(self.ranks)
         sizes = [len(header)] * self.ranks
-        return self._all_to_all(copies, sizes, sizes).view(self.ranks, -1).cpu()
+        return self.send(copies, (sizes, sizes)).view(self.ranks, -1).cpu()
 
     def _agreed(self, phase: Phase, numbers: list[int]) -> Tensor:
         headers = self._headers(phase, numbers)

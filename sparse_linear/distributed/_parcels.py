@@ -1,6 +1,8 @@
-"""How a batch is divided among the ranks that hold a weight, and how their answers are joined."""
+"""How a batch is divided among the ranks that hold a weight, and how their answers are joined.
 
-from typing import Protocol
+Parcels are rows for each rank to multiply, one rank's after another's, with `indices` into that
+rank's part of the weight. What is sent, and what is answered, are flat tensors.
+"""
 
 import torch
 from torch import Tensor
@@ -9,24 +11,6 @@ from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._core.coordinates import offsets_of_lengths, row_of_each_entry
 from sparse_linear._core.kernels import kernels_for
 from sparse_linear.distributed._dtensor import part_sizes
-
-
-class Parcels(Protocol):
-    """Rows for each rank to multiply, one rank's after another's. The methods take flat tensors."""
-
-    lengths: Tensor
-    indices: Tensor  # into that rank's part of the weight
-    row_counts: list[int]
-    entry_counts: list[int]
-    widths: list[int]
-
-    def values_to_send(self, values: Tensor) -> Tensor: ...
-
-    def output_from(self, answers: Tensor) -> Tensor: ...
-
-    def upstream_to_send(self, upstream: Tensor) -> Tensor: ...
-
-    def values_gradient_from(self, answers: Tensor) -> Tensor: ...
 
 
 class ByFeatures:
@@ -87,3 +71,6 @@ class ByOutputs:
 
     def values_gradient_from(self, answers: Tensor) -> Tensor:
         return answers.view(self._ranks, self.entry_counts[0]).sum(0)
+
+
+Parcels = ByFeatures | ByOutputs

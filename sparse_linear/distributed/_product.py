@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._batch.conversion import Input, as_batch
 from sparse_linear._core import streams
+from sparse_linear._core.arguments import Csr
 from sparse_linear._core.coordinates import every_entry, offsets_of_lengths
 from sparse_linear._core.kernels import kernels_for
 from sparse_linear._core.private import (
@@ -111,14 +112,13 @@ def _checked(x: Input, weight: Tensor) -> SparseBatch:
     return batch.to(weight.dtype)
 
 
-def _in_float32_or_wider(x: SparseBatch, part: Tensor) -> tuple[SparseBatch, Tensor]:
+def _in_float32_or_wider(x: Csr, part: Tensor) -> tuple[Csr, Tensor]:
     """The ranks' answers are added up, so they must not be rounded to a half type first."""
     if part.element_size() > 2:
         return x, part
     columns, places = x.indices.unique(return_inverse=True)
-    shape = torch.Size((x.shape[0], len(columns)))
     rows = part.index_select(0, columns).float()
-    return trusted_batch(x.offsets, places, x.values.float(), shape), rows
+    return Csr(x.offsets, places, x.values.float(), (x.shape[0], len(columns))), rows
 
 
 class _Product(Function):
@@ -132,18 +132,17 @@ class _Product(Function):
         form: autograd.Form,
     ) -> Tensor:
         part = local_of(weight)
-        offsets = offsets_of_lengths(exchange.send_rows(parcels.lengths))
-        indices = exchange.send_entries(parcels.indices)
-        values = exchange.send_entries(parcels.values_to_send(values))
-        shape = torch.Size((len(offsets) - 1, memory_of(part).shape[0]))
-        x = trusted_batch(offsets, indices, values, shape)
+        offsets = offsets_of_lengths(exchange.send(parcels.lengths, exchange.rows))
+        indices = exchange.send(parcels.indices, exchange.entries)
+        values = exchange.send(parcels.values_to_send(values), exchange.entries)
+        x = Csr(offsets, indices, values, (len(offsets) - 1, memory_of(part).shape[0]))
         ctx.save_for_backward(offsets, indices, values)
         ctx.kept = (weight, version_of(weight)) if exchange.has_values_gradient else None
         ctx.weight, ctx.form = weight, form
         ctx.parcels, ctx.exchange = parcels, exchange
         x, wide = _in_float32_or_wider(x, current_rows(part, indices))
         answers = kernels_for(wide).forward(x, wide, None, 1.0, 0.0)
-        return parcels.output_from(exchange.return_outputs(answers.flatten()))
+        return parcels.output_from(exchange.send_back(answers.flatten(), exchange.outputs))
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -153,17 +152,15 @@ class _Product(Function):
         offsets, indices, values, *_ = autograd.saved(ctx)  # this checks the weight's version
         part, rows = local_of(weight), len(offsets) - 1
         features, width = memory_of(part).shape
-        x = trusted_batch(offsets, indices, values, torch.Size((rows, features)))
+        x = Csr(offsets, indices, values, (rows, features))
         upstream = parcels.upstream_to_send(autograd.materialized(upstream).to(values.dtype))
         exchange.begin_backward()
-        upstream = exchange.send_outputs(upstream).view(rows, width)
+        upstream = exchange.send(upstream, exchange.outputs).view(rows, width)
         of_values = of_weight = None
         if exchange.has_values_gradient:  # on any rank
             wide_x, wide = _in_float32_or_wider(x, current_rows(part, indices))
-            answers = kernels_for(wide).values_gradient(
-                wide_x, upstream.to(wide_x.dtype), wide, 1.0
-            )
-            of_values = parcels.values_gradient_from(exchange.return_entries(answers))
+            answers = kernels_for(wide).values_gradient(wide_x, upstream.to(wide.dtype), wide, 1.0)
+            of_values = parcels.values_gradient_from(exchange.send_back(answers, exchange.entries))
         if ctx.needs_input_grad[1]:
             scale = 1 / exchange.ranks
             if ctx.form is autograd.Form.FACTORED:

@@ -1,10 +1,11 @@
 """Divides a layer's weight among the ranks."""
 
 import itertools
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from sparse_linear._core.kernels import on_huge_pages
 from sparse_linear._core.slots import slots
@@ -12,18 +13,16 @@ from sparse_linear._layers.convert import retire
 from sparse_linear._layers.embedding import Embedding, EmbeddingBag
 from sparse_linear._layers.linear import SparseLinear
 from sparse_linear.distributed._dtensor import local_of, part_sizes
+from sparse_linear.distributed._exchange import gathered
 from sparse_linear.distributed._private import as_parameter, dtensor_around, is_dtensor
 from sparse_linear.distributed._product import Call
-
-if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
 
 Layer = TypeVar("Layer", bound=SparseLinear | Embedding | EmbeddingBag)
 
 _layer_numbers = itertools.count()
 
 
-def shard(layer: Layer, mesh: "DeviceMesh", dim: int = 0) -> Layer:
+def shard(layer: Layer, mesh: DeviceMesh, dim: int = 0) -> Layer:
     """Divides a layer's weight among the ranks of a mesh, in place, and returns the layer.
 
     Every rank calls this, before it makes an optimizer or wraps the model. `layer.weight` becomes
@@ -75,9 +74,7 @@ def shard(layer: Layer, mesh: "DeviceMesh", dim: int = 0) -> Layer:
     return layer
 
 
-def _check_arguments(layer: object, mesh: "DeviceMesh", dim: int) -> None:
-    from torch.distributed.device_mesh import DeviceMesh
-
+def _check_arguments(layer: object, mesh: DeviceMesh, dim: int) -> None:
     if not isinstance(layer, SparseLinear | Embedding | EmbeddingBag):
         raise TypeError(
             f"only a SparseLinear or a table of this package can be sharded, but got "
@@ -114,13 +111,11 @@ def _agree(layer: Any, dim: int, group: dist.ProcessGroup) -> int:
         layer._check_marker()
     weight = layer.weight
     form = f"({layer.extra_repr()}) {weight.dtype}, {dim=}, meta={weight.is_meta}"
-    reports = [
-        (form, _obstacle(layer), next(_layer_numbers) << 24 | dist.get_rank())
-    ] * group.size()
-    dist.all_gather_object(reports, reports[0], group)
+    number = next(_layer_numbers) << 24 | dist.get_rank()
+    reports = gathered((form, _obstacle(layer), number), group)
     for rank, (their_form, obstacle, _) in enumerate(reports):
         if obstacle is not None:
             raise ValueError(f"the layer cannot be sharded, since on rank {rank} {obstacle}.")
         if their_form != form:
             raise ValueError(f"this rank shards {form}, but rank {rank} shards {their_form}")
-    return reports[0][2]
+    return int(reports[0][2])
