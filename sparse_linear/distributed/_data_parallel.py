@@ -1,6 +1,5 @@
 """Data-parallel training that exchanges only the rows which the batches touched."""
 
-import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -11,21 +10,19 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.join import JoinHook
 from torch.utils.hooks import unserializable_hook
 
-from sparse_linear._core.arguments import RowSparse
-from sparse_linear._ops.rows import as_gradient
 from sparse_linear.distributed import _join
 from sparse_linear.distributed._dtensor import group_of
 from sparse_linear.distributed._late import LateReduction
 from sparse_linear.distributed._private import (
-    DataParallelWithSparse,
     after_backward,
     is_in_backward,
-    tensors_within,
+    leaving_alone,
+    on_reaching,
 )
 from sparse_linear.distributed._rows import sum_over_ranks
 
 
-class DistributedDataParallel(DataParallelWithSparse):
+class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     """PyTorch's DistributedDataParallel, for the layers of this package.
 
     It exchanges only the factors or the touched rows of their gradients, and leaves a sharded
@@ -49,7 +46,7 @@ class DistributedDataParallel(DataParallelWithSparse):
     def __init__(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
         if sharded := _ask(module, "_sharded_weights"):
             kwargs.pop("static_graph", None)  # it would send during the backward pass
-        with self._leaving_alone(module, sharded):
+        with leaving_alone(module, sharded):
             super().__init__(module, *args, **kwargs)
         self._install_hook()
 
@@ -66,8 +63,11 @@ class DistributedDataParallel(DataParallelWithSparse):
         """The module's weights of which a batch touches only some rows."""
         return _ask(self.module, "_row_sparse_parameters")
 
-    def _before_reducer(self) -> None:
-        """The constructor calls this to check the sharded weights, before anything is sent."""
+    def _build_params_for_reducer(self) -> tuple[list[Tensor], list[bool]]:
+        """Tells the reducer of more sparse gradients than nn.Embedding's, until a module can.
+
+        PyTorch's constructor calls this before it sends anything, so sharding is checked here too.
+        """
         sharded = _ask(self.module, "_sharded_weights")
         ranks = dist.get_process_group_ranks(self.process_group)
         for weight in sharded:
@@ -78,6 +78,11 @@ class DistributedDataParallel(DataParallelWithSparse):
                 )
         if sharded:  # as LateReduction needs
             self.find_unused_parameters, self.static_graph = True, False
+        parameters, are_sparse = super()._build_params_for_reducer()  # type: ignore[no-untyped-call]
+        ours = self.sparse_parameters()
+        return parameters, [
+            is_sparse or p in ours for p, is_sparse in zip(parameters, are_sparse, strict=True)
+        ]
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
         """As in PyTorch, for the dense gradients alone."""
@@ -100,9 +105,7 @@ class DistributedDataParallel(DataParallelWithSparse):
             return out
         out = super().forward(*inputs, **kwargs)  # type: ignore[no-untyped-call]
         if (self.find_unused_parameters or self.static_graph) and self.require_backward_grad_sync:
-            for tensor in tensors_within(out):  # type: ignore[no-untyped-call]
-                if tensor.grad_fn is not None:
-                    tensor.register_hook(self._mean.stand_in_for_all)
+            on_reaching(out, self._mean.stand_in_for_all)
         return out
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
@@ -112,28 +115,26 @@ class DistributedDataParallel(DataParallelWithSparse):
                 "Let a rank that has run out of data pass batches with no rows."
             )
         self._mean.counts_joined_ranks = kwargs.get("divide_by_initial_world_size", True)
-        stock = super().join_hook(**kwargs)  # type: ignore[no-untyped-call]
-        return _join.Hook(stock, self, self._mean.check_shadow, self._mean.options)
+        return _join.Hook(super().join_hook(**kwargs), self)  # type: ignore[no-untyped-call]
 
     def _install_hook(self) -> None:
         self.sharded_weights = _ask(self.module, "_sharded_weights")
         weights = [weight for weight in self.sparse_parameters() if weight.requires_grad]
         as_coo = _ask(self.module, "_weights_with_sparse_gradients")
-        self._mean = mean = _Mean(self.process_group, weights, set(map(id, as_coo)))
+        self._mean = mean = _Mean(self.process_group, weights, as_coo)
         super().register_comm_hook(None, lambda _, bucket: mean.of(bucket))
-        hooks = [
-            (weight, unserializable_hook(lambda w: mean.after_adding(w))) for weight in weights
-        ]
         for weight in weights:
-            before = unserializable_hook(functools.partial(mean.put_back, id(weight)))
-            weakref.finalize(self, weight.register_hook(before).remove)
+            self._attach(weight.register_hook, lambda _, w=weight: mean.put_back(w))
+            self._attach(weight.register_post_accumulate_grad_hook, lambda w: mean.after_adding(w))
         self._late = None
-        if _ask(self.module, "_sharded_weights"):
+        if self.sharded_weights:
             self._late = late = LateReduction(self.reducer, mean.stand_in_for_all)
-            note = unserializable_hook(lambda _: late.note_gradient())
-            hooks += [(p, note) for p in self.module.parameters() if p.requires_grad]
-        for parameter, hook in hooks:
-            weakref.finalize(self, parameter.register_post_accumulate_grad_hook(hook).remove)
+            for p in (p for p in self.module.parameters() if p.requires_grad):
+                self._attach(p.register_post_accumulate_grad_hook, lambda _: late.note_gradient())
+
+    def _attach(self, register: Callable[..., Any], hook: Callable[..., None]) -> None:
+        """A parameter's hook is not pickled, and goes when the wrapper does."""
+        weakref.finalize(self, register(unserializable_hook(hook)).remove)
 
 
 def _ask(model: nn.Module, method: str) -> set[Tensor]:
@@ -147,35 +148,33 @@ class _Mean:
     own is set aside for an empty one.
     """
 
-    def __init__(self, group: Any, weights: list[Tensor], as_coo: set[int]) -> None:
+    def __init__(self, group: Any, weights: list[Tensor], as_coo: set[Tensor]) -> None:
         from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
         self._group, self.weights, self._as_coo = group, weights, as_coo
-        self.options = _join.OptionsCheck(group)
-        self._has_run = False
+        self.optimizers: list[weakref.ref[torch.optim.Optimizer]] = []  # those that Join found
+        self.has_run = False
         self.dense_hook: Callable[..., Any] = allreduce_hook
         self.dense_state: object = group
         self.counts_joined_ranks = True
-        self._set_aside: dict[int, tuple[Tensor, Tensor | None]] = {}  # a weight and its gradient
+        self._set_aside: dict[Tensor, Tensor | None] = {}  # each weight's own gradient
         self._awaits_the_end = False
 
     def _stand_in(self, weight: Tensor) -> None:
-        if id(weight) not in self._set_aside:
-            self._set_aside[id(weight)] = weight, weight.grad
-            row_ids = weight.new_empty((1, 0), dtype=torch.int64)
-            rows = RowSparse(row_ids, weight.new_empty((0, *weight.shape[1:])))
-            weight.grad = as_gradient(rows, weight.shape)
+        if weight not in self._set_aside:
+            self._set_aside[weight] = weight.grad
+            weight.grad = weight.new_empty(weight.shape, layout=torch.sparse_coo)
 
-    def put_back(self, key: int, _: Tensor | None = None) -> None:
-        if (found := self._set_aside.pop(key, None)) is not None:
-            found[0].grad = found[1]
+    def put_back(self, weight: Tensor) -> None:
+        if weight in self._set_aside:
+            weight.grad = self._set_aside.pop(weight)
 
     def after_adding(self, weight: Tensor) -> None:
         self._stand_in(weight)
         if not self._awaits_the_end:
-            after_backward(lambda: self.put_back(id(weight)))
+            after_backward(lambda: self.put_back(weight))
 
-    def stand_in_for_all(self, _: Tensor | None = None) -> None:
+    def stand_in_for_all(self) -> None:
         for weight in self.weights:
             self._stand_in(weight)
         self._awaits_the_end = True
@@ -183,35 +182,28 @@ class _Mean:
 
     def put_all_back(self) -> None:
         self._awaits_the_end = False
-        for key in list(self._set_aside):
-            self.put_back(key)
-
-    def check_shadow(self) -> None:
-        if self.weights and not self._has_run:
-            raise RuntimeError(
-                "this rank has joined before its first backward pass, which PyTorch cannot follow "
-                "with sparse gradients. Give it one batch, which may have no rows."
-            )
+        for weight in list(self._set_aside):
+            self.put_back(weight)
 
     def of(self, bucket: Any) -> Any:
         buffer, ranks = bucket.buffer(), dist.get_world_size(self._group)
-        if bucket.index() == 0:
-            self.options.compare(buffer.device)
+        if bucket.index() == 0 and self.optimizers:
+            _join.compare_options(self.optimizers, self._group, buffer.device)
         count = ranks if self.counts_joined_ranks else self._count_active_ranks(buffer.device)
         if not buffer.is_sparse:
             if count != ranks:
                 buffer.mul_(ranks / count)
             return self.dense_hook(self.dense_state, bucket)
-        (parameter,), self._has_run = bucket.parameters(), True
+        (parameter,), self.has_run = bucket.parameters(), True
         done: torch.futures.Future[Tensor] = torch.futures.Future(
             devices=None if parameter.is_cpu else [parameter.device]
         )
-        key, is_active = id(parameter), is_in_backward()  # a rank that has joined is not
-        gradient = self._set_aside[key][1] if key in self._set_aside else parameter.grad
-        arguments = (parameter, self._group, 1 / count, key in self._as_coo)
-        mean = sum_over_ranks(gradient if is_active else None, *arguments)
-        if key in self._set_aside:
-            self._set_aside[key] = parameter, mean
+        is_active = is_in_backward()  # a rank that has joined is not
+        gradient = self._set_aside.get(parameter, parameter.grad) if is_active else None
+        as_coo = parameter in self._as_coo
+        mean = sum_over_ranks(gradient, parameter, self._group, 1 / count, as_coo)
+        if parameter in self._set_aside:
+            self._set_aside[parameter] = mean
         elif is_active:
             parameter.grad = mean
         done.set_result(buffer)

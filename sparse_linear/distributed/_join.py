@@ -5,7 +5,6 @@ import numbers
 import weakref
 import zlib
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,37 +18,28 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import tree_map_only  # until pytrees are public
 
 from sparse_linear._core.slots import settle
+from sparse_linear.distributed._exchange import gathered
 from sparse_linear.distributed._private import is_in_backward
 
 
-class OptionsCheck:
-    """Notices a schedule that cannot be sent, such as one with the user's own count of steps."""
+def compare_options(refs: list[weakref.ref[Optimizer]], group: Any, device: torch.device) -> None:
+    """Notices a schedule that cannot be sent, such as one with the user's own count of steps.
 
-    def __init__(self, group: Any) -> None:
-        self._group = group
-        self._optimizers: list[weakref.ref[Optimizer]] = []
-
-    def watch(self, trainers: list[list[Any]]) -> None:
-        optimizers = (one for one in _single(trainers) if isinstance(one, Optimizer))
-        self._optimizers = list(map(weakref.ref, optimizers))
-
-    def compare(self, device: torch.device) -> None:
-        """Raises on every rank or on none. A rank that has joined takes part, but has no say."""
-        if not self._optimizers:
-            return
-        optimizers = [found() if is_in_backward() else None for found in self._optimizers]
-        digests = [None if one is None else _digest(one.param_groups) for one in optimizers]
-        signed = [(-(2**32),) * 2 if digest is None else (digest, -digest) for digest in digests]
-        extremes = torch.tensor(signed, device=device)
-        dist.all_reduce(extremes, dist.ReduceOp.MAX, self._group)
-        if (extremes.sum(1) > 0).any():
-            rates = [group.get("lr") for one in optimizers if one for group in one.param_groups]
-            raise RuntimeError(
-                f"the ranks' optimizers have different options (here lr is {rates}), so the "
-                "replicas would drift apart. Under Join, ranks count different numbers of batches. "
-                "Use one Join for each epoch, and a scheduler of torch.optim.lr_scheduler, or else "
-                "compute the options from numbers that are the same on every rank."
-            )
+    It raises on every rank or on none. A rank that has joined takes part, but has no say.
+    """
+    optimizers = [found() if is_in_backward() else None for found in refs]
+    digests = [None if one is None else _digest(one.param_groups) for one in optimizers]
+    signed = [(-(2**32),) * 2 if digest is None else (digest, -digest) for digest in digests]
+    extremes = torch.tensor(signed, device=device)
+    dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
+    if (extremes.sum(1) > 0).any():
+        rates = [options.get("lr") for one in optimizers if one for options in one.param_groups]
+        raise RuntimeError(
+            f"the ranks' optimizers have different options (here lr is {rates}), so the "
+            "replicas would drift apart. Under Join, ranks count different numbers of batches. "
+            "Use one Join for each epoch, and a scheduler of torch.optim.lr_scheduler, or else "
+            "compute the options from numbers that are the same on every rank."
+        )
 
 
 class Hook(JoinHook):
@@ -58,25 +48,30 @@ class Hook(JoinHook):
     With the weights alone, the replicas would drift apart in the next epoch.
     """
 
-    def __init__(
-        self,
-        stock: JoinHook,
-        model: DistributedDataParallel,
-        check_shadow: Callable[[], None],
-        options: OptionsCheck,
-    ) -> None:
-        self._stock, self._model, self._check_shadow = stock, model, check_shadow
-        self._options = options
-        options.watch(_trainers(model))
+    def __init__(self, stock: JoinHook, model: Any) -> None:
+        self._stock, self._model = stock, model
+        self._watch_trainers()
+
+    def _watch_trainers(self) -> tuple[list[Any], list[list[Any]]]:
+        """Returns those that can be sent, whose options the wrapper now compares, and the twins."""
+        found = _trainers(self._model)
+        single = [same[0] for same in found if len(same) == 1]
+        optimizers = (one for one in single if isinstance(one, Optimizer))
+        self._model._mean.optimizers = list(map(weakref.ref, optimizers))
+        return single, [same for same in found if len(same) > 1]
 
     def main_hook(self) -> None:
-        self._check_shadow()
+        if self._model._mean.weights and not self._model._mean.has_run:
+            raise RuntimeError(
+                "this rank has joined before its first backward pass, which PyTorch cannot follow "
+                "with sparse gradients. Give it one batch, which may have no rows."
+            )
         self._stock.main_hook()
 
     def post_hook(self, is_last_joiner: bool) -> None:
         self._stock.post_hook(is_last_joiner)
         group, device = self._model.process_group, self._model.device
-        are_last = _gathered(is_last_joiner, group)
+        are_last = gathered(is_last_joiner, group)
         if all(are_last):
             return
         source = max(rank for rank, is_last in enumerate(are_last) if is_last)  # as PyTorch's
@@ -88,8 +83,8 @@ class Hook(JoinHook):
         parameters = dict.fromkeys(self._model.parameters())
         for parameter in parameters:
             settle(parameter, "the end of Join")
-        self._options.watch(trainers := _trainers(self._model))
-        for trainer in _single(trainers):
+        single, all_twins = self._watch_trainers()
+        for trainer in single:
             if isinstance(trainer, Optimizer):
                 for options in trainer.param_groups:
                     _set_options(options, from_source(_data_in(options)))
@@ -98,7 +93,7 @@ class Hook(JoinHook):
             else:
                 state = trainer.state_dict()
                 trainer.load_state_dict(state | from_source(_data_in(state)))
-        for twins in (same for same in trainers if len(same) > 1):
+        for twins in all_twins:
             _check_twins(twins, group)
 
 
@@ -117,32 +112,22 @@ def _trainers(model: DistributedDataParallel) -> list[list[Any]]:
         held = tuple(tuple(places.get(id(p), -1) for p in group["params"]) for group in groups)
         if isinstance(one, GradScaler) or any(place >= 0 for group in held for place in group):
             found[type(one).__name__, type(optimizer).__name__, held].append(one)
-    counts = _gathered({key: len(same) for key, same in found.items()}, model.process_group)
+    counts = gathered({key: len(same) for key, same in found.items()}, model.process_group)
     shared = sorted(key for key in found if all(key in theirs for theirs in counts))
     # Each rank must see twins if any does.
     return [found[key] * max(theirs[key] for theirs in counts) for key in shared]
-
-
-def _single(trainers: list[list[Any]]) -> list[Any]:
-    return [same[0] for same in trainers if len(same) == 1]
 
 
 def _check_twins(twins: list[Any], group: Any) -> None:
     """Schedulers have no need to be sent if they are stepped by epoch, or are within another."""
     is_optimizer = isinstance(twins[0], Optimizer)
     states = [] if is_optimizer else sorted(_digest([one.state_dict()]) for one in twins)
-    if is_optimizer or any(theirs != states for theirs in _gathered(states, group)):
+    if is_optimizer or any(theirs != states for theirs in gathered(states, group)):
         raise RuntimeError(
             f"this model has several of {type(twins[0]).__name__}, and Join cannot tell which is "
             "which, to send their state to the ranks that ran out. Delete all but one, or put "
             "schedulers in a ChainedScheduler."
         )
-
-
-def _gathered(item: Any, group: Any) -> list[Any]:
-    items = [item] * dist.get_world_size(group)
-    dist.all_gather_object(items, item, group)
-    return items
 
 
 def _data_in(entries: dict[str, Any]) -> dict[str, Any]:

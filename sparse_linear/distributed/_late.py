@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from sparse_linear.distributed._private import after_backward, tensors_within
+from sparse_linear.distributed._private import after_backward, on_reaching
 
 
 class LateReduction:
@@ -20,9 +20,7 @@ class LateReduction:
     def expect_backward(self, out: Any) -> None:
         self._is_due, self._is_queued, self._has_gradients = True, False, False
         # An output is reached in the outermost pass. A parameter may be reached in a nested one.
-        for tensor in tensors_within(out):  # type: ignore[no-untyped-call]
-            if tensor.grad_fn is not None:
-                tensor.register_hook(lambda _: self._queue())
+        on_reaching(out, self._queue)
 
     def note_gradient(self) -> None:
         self._has_gradients = True
