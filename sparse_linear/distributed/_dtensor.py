@@ -12,6 +12,8 @@ from sparse_linear._ops.gradient import FactoredGradient
 from sparse_linear.distributed._private import dtensor_around, is_dtensor, local_tensor
 
 _aten = torch.ops.aten
+_NORM = _aten.linalg_vector_norm.default
+_UNSCALE = _aten._amp_foreach_non_finite_check_and_unscale_.default
 _KEEP_ROWS = {getattr(_aten, name).default for name in ("detach", "clone", "zero_", "_to_copy")}
 _SCALINGS = {
     getattr(getattr(_aten, name), overload)
@@ -109,8 +111,14 @@ class ShardGradient(Tensor):
     ) -> Any:
         kwargs, first = kwargs or {}, args[0]
         is_in_place = function.__name__.partition(".")[0].endswith("_")
-        if (result := _of_all_ranks(function, args, kwargs)) is not NotImplemented:
-            return result
+        if function is _NORM and len(args) <= 2 and not _has_coo(first):  # PyTorch's clipping
+            own = function(first.local, *args[1:], **kwargs)
+            return norm_over_ranks(first, own, args[1] if args[1:] else 2)
+        if function is _UNSCALE and not _has_coo(first):  # GradScaler's search for infinities
+            function([local_of(gradient) for gradient in first], *args[1:])
+            group = next(group_of(each) for each in first if isinstance(each, cls))
+            dist.all_reduce(args[1], dist.ReduceOp.MAX, group)
+            return None
         if not (isinstance(first, cls) and _stays_sparse(function, args)):
             if (is_in_place and _has_coo(first)) or _has_coo(kwargs.get("out")):
                 raise TypeError(
@@ -123,11 +131,8 @@ class ShardGradient(Tensor):
             local = first.local
             return cls(first, torch.zeros_like(local) if local.is_sparse else local.clone().zero_())
         parts = [part.local if isinstance(part, cls) else part for part in args]
-        if function in (_aten.add.Tensor, _aten.add_.Tensor):
-            is_direct = is_in_place and not parts[0].is_sparse
-            local = function(*parts, **kwargs) if is_direct else _sum(*parts, **kwargs)
-        else:
-            local = function(*parts, **kwargs)
+        adds_to_coo = function in (_aten.add.Tensor, _aten.add_.Tensor) and first.local.is_sparse
+        local = _sum(*parts, **kwargs) if adds_to_coo else function(*parts, **kwargs)
         if not is_in_place:
             return cls(first, local)
         first.local = local
@@ -144,28 +149,13 @@ def _stays_sparse(function: Any, args: Any) -> bool:
     return function in _KEEP_ROWS or (function is _aten.clamp_.default and not _has_coo(args[0]))
 
 
-def _of_all_ranks(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The norm that PyTorch's clipping asks for, and GradScaler's search for infinities."""
-    if function is _aten.linalg_vector_norm.default and len(args) <= 2 and not _has_coo(args[0]):
-        own = function(args[0].local, *args[1:], **kwargs)
-        return norm_over_ranks(args[0], own, args[1] if args[1:] else 2)
-    if function is _aten._amp_foreach_non_finite_check_and_unscale_.default and not _has_coo(
-        args[0]
-    ):
-        function([local_of(gradient) for gradient in args[0]], *args[1:])
-        group = next(group_of(each) for each in args[0] if isinstance(each, ShardGradient))
-        dist.all_reduce(args[1], dist.ReduceOp.MAX, group)
-        return None
-    return NotImplemented
-
-
 def _has_coo(argument: object) -> bool:
     items = argument if isinstance(argument, list | tuple) else [argument]
     return any(isinstance(item, ShardGradient) and item.local.is_sparse for item in items)
 
 
 def _sum(first: Tensor, second: Tensor, **options: Any) -> Tensor:
-    if not (first.is_sparse and second.is_sparse):
+    if not second.is_sparse:
         return torch.add(first, second, **options)
     wide = torch.promote_types(first.dtype, torch.float32)  # the CPU cannot add sparse halves
     return torch.add(first.to(wide), second.to(wide), **options).to(first.dtype)
