@@ -112,8 +112,7 @@ class _FlatModel(nn.Module):
         like = next((tensor for tensor in tensors if tensor.is_floating_point()), default)
         templates: list[Any] = []
         for name, value in zip(_names(model, inputs), inputs, strict=True):
-            is_dense = isinstance(value, Tensor) and value.layout == torch.strided
-            if is_dense:
+            if isinstance(value, Tensor) and value.layout == torch.strided:
                 self.examples[name] = torch.zeros_like(_two_rows_or_more(value))
             elif isinstance(value, Tensor | SparseBatch) or sp.issparse(value):
                 value = as_batch(cast(Input, value)).to(like.device, like.dtype)
@@ -181,16 +180,13 @@ def _rebuilt(template: Any, tensors: Iterator[Tensor]) -> Any:
 
 @contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()  # this also brings deferred rows up to date
-    try:
-        with ExitStack() as stack:
-            for module in modes:
-                stack.enter_context(getattr(module, "_being_exported", nullcontext)())
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
+    with ExitStack() as stack:
+        for module in model.modules():
+            stack.callback(setattr, module, "training", module.training)
+        model.eval()  # this also brings deferred rows up to date
+        for module in model.modules():
+            stack.enter_context(getattr(module, "_being_exported", nullcontext)())
+        yield
 
 
 def _require(module: str, extra: str) -> Any:
