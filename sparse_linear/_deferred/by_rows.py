@@ -16,6 +16,14 @@ from sparse_linear._ops import lookup
 
 _MOST_SHARE = 8  # for more than one row in this many, the full pass is about as cheap
 
+_READS: set[Any] = {Tensor.__getitem__, Tensor.index_select, torch.index_select}
+INDEXING = _READS | {Tensor.__setitem__, Tensor.index_fill_, Tensor.index_copy_, Tensor.index_add_}
+
+LOOKUPS: dict[Any, Callable[..., Tensor]] = {
+    functional.embedding: lookup.embedding,
+    functional.embedding_bag: lookup.embedding_bag,
+}
+
 
 def _rows_of(key: Any, like: Tensor) -> Tensor | None:
     """Those that an index can reach, if they are few."""
@@ -35,22 +43,21 @@ def _rows_of(key: Any, like: Tensor) -> Tensor | None:
     return first.flatten().to(like.device) % count
 
 
-def _on_rows(
-    function: Callable[..., Any], weight: Tensor, key: Any, *args: Any, is_data: bool = False
-) -> Any:
-    """`function(weight, *args)`, which uses the rows of `key` alone."""
-    like = memory_of(weight)
+def index(function: Callable[..., Any], weight: Tensor, *args: Any, is_data: bool = False) -> Any:
+    """`function(weight, *args)`, for one of `INDEXING`. NotImplemented if it needs every row."""
+    if function in (Tensor.__getitem__, Tensor.__setitem__):
+        key = args[0]
+    elif len(args) >= 2 and args[0] == 0:  # the others take a dim first
+        key = args[1]
+    else:
+        return NotImplemented
     is_recorded = torch.is_grad_enabled() and weight.requires_grad and not is_data
-    is_write = function not in (Tensor.__getitem__, Tensor.index_select, torch.index_select)
-    if hasattr(weight, "device_mesh") or (is_write and is_recorded):
+    may_record_write = function not in _READS and torch.is_grad_enabled()
+    if may_record_write and (is_recorded or any(getattr(x, "requires_grad", False) for x in args)):
         return NotImplemented
-    if (
-        is_write
-        and any(getattr(x, "requires_grad", False) for x in args)
-        and torch.is_grad_enabled()
-    ):
+    if hasattr(weight, "device_mesh") or (slot := slot_of(weight)) is None:
         return NotImplemented
-    if (rows := _rows_of(key, like)) is None or (slot := slot_of(weight)) is None:
+    if (rows := _rows_of(key, memory_of(weight))) is None:
         return NotImplemented
     memory = slot.updater.lend_rows(weight, rows)
     result = function(memory.data if is_data else memory, *args)
@@ -60,29 +67,6 @@ def _on_rows(
         recorded = function(weight, *args).clone()
     recorded.data = result
     return recorded
-
-
-def _subscript(function: Callable[..., Any], weight: Tensor, key: Any, *value: Any) -> Any:
-    return _on_rows(function, weight, key, key, *value)
-
-
-def _along_dim(function: Callable[..., Any], weight: Tensor, *args: Any) -> Any:
-    if len(args) < 2 or args[0] != 0:
-        return NotImplemented
-    return _on_rows(function, weight, args[1], *args)
-
-
-# Each is given the function and its arguments, of which only the first is guarded.
-BY_ROWS: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys((Tensor.__getitem__, Tensor.__setitem__), _subscript),
-    **dict.fromkeys((Tensor.index_select, torch.index_select), _along_dim),
-    **dict.fromkeys((Tensor.index_fill_, Tensor.index_copy_, Tensor.index_add_), _along_dim),
-}
-
-LOOKUPS: dict[Any, Callable[..., Tensor]] = {
-    functional.embedding: lookup.embedding,
-    functional.embedding_bag: lookup.embedding_bag,
-}
 
 
 class DataOf:
@@ -98,7 +82,7 @@ class DataOf:
         self._subscript(Tensor.__setitem__, key, value)
 
     def _subscript(self, function: Callable[..., Any], key: Any, *value: Any) -> Any:
-        result = _on_rows(function, self._weight, key, key, *value, is_data=True)
+        result = index(function, self._weight, key, *value, is_data=True)
         if result is not NotImplemented:
             return result
         settle(self._weight, ".data")
@@ -116,7 +100,5 @@ def is_subscripted_at_once(code: CodeType, offset: int) -> bool:
     if steps[0].opname.removesuffix("_BORROW") not in loads:
         return False
     last = next(step for step in steps[1:] if step.opname != "LOAD_ATTR")
-    return last.opname in ("BINARY_SUBSCR", "STORE_SUBSCR") or (last.opname, last.argrepr) == (
-        "BINARY_OP",
-        "[]",
-    )
+    is_binary_subscript = (last.opname, last.argrepr) == ("BINARY_OP", "[]")
+    return is_binary_subscript or last.opname in ("BINARY_SUBSCR", "STORE_SUBSCR")

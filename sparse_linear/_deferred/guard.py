@@ -4,13 +4,12 @@ A guarded tensor is the same object with another class, whose `__torch_function_
 Some calls hand a tensor to C++ unseen, so meanwhile it points at one NaN, and not at stale rows.
 """
 
-import enum
 import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterable
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -66,11 +65,13 @@ class Guard:
 
     def end(self) -> None:
         if found := self._tensor.peek():
+            tensor = found[0]
             if self._stand_in is not None:
                 with torch.inference_mode(self.memory.is_inference()), overrides_ignored():
-                    if found[0].data_ptr() == self._stand_in.data_ptr():
-                        found[0].data = self.memory
-            _restore_class(found[0])
+                    if tensor.data_ptr() == self._stand_in.data_ptr():
+                        tensor.data = self.memory
+            if isinstance(tensor, GuardedTensor):
+                tensor.__class__ = tensor._unguarded
             if not self._is_parameter:
                 slots.pop(self._key, None)
             self._tensor.detach()
@@ -88,31 +89,19 @@ def _guarded_class(kind: type[Tensor]) -> type[Tensor]:
     return _GuardedType(f"Guarded{kind.__name__}", (GuardedTensor, kind), {"_unguarded": kind})
 
 
-def _restore_class(tensor: object) -> None:
-    if isinstance(tensor, GuardedTensor):
-        tensor.__class__ = tensor._unguarded
-
-
 def _settle_all(cause: str) -> None:
     for slot in list(slots.values()):
         slot.updater.settle(cause)
 
 
-class _Caller(enum.Enum):
-    """These parts of PyTorch announce themselves in no public way, up to 2.13."""
-
-    PARAMETER = enum.auto()
-    STATE_DICT = enum.auto()
-    PYTREE = enum.auto()
-    COLLECTIVE = enum.auto()
-
-
+# These parts of PyTorch announce themselves in no public way, up to 2.13.
+_Caller: TypeAlias = Literal["parameter", "state_dict", "pytree", "collective"]
 _CALLERS: dict[object, _Caller] = {
-    ("torch.nn.parameter", "__new__"): _Caller.PARAMETER,
-    ("torch.nn.modules.module", "_save_to_state_dict"): _Caller.STATE_DICT,
-    "torch.utils._pytree": _Caller.PYTREE,
-    "torch.distributed.distributed_c10d": _Caller.COLLECTIVE,
-    ("torch._utils", "_handle_complex"): _Caller.COLLECTIVE,  # for nn.DataParallel
+    ("torch.nn.parameter", "__new__"): "parameter",
+    ("torch.nn.modules.module", "_save_to_state_dict"): "state_dict",
+    "torch.utils._pytree": "pytree",
+    "torch.distributed.distributed_c10d": "collective",
+    ("torch._utils", "_handle_complex"): "collective",  # for nn.DataParallel
 }
 
 
@@ -167,9 +156,9 @@ def _flush_deferred_rows_and_call(
 def _on_a_few_rows(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if (look_up := by_rows.LOOKUPS.get(function)) is not None:
         return look_up(*args, **kwargs)
-    if function not in by_rows.BY_ROWS or kwargs or _guarded_within(args[1:]):
+    if function not in by_rows.INDEXING or kwargs or _guarded_within(args[1:]):
         return NotImplemented
-    return by_rows.BY_ROWS[function](function, *args)
+    return by_rows.index(function, *args)
 
 
 def _as_edges(inputs: Iterable[Any]) -> tuple[Any, ...]:
@@ -186,7 +175,7 @@ def _as_edges(inputs: Iterable[Any]) -> tuple[Any, ...]:
 class _GuardedType(type(nn.Parameter)):  # type: ignore[misc]
     def __hash__(cls) -> int:
         # torch.func wraps its arguments in C++. Before that it only looks up their types.
-        if _caller() is _Caller.PYTREE and not _is_inspected_by_compiler():
+        if _caller() == "pytree" and not _is_inspected_by_compiler():
             _settle_all("a call that is given it, such as torch.func's or checkpoint")
         return id(cls) >> 4
 
@@ -220,15 +209,13 @@ class GuardedTensor(Tensor, metaclass=_GuardedType):
             or (function in MAKES_ONE_LIKE_IT and not any(hasattr(x, "device_mesh") for x in args))
         )
         # A collective asks for the type of a tensor in a list, and then hands it to C++.
-        is_prelude = not is_compiling() and (is_jit_tracing() or _caller() is _Caller.COLLECTIVE)
+        is_prelude = not is_compiling() and (is_jit_tracing() or _caller() == "collective")
         if reads_nothing and not is_prelude:
             # Modes have seen the call. With one active, Dynamo would come here again for ever.
             with overrides_ignored():
                 if function in DESCRIBES_MEMORY and not _is_for_the_compiler():
-                    args = (
-                        args[0] if hasattr(args[0], "device_mesh") else memory_of(args[0]),
-                        *args[1:],
-                    )
+                    memory = args[0] if hasattr(args[0], "device_mesh") else memory_of(args[0])
+                    args = (memory, *args[1:])
                 return function(*args, **(kwargs or {}))
         if not (is_prelude or _is_for_the_compiler()) and traced_kernels() is None:
             if function == _DATA and type(args[0]) is GuardedParameter:
@@ -245,9 +232,9 @@ class GuardedTensor(Tensor, metaclass=_GuardedType):
             return Tensor.detach(self)
         settle(self, "detach(), as in weight averaging")
         detached, called_by = self.detach(), _caller()
-        if called_by is _Caller.STATE_DICT:
+        if called_by == "state_dict":
             state_dict_entries[id(detached)] = detached
-        elif called_by is _Caller.PARAMETER and type(self) is nn.Parameter:
+        elif called_by == "parameter" and type(self) is nn.Parameter:
             return nn.Parameter(detached)  # it insists on the type of its argument
         return detached
 

@@ -34,14 +34,9 @@ NEEDS_NO_ELEMENTS: set[Any] = {
 ON_THE_GRADIENT = {Tensor.grad.__get__, Tensor.grad.__set__}  # type: ignore[union-attr]
 
 MAKES_ONE_LIKE_IT: set[Any] = {
-    *(
-        getattr(Tensor, f"new_{kind}")
-        for kind in ("empty", "empty_strided", "zeros", "ones", "full")
-    ),
-    *(
-        getattr(torch, f"{kind}_like")
-        for kind in ("empty", "zeros", "ones", "full", "rand", "randn")
-    ),
+    *(Tensor.new_empty, torch.empty_like, Tensor.new_empty_strided),
+    *(Tensor.new_zeros, torch.zeros_like, Tensor.new_ones, torch.ones_like),
+    *(Tensor.new_full, torch.full_like, torch.rand_like, torch.randn_like),
 }
 
 # A guarded tensor points elsewhere, so these are asked of its real memory.

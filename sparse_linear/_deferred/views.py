@@ -42,9 +42,7 @@ def find_reader(weight: Tensor, entries: list[Tensor], moments: Iterable[Tensor]
     """Says what else can see these tensors, other than the state dict entries."""
     if streams.was_captured(weight):
         return "a captured CUDA graph may read it"
-    is_lent = any(
-        has_native_owner(local_tensor(entry)) for entry in entries if type(entry) is Tensor
-    )
+    is_lent = any(has_native_owner(entry) for entry in entries if type(entry) is Tensor)
     if is_lent or _is_seen_by_others(weight, len(entries)):
         return "a view, a NumPy array or another tensor shares its memory"
     if any(_is_seen_by_others(moment, 0) or has_native_owner(moment) for moment in moments):
