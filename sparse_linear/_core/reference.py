@@ -5,9 +5,9 @@ cannot raise on a bad index without waiting for the device, so that entry's outp
 Entries after the last row are spare room, and count for nothing.
 """
 
-import functools
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,9 +48,9 @@ class Kernels:
         self, x: Batch, weight: Tensor, bias: Tensor | None, alpha: float, beta: float
     ) -> Tensor:
         """`alpha * x @ weight + beta * bias`, for a bias of one row or of the result's shape."""
-        out = _product(x, lambda columns: _widen(weight.index_select(0, columns))) * alpha
+        out = _product(x, lambda columns: _wide_rows(weight, columns)) * alpha
         if bias is not None:
-            out = out + _widen(bias) * beta
+            out = out + widened(bias) * beta
         return out.to(weight.dtype)
 
     def quantized_forward(self, x: Batch, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
@@ -61,14 +61,15 @@ class Kernels:
     def weight_gradient(self, x: Batch, upstream: Tensor, alpha: float) -> Tensor:
         """`alpha * x.T @ upstream`."""
         rows, columns, valid = _entries(x)
-        terms = torch.where(valid[:, None], _gradient_terms(x.values, upstream, rows), 0)
+        terms = widened(x.values)[:, None] * _wide_rows(_as_matrix(upstream), rows)
+        terms = torch.where(valid[:, None], terms, 0)
         return (add_up(terms, columns, x.shape[-1]) * alpha).to(upstream.dtype)
 
     def sparse_weight_gradient(self, x: Batch, upstream: Tensor, alpha: float) -> RowSparse:
         """The rows of the weight gradient for the distinct columns of `x`."""
         rows, columns, valid = _entries(x)
         touched, slots = columns[valid].unique(return_inverse=True)
-        terms = _gradient_terms(x.values[valid], upstream, rows[valid])
+        terms = widened(x.values[valid])[:, None] * _wide_rows(_as_matrix(upstream), rows[valid])
         sums = add_up(terms, slots, len(touched))
         return RowSparse(touched[None], (sums * alpha).to(upstream.dtype))
 
@@ -100,21 +101,13 @@ class Kernels:
         return len(indices.unique())
 
     def values_gradient(
-        self,
-        x: Batch,
-        upstream: Tensor,
-        weight: Tensor,
-        alpha: float,
-        bias: Tensor | None = None,
+        self, x: Batch, upstream: Tensor, weight: Tensor, alpha: float, bias: Tensor | None = None
     ) -> Tensor:
         """`alpha * upstream @ weight.T + bias` at the entries of `x`, whose values are unused."""
         rows, columns, valid = _entries(x)
-        terms = _widen(_as_matrix(upstream).index_select(0, rows)) * _widen(
-            weight.index_select(0, columns)
-        )
-        sums = terms.sum(1) * alpha
+        sums = (_wide_rows(_as_matrix(upstream), rows) * _wide_rows(weight, columns)).sum(1) * alpha
         if bias is not None:
-            sums = sums + _widen(bias.index_select(0, columns))
+            sums = sums + _wide_rows(bias, columns)
         return _without_spare_room(x, torch.where(valid, sums, math.nan)).to(weight.dtype)
 
     def bias_gradient(self, upstream: Tensor, beta: float) -> Tensor:
@@ -145,9 +138,7 @@ class Kernels:
         if isinstance(gradient, PaddedRows):
             gradient = gradient.without_padding(len(tensors.weight))
         if history is not None and stamps is not None:
-            take_step = functools.partial(
-                Kernels.update, self, tensors, gradient, rule, False, clock
-            )
+            take_step = partial(Kernels.update, self, tensors, gradient, rule, False, clock)
             if is_taken := bool(history.record(rule, take_step)):
                 stamps.data[gradient.row_ids] = history.steps
             return is_taken
@@ -156,7 +147,7 @@ class Kernels:
         if isinstance(clock, Clock):
             rule = _at_step(rule, clock, step)
         row_ids = None if gradient.row_ids is None else gradient.row_ids[0]
-        values = _widen(gradient.values)
+        values = widened(gradient.values)
         chosen = slice(None) if every_row or row_ids is None else row_ids
         before = _rows_of(tensors, chosen)
         if every_row and row_ids is not None:
@@ -191,17 +182,12 @@ class Kernels:
         if first is None:
             weight = keep * weight
         elif second is None:
-            weight, first = (
-                keep * weight + from_first * first,
-                torch.where(from_weight == 0, 0, from_weight * weight) + first_keep * first,
-            )
+            decay = torch.where(from_weight == 0, 0, from_weight * weight)
+            weight, first = keep * weight + from_first * first, decay + first_keep * first
         else:
             pull = (drifts[5:7] / (second.sqrt() + drifts[7:9])).sum(0)
-            weight, first, second = (
-                keep * weight - pull * first,
-                first_keep * first,
-                second_keep * second,
-            )
+            weight = keep * weight - pull * first
+            first, second = first_keep * first, second_keep * second
         _put_rows(tensors, due, WeightAndMoments(weight, first, second))
         stamps.data[rows] = steps
 
@@ -211,7 +197,7 @@ REFERENCE = Kernels()
 
 def _product(x: Batch, rows_of_weight: Callable[[Tensor], Tensor]) -> Tensor:
     _, columns, valid = _entries(x)
-    values = torch.where(valid, _widen(x.values), math.nan)
+    values = torch.where(valid, widened(x.values), math.nan)
     terms = _without_spare_room(x, values)[:, None] * rows_of_weight(columns)
     # Spare room goes to a row of its own, which is dropped.
     count = x.offsets.shape[0] - 1
@@ -226,7 +212,7 @@ def _at_step(rule: Any, clock: Clock, step: int) -> Any:
 
 def _rows_of(tensors: WeightAndMoments, rows: Tensor | slice) -> WeightAndMoments:
     moments = (None if moment is None else moment[rows] for moment in tensors[1:])
-    return WeightAndMoments(_widen(tensors.weight.data[rows]), *moments)
+    return WeightAndMoments(widened(tensors.weight.data[rows]), *moments)
 
 
 def _put_rows(tensors: WeightAndMoments, rows: Tensor | slice, results: WeightAndMoments) -> None:
@@ -252,13 +238,13 @@ def _without_spare_room(x: Batch, of_entries: Tensor) -> Tensor:
     return torch.where(is_stored(x.offsets, x.indices.shape[0]), of_entries, 0)
 
 
-def _gradient_terms(values: Tensor, upstream: Tensor, rows: Tensor) -> Tensor:
-    return _widen(values)[:, None] * _widen(_as_matrix(upstream).index_select(0, rows))
+def _wide_rows(tensor: Tensor, rows: Tensor) -> Tensor:
+    return widened(tensor.index_select(0, rows))
 
 
 def _as_matrix(tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
-def _widen(tensor: Tensor) -> Tensor:
+def widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

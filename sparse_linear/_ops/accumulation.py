@@ -17,6 +17,7 @@ from sparse_linear._core.private import (
     no_torch_function,
     with_class,
 )
+from sparse_linear._core.reference import widened
 from sparse_linear._ops.rows import rows_of
 
 _aten = torch.ops.aten
@@ -80,7 +81,7 @@ class _Summable(Tensor):
             is_ours = type(second) is cls and second.is_coalesced() and first.dtype == second.dtype
             if function is _aten.add_.Tensor and is_ours and not kwargs and first.sparse_dim() == 1:
                 return _add_in_place(first, second)
-            total = torch.add(_widened(first), _widened(second), **(kwargs or {}))
+            total = torch.add(widened(first), widened(second), **(kwargs or {}))
             if function is _aten.add_.Tensor:
                 return first.copy_(total.to(first.dtype))
             total = total.to(torch.promote_types(first.dtype, second.dtype))
@@ -91,10 +92,6 @@ class _Summable(Tensor):
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.detach().clone()
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 class _MakeSummable(Function):

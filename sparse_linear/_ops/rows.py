@@ -22,13 +22,10 @@ def as_matrix(tensor: Tensor) -> Tensor:
 
 def as_gradient(rows: RowSparse, shape: tuple[int, ...]) -> Tensor:
     row_ids, values = rows
+    if values.dim() != len(shape):
+        values = values.view(len(values), *shape[1:])
     return torch.sparse_coo_tensor(
-        row_ids,
-        values if values.dim() == len(shape) else values.view(len(values), *shape[1:]),
-        shape,
-        device=values.device,
-        is_coalesced=True,
-        check_invariants=False,
+        row_ids, values, shape, device=values.device, is_coalesced=True, check_invariants=False
     )
 
 
