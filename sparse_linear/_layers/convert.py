@@ -1,6 +1,5 @@
 """Puts this package's layers in the place of a model's stock ones, in the middle of training."""
 
-import itertools
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch
@@ -41,20 +40,16 @@ def convert(
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, but is {type(model).__name__}")
     modules = dict(model.named_modules(remove_duplicate=False))
-    tables = [
-        module
-        for name, module in modules.items()
-        if is_table(module) and can_be_made_ours(module) and (not names or name in names)
-    ]
+    chosen = [module for name, module in modules.items() if not names or name in names]
+    tables = [module for module in chosen if is_table(module) and can_be_made_ours(module)]
     if not (names or tables):
         raise ValueError(f"there is no table, so name the layers to convert. {_choices(model)}")
     classes = {table: our_class_for(cast(type, type(table))) for table in tables}
     names = tuple(n for n in names if not (isinstance(n, str) and modules.get(n) in classes))
     if optimizer is not None:
         check_optimizer(optimizer)
-    linears = {name: _find(model, name) for name in names}
-    for linear in linears.values():
-        check_muon(optimizer, linear.weight, linear.in_features)
+    linears = {name: _find(model, modules, name) for name in names}
+    check_muon(optimizer, {id(linear.weight) for linear in linears.values()}, features_dim=1)
     layers = {name: _equal_layer(linear, sparse_grad) for name, linear in linears.items()}
     states = {name: _transposed_state(optimizer, name, old.weight) for name, old in linears.items()}
 
@@ -73,12 +68,11 @@ def _choices(model: nn.Module) -> str:
     return f"The model's nn.Linear layers are {names}."
 
 
-def _find(model: nn.Module, name: str) -> nn.Linear:
+def _find(model: nn.Module, modules: dict[str, nn.Module], name: str) -> nn.Linear:
     if not isinstance(name, str):
         raise TypeError(f"each name must be a str, but one is {type(name).__name__}")
     if not name:
         raise ValueError("a model cannot replace itself. Use SparseLinear.from_linear(model).")
-    modules = dict(model.named_modules(remove_duplicate=False))
     if name not in modules:
         raise ValueError(f"the model has no submodule {name!r}. {_choices(model)}")
     linear = modules[name]
@@ -98,9 +92,8 @@ def _find(model: nn.Module, name: str) -> nn.Linear:
 
 
 def _refuse_ties(model: nn.Module, name: str, weight: Tensor) -> None:
-    for other, tensor in itertools.chain(
-        model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)
-    ):
+    parameters = model.named_parameters(remove_duplicate=False)
+    for other, tensor in [*parameters, *model.named_buffers(remove_duplicate=False)]:
         if other != f"{name}.weight" and (tensor is weight or _overlap(tensor, weight)):
             raise ValueError(
                 f"the weight of {name!r} is tied to {other!r}, and a transposed copy would untie "

@@ -138,10 +138,10 @@ class SparseLinear(TransposedWeight):
 
     @classmethod
     def _from_plain_linear(cls, linear: nn.Linear, sparse_grad: bool) -> SparseLinear:
-        weight = linear.weight
-        layer = cls._without_weights(*weight.T.shape, has_bias=linear.bias is not None, like=weight)
+        weight, bias = linear.weight, linear.bias
+        layer = cls(weight.shape[1], weight.shape[0], bias is not None, "meta", weight.dtype)
         layer.sparse_grad = sparse_grad
-        _copy_transposed(weight, linear.bias, layer.train(linear.training))
+        _copy_transposed(weight, bias, layer.train(linear.training))
         return layer
 
     @classmethod
@@ -165,15 +165,10 @@ class SparseLinear(TransposedWeight):
             raise ValueError(f"a table must be (ids, width), but has shape {tuple(weight.shape)}")
         if isinstance(table, nn.Module):
             _check_table(table)
-        layer = cls._without_weights(*weight.shape, has_bias=False, like=weight)
+        layer = cls(weight.shape[0], weight.shape[1], False, "meta", weight.dtype)
         layer.sparse_grad = sparse_grad
         layer.weight = _copy_of(weight, weight.requires_grad or not is_module)
         return layer
-
-    @classmethod
-    def _without_weights(cls, *sizes: int, has_bias: bool, like: Tensor) -> SparseLinear:
-        in_features, out_features = sizes
-        return cls(in_features, out_features, has_bias, "meta", like.dtype)
 
     def to_linear(self) -> nn.Linear:
         """An `nn.Linear` that computes what this layer does, from a copy of its parameters."""

@@ -50,7 +50,14 @@ def resize(module: Module, num_features: int, *, optimizer: Optimizer | None = N
     check_extent(count := as_size("num_features", num_features), "features")
     if optimizer is not None:
         check_optimizer(optimizer)
-    parameters = [p for p in _parameters_of(module) if len(p) != count]
+    if module._last_call is not None:
+        raise ValueError(
+            "a sharded layer cannot be resized. Load its checkpoint into one that is not sharded, "
+            "resize that, and shard it."
+        )
+    if any(name not in module._parameters for name in module._ROW_SPARSE):
+        raise ValueError("this layer's weight is computed. Remove its pruning or parametrization.")
+    parameters = [p for p in module._row_sparse_parameters() if len(p) != count]
     for parameter in parameters:
         _check_can_grow(parameter, count)
     larger = [_with_rows(p, count) for p in parameters]
@@ -63,17 +70,6 @@ def resize(module: Module, num_features: int, *, optimizer: Optimizer | None = N
     if optimizer is not None:
         grow_state(optimizer)
     return module
-
-
-def _parameters_of(module: RowSparseModule) -> list[Tensor]:
-    if module._last_call is not None:
-        raise ValueError(
-            "a sharded layer cannot be resized. Load its checkpoint into one that is not sharded, "
-            "resize that, and shard it."
-        )
-    if any(name not in module._parameters for name in module._ROW_SPARSE):
-        raise ValueError("this layer's weight is computed. Remove its pruning or parametrization.")
-    return module._row_sparse_parameters()
 
 
 def _check_can_grow(parameter: Tensor, count: int) -> None:

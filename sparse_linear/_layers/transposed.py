@@ -89,18 +89,19 @@ def in_by_out_ids() -> set[int]:
     }
 
 
-def check_muon(optimizer: torch.optim.Optimizer | None, weight: Tensor, in_features: int) -> None:
-    """Refuses a Muon whose step for this weight would change if that were transposed."""
+def check_muon(optimizer: torch.optim.Optimizer | None, ids: set[int], features_dim: int) -> None:
+    """Refuses a Muon whose step for one of these weights would change if that were transposed."""
     for group in optimizer.param_groups if isinstance(optimizer, torch.optim.Muon) else ():
-        is_one_way = group["adjust_lr_fn"] != "match_rms_adamw" and len(set(weight.shape)) > 1
-        if is_one_way and any(held is weight for held in group["params"]):
-            raise ValueError(
-                "Muon takes the size of its step from nn.Linear's layout, and a SparseLinear's "
-                "weight is transposed. Give that weight a group with "
-                "adjust_lr_fn='match_rms_adamw', which suits both. For the steps that nn.Linear "
-                f"would take, multiply that group's lr by {5 / in_features**0.5:.6g}, which is "
-                "5 / sqrt(in_features), and divide its weight_decay by the same."
-            )
+        for weight in (parameter for parameter in group["params"] if id(parameter) in ids):
+            if group["adjust_lr_fn"] != "match_rms_adamw" and len(set(weight.shape)) > 1:
+                raise ValueError(
+                    "Muon takes the size of its step from nn.Linear's layout, and a SparseLinear's "
+                    "weight is transposed. Give that weight a group with "
+                    "adjust_lr_fn='match_rms_adamw', which suits both. For the steps that "
+                    "nn.Linear would take, multiply that group's lr by "
+                    f"{5 / weight.shape[features_dim] ** 0.5:.6g}, which is 5 / sqrt(in_features), "
+                    "and divide its weight_decay by the same."
+                )
 
 
 def _check_if_muon(optimizer: torch.optim.Optimizer) -> None:
@@ -110,10 +111,7 @@ def _check_if_muon(optimizer: torch.optim.Optimizer) -> None:
 
 @not_compiled
 def _check_every_layer(optimizer: torch.optim.Optimizer) -> None:
-    ours = in_by_out_ids()
-    for group in optimizer.param_groups:
-        for weight in (parameter for parameter in group["params"] if id(parameter) in ours):
-            check_muon(optimizer, weight, len(weight))
+    check_muon(optimizer, in_by_out_ids(), features_dim=0)
 
 
 before_any_step.append(_check_if_muon)
