@@ -58,11 +58,15 @@ def as_batch(x: Input) -> SparseBatch:
     """
     if isinstance(x, SparseBatch):
         return x
-    if torch.compiler.is_compiling():
-        if isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested:
-            check_real(x)
-            return trusted_batch(*traced.of_dense(x), checked_shape(x.shape))
-        return _eager_as_batch(x)
+    if not torch.compiler.is_compiling():
+        return _converted(x)
+    if isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested:
+        check_real(x)
+        return trusted_batch(*traced.of_dense(x), checked_shape(x.shape))
+    return _converted_outside_the_graph(x)
+
+
+def _converted(x: Any) -> SparseBatch:
     if (batch := batch_of_csr(x)) is not None:
         return batch
     if isinstance(x, Tensor):
@@ -78,7 +82,7 @@ def as_batch(x: Input) -> SparseBatch:
     )
 
 
-_eager_as_batch = not_compiled(as_batch)
+_converted_outside_the_graph = not_compiled(_converted)
 
 
 def without_boolean_repeats(x: SparseBatch) -> SparseBatch:
