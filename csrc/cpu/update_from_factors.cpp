@@ -1,9 +1,7 @@
 // A few rows of the gradient at a time are summed into the core's cache, and spent at once. The
 // sums and the rule are the kernels that the other paths use, so the bits are theirs too.
 #include <algorithm>
-#include <cstring>
 #include <optional>
-#include <utility>
 
 #include "core/arithmetic.h"
 #include "cpu/buckets.h"
@@ -18,22 +16,6 @@ Update with_rows(Update op, int64_t* row_ids, int64_t count, void* values) {
   op.gradient = {{row_ids, Type::kInt64, count}, op.tensors.weight};
   op.gradient.values.data = values;
   return op;
-}
-
-// Moves the marked rows of a block to its front, and returns their number.
-int64_t keep_marked(const Matrix& sums, Range columns, uint8_t* marks, int64_t* row_ids) {
-  int64_t count = 0;
-  for (int64_t i = 0; i < columns.size(); ++i) {
-    row_ids[count] = columns.begin + i;
-    count += std::exchange(marks[i], 0);
-  }
-  auto* const bytes = static_cast<std::byte*>(sums.data);
-  const auto move_rows = [&](int64_t size) SL_ALWAYS_INLINE {
-    for (int64_t k = 0; k < count; ++k)
-      std::memmove(bytes + k * size, bytes + (row_ids[k] - columns.begin) * size, size);
-  };
-  sums.row_bytes() == 4 ? move_rows(4) : move_rows(sums.row_bytes());
-  return count;
 }
 
 // For a batch that touches many of the rows. It is scattered into one block of them at a time. With
@@ -52,16 +34,17 @@ bool try_by_blocks(const Update& op, const Rows& x, const Strategy& strategy,
     return false;
   const PerThread<std::byte> all_sums(threads, block * weight.row_bytes());
   const PerThread<int32_t> cursors(threads, x.count);
-  const PerThread<uint8_t> all_marks(threads, op.every_row ? 0 : block);
-  const PerThread<int64_t> row_ids(threads, op.every_row ? 0 : block);
+  const int64_t words = op.every_row ? 0 : ceil_div(block, 64);
+  const PerThread<uint64_t> all_marks(threads, words);
+  const PerThread<int64_t> row_ids(threads, 64 * words + 8);
   // Each part searches every row, so there are only enough to even out the work.
   const int64_t parts = threads * std::clamp<int64_t>(x.features / (4 * block * threads), 1, 4);
   std::atomic<int64_t> next_part{0};
   std::atomic<int64_t> added{0};
   parallel_for(threads, threads, [&](int64_t thread) {
     const Matrix sums{all_sums[thread], weight.type, block, weight.width};
-    uint8_t* const marks = op.every_row ? nullptr : all_marks[thread];
-    if (marks != nullptr) std::fill_n(marks, block, 0);
+    uint64_t* const marks = op.every_row ? nullptr : all_marks[thread];
+    std::fill_n(marks, words, 0);
     for (int64_t part = thread; part < parts; part = threads + next_part++) {
       const Range own = even_part(x.features, part, parts);
       if (!sieves) kernels().find_runs(x, own.begin, cursors[thread]);
@@ -69,14 +52,12 @@ bool try_by_blocks(const Update& op, const Rows& x, const Strategy& strategy,
         const Range columns{first, std::min(first + block, own.end)};
         kernels().zero_rows(sums, {0, columns.size()}, false);
         added += add({x, op.upstream, sums, cursors[thread], 0, first, marks}, columns);
-        if (op.every_row) {
-          Update dense = with_rows(op, nullptr, weight.rows, sums.data);
-          dense.first_position = first;
-          update_part(dense, columns, {});
-        } else {
-          const Range touched{0, keep_marked(sums, columns, marks, row_ids[thread])};
-          update_part(with_rows(op, row_ids[thread], touched.end, sums.data), touched, touched);
-        }
+        const int64_t count =
+            op.every_row ? weight.rows : kernels().take_marks(marks, columns, row_ids[thread]);
+        Update step = with_rows(op, op.every_row ? nullptr : row_ids[thread], count, sums.data);
+        step.first_position = first;
+        step.is_by_row = true;
+        update_part(step, op.every_row ? columns : Range{0, count}, {0, count});
       }
     }
   });

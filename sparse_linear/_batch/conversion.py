@@ -20,6 +20,7 @@ from sparse_linear._core.private import (
     Function,
     coo_indices,
     coo_values,
+    is_exporting,
     never_entered_by_compiler,
     not_compiled,
 )
@@ -63,6 +64,11 @@ def as_batch(x: Input) -> SparseBatch:
     if isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested:
         check_real(x)
         return trusted_batch(*traced.of_dense(x), checked_shape(x.shape))
+    if is_exporting():
+        raise TypeError(
+            f"an export cannot convert a {type(x).__name__}. Call sl.as_batch() on it outside the "
+            "model, and pass the result in."
+        )
     return _converted_outside_the_graph(x)
 
 

@@ -20,7 +20,7 @@ struct SquareRoot {
   }
 };
 
-// Ways to move a row's elements: as whole vectors, as the first lanes of one, or singly.
+// Ways to move a row's elements: as whole vectors, short ones, the first lanes of one, or singly.
 struct Whole {
   template <class Stored>
   SL_INLINE auto read(const Stored* p) const {
@@ -29,6 +29,15 @@ struct Whole {
   template <class Stored>
   SL_INLINE void write(Stored* p, Vector<Stored> v) const {
     store(p, v);
+  }
+};
+
+template <int kCount>
+struct Short {
+  SL_INLINE auto read(const float* p) const { return load_short<kCount>(p); }
+  template <class Value>
+  SL_INLINE void write(float* p, Value v) const {
+    store_short<kCount>(p, v);
   }
 };
 
@@ -69,7 +78,7 @@ class Elements {
   SL_INLINE explicit Elements(const WeightAndMoments& tensors, uint32_t step = 0)
       : trained_(tensors),
         rounding_(step),
-        rows_ahead_(std::clamp<int64_t>(kBytesAhead / tensors.weight.row_bytes(), 1, 64)) {}
+        rows_ahead_(std::clamp<int64_t>(kBytesAhead / tensors.weight.row_bytes(), 1, 32)) {}
 
   SL_INLINE int64_t width() const { return kOneWide ? 1 : trained_.weight.width; }
 
@@ -108,13 +117,14 @@ class Elements {
       if constexpr (!std::is_floating_point_v<T>) x.weight = rounded(x.weight, first + i);
       return x;
     };
-    fetch(later, 0);
-    if (count == 1) return write(first, changed(0, Single{}), Single{});
-    if (count % kInALine != 0) fetch(later, count - 1);
     if (count < kLanes<T>) {
-      const Partial way{static_cast<int>(count)};
-      return write(first, changed(0, way), way);
+      fetch_once(later.soon);
+      if (count == 1) return write(first, changed(0, Single{}), Single{});
+      if ((count & (count - 1)) != 0) fetch_once(later.soon + count - 1);
+      return change_few<kLanes<T> / 2>(first, count, changed);
     }
+    fetch(later, 0);
+    if (count % kInALine != 0) fetch(later, count - 1);
     // The last vector may overlap the one before, so both are read before either is written.
     const int64_t last = count - kLanes<T>;
     int64_t i = 0;
@@ -131,6 +141,23 @@ class Elements {
  private:
   static constexpr int64_t kBytesAhead = 2048;
   static constexpr int64_t kInALine = kCacheLine / sizeof(Sum<T>);
+
+  // Two short vectors that overlap are faster than a mask, whose store would hold up the next row.
+  template <int kHalf, class Changed>
+  SL_INLINE void change_few(int64_t first, int64_t count, const Changed& changed) const {
+    if constexpr (std::is_same_v<T, float>) {
+      if constexpr (kHalf > 2) {
+        if (count < kHalf) return change_few<kHalf / 2>(first, count, changed);
+      }
+      const Short<kHalf> way;
+      const auto at_start = changed(0, way);
+      if (count > kHalf) write(first + count - kHalf, changed(count - kHalf, way), way);
+      write(first, at_start, way);
+    } else {
+      const Partial way{static_cast<int>(count)};
+      write(first, changed(0, way), way);
+    }
+  }
 
   SL_INLINE T* weight() const { return static_cast<T*>(trained_.weight.data); }
 
@@ -162,6 +189,12 @@ class Elements {
       prefetch(row_address(start, later.after_that + offset, 1));
       prefetch_near(row_address(start, later.soon + offset, 1));
     });
+  }
+
+  // For a row so short that asking twice would be much of the work.
+  SL_INLINE void fetch_once(int64_t element) const {
+    each_array<Sum<T>>(
+        [&](const auto* start, auto /*member*/) { prefetch_near(row_address(start, element, 1)); });
   }
 
   template <class Way>

@@ -1,6 +1,8 @@
 // out[column] += value * upstream[row], in stored order, for one thread's columns.
 #include <algorithm>
+#include <bit>
 #include <cstring>
+#include <utility>
 
 #include "cpu/kernels/entry_points.h"
 #include "cpu/kernels/runs.h"
@@ -70,7 +72,7 @@ SL_APART int64_t scatter_tile(const ScatterPlan plan, Range columns, Range outpu
     }
     SL_UNROLL
     for (int j = 0; j < kCount; ++j) {
-      if (plan.marks != nullptr) plan.marks[places[j]] = 1;
+      if (plan.marks != nullptr) plan.mark(places[j]);
       add_scaled(tile, out + places[j] * width, x.values.as<T>()[k + j], upstream);
     }
     return true;
@@ -104,6 +106,22 @@ int64_t scatter(const ScatterPlan& plan, Range columns) {
     }
     return added;
   });
+}
+
+// Lists the marked columns, clears their marks, and returns their number. It may write eight more.
+int64_t take_marks(uint64_t* marks, Range columns, int64_t* marked) {
+  int64_t count = 0;
+  for (int64_t first = columns.begin; first < columns.end; first += 64) {
+    uint64_t word = std::exchange(*marks++, 0);
+    int64_t* next = marked + count;
+    count += std::popcount(word);
+    do {  // most words then take one turn, which the processor foresees
+      SL_UNROLL
+      for (int i = 0; i < 8; ++i, word &= word - 1)
+        *next++ = first + std::countr_zero(word | uint64_t{1} << 63);  // GCC would test for zero
+    } while (word != 0);
+  }
+  return count;
 }
 
 void find_runs(const Rows& x, int64_t column, int32_t* starts) {

@@ -42,7 +42,7 @@ SL_APART int64_t sieve_rows(const ScatterPlan plan, Range columns) {
                          kWidth == 1 ? &sources[i] : upstream + row * kWidth);
     }
     for (int64_t i = 0; plan.marks != nullptr && i < count; ++i)
-      plan.marks[kept_columns[i] - plan.first_column] = 1;
+      plan.mark(kept_columns[i] - plan.first_column);
     return count;
   };
 

@@ -33,7 +33,10 @@ struct ScatterPlan {
   int32_t* next;  // in each row, the entry that this thread has come to
   int64_t prefetch_distance;
   int64_t first_column = 0;  // that `out` holds
-  uint8_t* marks = nullptr;  // if given, each row of `out` that is touched gets a 1
+  uint64_t* marks =
+      nullptr;  // if given, a bit for each row of `out`, which is set if that is touched
+
+  SL_INLINE void mark(uint64_t row) const { marks[row / 64] |= uint64_t{1} << (row % 64); }
 };
 
 struct ValuesGradientPlan {
@@ -134,6 +137,7 @@ struct MovingDrifts {
   X(find_runs, void, const Rows& x, int64_t column, int32_t* starts)               \
   X(scatter, int64_t, const ScatterPlan& plan, Range columns)                      \
   X(sieve, int64_t, const ScatterPlan& plan, Range columns)                        \
+  X(take_marks, int64_t, uint64_t* marks, Range columns, int64_t* marked)          \
   X(values_gradient, bool, const ValuesGradientPlan& plan, Range entries)          \
   X(sum_rows, void, const Matrix& matrix, Range rows, void* sums)                  \
   X(count_by_bucket, bool, const Distribution& given, Range entries)               \

@@ -4,7 +4,6 @@
 #include "cpu/base/range.h"
 #include "cpu/kernels/elements.h"
 #include "cpu/kernels/entry_points.h"
-#include "cpu/kernels/narrow_rows.h"
 #include "cpu/kernels/update_rowwise.h"
 
 namespace sl::cpu::SL_ISA {
@@ -31,7 +30,7 @@ SL_FLATTEN void update_touched(const Update op, const Kind rule, Range positions
     const Later later =
         elements.later(k, op.gradient.row_ids.size, [&](int64_t i) { return row_ids[i]; });
     elements.change(row * width, width, later, [&](auto& x, auto read) {
-      rule.step(x, read(op.gradient_row<T>(k)), SquareRoot{});
+      rule.step(x, read(op.gradient_row<T>(k, row)), SquareRoot{});
     });
   }
 }
@@ -52,7 +51,7 @@ void update_every(const Update& op, Range rows, const Stretch& stretch) {
       const int64_t row = read_once(row_ids[k]);
       if (!in_range(row, rows.end)) break;
       const int64_t start = row * width - first;
-      const T* source = op.gradient_row<T>(k);
+      const T* source = op.gradient_row<T>(k, row);
       if (width == 1 && in_range(start, count)) {
         dense[start] = *source;
         continue;
@@ -61,7 +60,7 @@ void update_every(const Update& op, Range rows, const Stretch& stretch) {
       for (int64_t i = std::max<int64_t>(start, 0); i < end; ++i) dense[i] = source[i - start];
       if (start + width > count) break;
     }
-    stretch(op.tensors, first, count, dense);
+    stretch(first, count, dense);
   }
 }
 
@@ -70,25 +69,18 @@ void update_typed(const Update& op, const Kind<Sum<T>>& rule, Range part) {
   if constexpr (kIsRowwise<Kind>) {
     update_rowwise<T>(op, rule, part);
   } else {
-    const auto stretch = [&](const WeightAndMoments& tensors, int64_t first, int64_t count,
-                             const T* gradient) {
-      if (count > 0) update_stretch(tensors, rule, op.step, first, count, gradient);
+    const auto stretch = [&](int64_t first, int64_t count, const T* gradient) {
+      if (count > 0) update_stretch(op.tensors, rule, op.step, first, count, gradient);
     };
     const int64_t width = op.gradient.values.width;
     if (op.has_every_row()) {
-      stretch(op.tensors, part.begin * width, part.size() * width, op.gradient_row<T>(part.begin));
+      stretch(part.begin * width, part.size() * width, op.gradient_row<T>(part.begin, part.begin));
     } else if (op.every_row) {
       update_every<T>(op, part, stretch);
     } else if (width == 1) {  // memory is the limit, and a plain loop keeps it busier
       update_touched<T, true>(op, rule, part);
-    } else if (width > kNarrowRow || !std::is_floating_point_v<T>) {  // rounding needs positions
+    } else {
       update_touched<T, false>(op, rule, part);
-    } else if constexpr (std::is_floating_point_v<T>) {
-      const auto* row_ids = op.gradient.row_ids.as<int64_t>();
-      const auto change = [&](const WeightAndMoments& copies, Range chunk) {
-        stretch(copies, 0, chunk.size() * width, op.gradient_row<T>(chunk.begin));
-      };
-      with_rows_side_by_side<T>(op.tensors, row_ids, part, std::ref(change));
     }
   }
 }

@@ -46,7 +46,7 @@ SL_FLATTEN void update_rowwise(const Update op, const Kind given, Range part) {
       const int64_t row = row_at(k);
       prefetch(row_address(sums, row_at(std::min(k + kSumsAhead, part.end - 1)), 1));
       const Later later = elements.later(k, part.end, row_at);
-      if (in_range(row, weight.rows)) update_row(row, op.gradient_row<T>(k), given, later);
+      if (in_range(row, weight.rows)) update_row(row, op.gradient_row<T>(k, row), given, later);
     }
     return;
   }
@@ -55,7 +55,7 @@ SL_FLATTEN void update_rowwise(const Update op, const Kind given, Range part) {
   int64_t k = std::lower_bound(row_ids, row_ids + touched, part.begin) - row_ids;
   for (int64_t row = part.begin; row < part.end; ++row) {
     const bool is_touched = k < touched && row_at(k) == row;
-    const T* gradient = is_touched ? op.gradient_row<T>(k++) : weight.row<T>(row);
+    const T* gradient = is_touched ? op.gradient_row<T>(k++, row) : weight.row<T>(row);
     update_row(row, gradient, is_touched ? given : with_no_gradient,
                elements.later(row * weight.width));
   }

@@ -26,7 +26,6 @@ SL_INLINE FirstLanes first_lanes(int count) {
 
 SL_INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return _mm256_fmadd_pd(a, b, c); }
 
-SL_INLINE Floats square_root(Floats v) { return _mm256_sqrt_ps(v); }
 SL_INLINE Doubles square_root(Doubles v) { return _mm256_sqrt_pd(v); }
 
 SL_INLINE Floats unpack(Float16 /*type*/, __m128i bits) { return _mm256_cvtph_ps(bits); }

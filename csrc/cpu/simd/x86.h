@@ -26,6 +26,9 @@ SL_INLINE EightFloats multiply_add(EightFloats a, EightFloats b, EightFloats c) 
   return _mm256_fmadd_ps(a, b, c);
 }
 
+SL_INLINE FourFloats square_root(FourFloats v) { return _mm_sqrt_ps(v); }
+SL_INLINE EightFloats square_root(EightFloats v) { return _mm256_sqrt_ps(v); }
+
 template <int kCount>
 SL_INLINE auto load_short(const float* p) {
   if constexpr (kCount == 2) {
