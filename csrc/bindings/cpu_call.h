@@ -2,6 +2,8 @@
 
 #include <pybind11/pybind11.h>
 
+#include <optional>
+
 #include "bindings/arguments.h"
 #include "cpu/base/system.h"
 #include "cpu/base/threads.h"
@@ -12,11 +14,15 @@ namespace sl::bindings {
 
 // One call on the CPU, on PyTorch's threads.
 class CpuCall {
+  static constexpr int64_t kBriefBytes = 16 << 10;
+
  public:
-  // Calls body(context) with the GIL released.
+  // Calls body(context) with the GIL released, unless it passes over so few bytes that it would be
+  // done before another thread could wake.
   template <class Body>
-  void run(const Body& body) const {
-    const pybind11::gil_scoped_release unlocked;
+  void run(const Body& body, int64_t bytes = kBriefBytes) const {
+    std::optional<pybind11::gil_scoped_release> unlocked;
+    if (bytes >= kBriefBytes) unlocked.emplace();
     body(cpu::Context{cpu::pool_threads(), cpu::core_cache_bytes()});
   }
 

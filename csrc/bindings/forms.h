@@ -6,7 +6,7 @@
 
 #include <pybind11/pybind11.h>
 
-#include <string>
+#include <vector>
 
 #include "bindings/arguments.h"
 
@@ -15,25 +15,20 @@ namespace sl::bindings {
 // Equal for the same objects, of the same class, on the same memory and in the same form. Anything
 // but a tensor with memory counts by its identity.
 inline pybind11::bytes fingerprint(const pybind11::args& objects) {
-  std::string bytes;
-  bytes.reserve(80 * objects.size());
-  const auto add = [&](const auto& part) {
-    bytes.append(reinterpret_cast<const char*>(&part), sizeof part);
-  };
+  std::vector<uint64_t> words;
+  words.reserve(10 * objects.size());
+  const auto add = [&](auto... parts) { (words.push_back(static_cast<uint64_t>(parts)), ...); };
+  const auto address = [](const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
   for (const handle object : objects) {
-    add(reinterpret_cast<uintptr_t>(object.ptr()));
-    add(reinterpret_cast<uintptr_t>(Py_TYPE(object.ptr())));
+    add(address(object.ptr()), address(Py_TYPE(object.ptr())));
     const auto tensor = dlpack::try_borrow(object);
     if (!tensor) continue;
-    add(reinterpret_cast<uintptr_t>(tensor->data) + tensor->byte_offset);
-    add(tensor->device);
-    add(tensor->type_code << 8 | tensor->type_bits);
-    for (int i = 0; i < tensor->dimensions; ++i) {
-      add(tensor->shape[i]);
-      add(tensor->strides != nullptr ? tensor->strides[i] : 0);
-    }
+    add(address(tensor->data) + tensor->byte_offset, tensor->device.kind, tensor->device.index,
+        tensor->type_code << 8 | tensor->type_bits);
+    for (int i = 0; i < tensor->dimensions; ++i)
+      add(tensor->shape[i], tensor->strides != nullptr ? tensor->strides[i] : 0);
   }
-  return bytes;
+  return {reinterpret_cast<const char*>(words.data()), words.size() * sizeof(uint64_t)};
 }
 
 // The device of a SparseBatch, a weight and a bias or None, if the kernels take them and the two

@@ -104,7 +104,8 @@ inline pybind11::tuple checked_copies(handle offsets, handle indices, handle val
   };
   pybind11::tuple tensors = pybind11::make_tuple(give_room(copy.offsets), give_room(copy.indices),
                                                  give_room(copy.values));
-  call.run([&](const auto& context) { cpu::copy_and_validate(x, copy, context); });
+  call.run([&](const auto& context) { cpu::copy_and_validate(x, copy, context); },
+           8 * (x.nnz() + rows));
   return tensors;
 }
 
@@ -113,7 +114,7 @@ inline pybind11::object copy_as_matrix(handle tensor) {
   const CpuCall call;
   const Matrix source = call.read.real_input(tensor, "tensor");
   const Pooled copy = new_pooled(source, false);
-  call.run([&](const auto& context) { cpu::copy(source, copy.data, context); });
+  call.run([&](const auto& context) { cpu::copy(source, copy.data, context); }, source.bytes());
   return copy.tensor;
 }
 

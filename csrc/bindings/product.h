@@ -51,7 +51,8 @@ inline pybind11::object bias_gradient(handle upstream, double beta) {
   const Matrix view = call.read.real_input(upstream, "upstream");
   pybind11::object out = new_result(upstream, pybind11::make_tuple(0), view.width);
   const Array sums = call.read.array(out, "out", view.type, view.width);
-  call.run([&](const auto& context) { cpu::bias_gradient(view, sums, beta, context); });
+  call.run([&](const auto& context) { cpu::bias_gradient(view, sums, beta, context); },
+           view.bytes() + view.row_bytes());
   return out;
 }
 

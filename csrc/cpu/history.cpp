@@ -36,7 +36,6 @@ class History::Advance {
         count_(before == nullptr ? 1 : before->count_ - before->settled_ + 1),
         stride_(ceil_div(count_, 8) * 8),
         numbers_(kArrays * stride_) {
-    std::fill_n(numbers_.data(), kArrays * stride_, 0);
     const double of_a_new_entry[kCarried] = {1, 1, 1, std::log(rule.eps)};
     for (int i = 0; i < kCarried; ++i) {
       if (before != nullptr) std::copy_n(before->array(i) + before->settled_, count_ - 1, array(i));

@@ -155,9 +155,7 @@ class CapturedUpdater(KernelUpdater):
         rows = super().checked(held, gradient)
         return None if rows is None else (rows, self._group.lr_for(held[0]))
 
-    def apply(
-        self, held: Held, gradient: Any, group: Group, rules: Rules, wrappers: Held = ()
-    ) -> str | None:
+    def apply(self, held: Held, gradient: Any, rules: Rules, wrappers: Held = ()) -> str | None:
         rows, lr = gradient
         self._group.was_captured |= streams.is_capturing()
         is_lazy = self.settings.updates == "lazy" and type(rows) is not DenseGradient

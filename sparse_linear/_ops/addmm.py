@@ -53,11 +53,12 @@ def addmm(
     reference = references.get(id(weight))
     slot = None if reference is None else reference()
     like = weight if slot is None else slot.updater.memory_of(weight)
+    is_on_cpu = getattr(like, "is_cpu", False)
 
     batch: Any = x
     if owns := type(x) is not SparseBatch:
         # A matrix that the backward pass will read must be copied, and the copy checked.
-        batch = batch_of_csr(x, is_grad_enabled() and getattr(like, "is_cpu", False))
+        batch = batch_of_csr(x, is_on_cpu and is_grad_enabled())
         owns = batch is not None
     if (kernels := by_device.get(device_if_fit(batch, like, bias, alpha, beta))) is None:
         batch, bias, beta, alpha = _fitted(batch if owns else x, x, bias, like, beta, alpha)
@@ -66,7 +67,7 @@ def addmm(
         kernels = kernels_for(like, batch.values, bias)
 
     out = autograd.product(kernels, batch, weight, bias, alpha, beta, sparse_grad, slot, owns)
-    return out if like.is_cpu and not is_autocast_enabled("cpu") else _as_autocast(out, like)
+    return out if is_on_cpu and not is_autocast_enabled("cpu") else _as_autocast(out, like)
 
 
 def _traced_addmm(

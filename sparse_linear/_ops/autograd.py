@@ -4,8 +4,7 @@ The product and its two gradients are each linear in both arguments, and the gra
 of the three are the other two. So three Functions that call one another give every order.
 """
 
-import enum
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -28,15 +27,7 @@ from sparse_linear._ops.gradient import FactoredGradient
 from sparse_linear._ops.rows import as_gradient
 from sparse_linear._ops.terms import terms_of
 
-
-class Form(enum.Enum):
-    """That of a weight's gradient."""
-
-    DENSE = enum.auto()
-    COO = enum.auto()
-    FACTORED = enum.auto()
-
-
+Form: TypeAlias = Literal["dense", "coo", "factored"]  # that of a weight's gradient
 Options: TypeAlias = tuple[float, Form]  # with alpha
 
 
@@ -79,9 +70,9 @@ def must_leave_graph(traced: Kernels, sparse_grad: bool, weight: Tensor) -> bool
 
 def form_for(weight: Tensor, slot: Slot | None, sparse_grad: bool) -> Form:
     if slot is None:  # most derivatives refuse a sparse gradient, so a computed weight gets none
-        return Form.COO if sparse_grad and weight.is_leaf else Form.DENSE
+        return "coo" if sparse_grad and weight.is_leaf else "dense"
     slot.gets_rows = True
-    return Form.COO if sparse_grad else Form.FACTORED
+    return "coo" if sparse_grad else "factored"
 
 
 def needs_graph(*tensors: Tensor | None) -> bool:
@@ -139,7 +130,7 @@ def gradient_product(x: Batch, weight: Tensor, options: Options, traced: Kernels
     alpha, form = options
     if traced is not None:
         return REFERENCE.forward(x, weight, None, alpha, 0.0)
-    return eager_product(x, weight, None, alpha, 0.0, form is Form.COO)
+    return eager_product(x, weight, None, alpha, 0.0, form == "coo")
 
 
 def weight_gradient(
@@ -155,11 +146,11 @@ def weight_gradient(
     alpha, form = options
     is_recorded = is_grad_enabled() and needs_graph(x.values, upstream)
     kernels = kernels_for(upstream, x.values) if traced is None else REFERENCE
-    if form is not Form.DENSE and traced is None:
+    if form != "dense" and traced is None:
         shape = (x.shape[-1],) if is_vector else (x.shape[-1], upstream.shape[-1])
         # A graph cannot wait for the size of a COO tensor.
         is_captured = kernels.has_streams and kernels.is_capturing_onto(_leaf_of(edge))
-        if form is Form.COO and not is_captured:
+        if form == "coo" and not is_captured:
             find_rows = _recorded_rows if is_recorded else kernels.sparse_weight_gradient
             gradient, leaf = as_gradient(find_rows(x, upstream, alpha), shape), _leaf_of(edge)
             with subclasses_ignored():
@@ -168,7 +159,7 @@ def weight_gradient(
         is_ordinary = type(upstream) in ORDINARY_TYPES and type(x.values) in ORDINARY_TYPES
         if is_ordinary and not (is_recorded or upstream.is_meta):
             terms = terms_of(x, upstream, alpha, shape, kernels, owns)
-            if form is Form.COO:
+            if form == "coo":
                 terms.as_rows()  # which adds in the order of an eager step
             return FactoredGradient(terms)
     if traced is None and is_recorded:
@@ -188,7 +179,7 @@ def _recorded_rows(x: Batch, upstream: Tensor, alpha: float) -> RowSparse:
     columns = x.indices[valid].long().unique()
     places = torch.where(valid, torch.searchsorted(columns, x.indices.long()), -1)
     compact = Csr(x.offsets, places, x.values, (*x.shape[:-1], len(columns)))
-    dense = alpha, Form.DENSE
+    dense: Options = alpha, "dense"
     return RowSparse(columns[None], _WeightGradient.apply(x.values, upstream, compact, dense))
 
 
@@ -206,10 +197,9 @@ def _values_gradient(
 class _Product(Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, weight: Tensor, bias: Tensor | None, rest: Any) -> Tensor:
-        kernels, x, memory, ctx.beta, options, ctx.owns = rest
-        save(ctx, x, values, weight, options)
-        ctx.bias_is_one_row = bias is not None and bias.ndim == 1
-        return kernels.forward(x, memory, bias, options[0], ctx.beta)  # type: ignore[no-any-return]
+        kernels, x, memory, beta, options, owns = rest
+        save(ctx, x, values, weight, (options, beta, owns, bias is not None and bias.ndim == 1))
+        return kernels.forward(x, memory, bias, options[0], beta)  # type: ignore[no-any-return]
 
     @staticmethod
     @never_entered_by_compiler
@@ -217,18 +207,19 @@ class _Product(Function):
         traced, upstream = traced_kernels(upstream), materialized(upstream)
         offsets, indices, values, weight = saved(ctx)
         x = Csr(offsets, indices, values, ctx.shape)
+        options, beta, owns, bias_is_one_row = ctx.options
         wants_values, wants_weight, wants_bias, _ = ctx.needs_input_grad
         of_values = of_weight = of_bias = None
         if wants_values:
-            of_values = _values_gradient(x, upstream, weight, ctx.options, traced)
+            of_values = _values_gradient(x, upstream, weight, options, traced)
         if wants_weight:
-            of_weight = weight_gradient(x, upstream, ctx.options, traced, (ctx, 1), False, ctx.owns)
-        if wants_bias and not ctx.bias_is_one_row:
-            of_bias = upstream * ctx.beta
+            of_weight = weight_gradient(x, upstream, options, traced, (ctx, 1), False, owns)
+        if wants_bias and not bias_is_one_row:
+            of_bias = upstream * beta
         elif wants_bias:
             is_seen = traced is not None or (is_grad_enabled() and upstream.requires_grad)
             kernels = REFERENCE if is_seen else kernels_for(upstream)
-            of_bias = kernels.bias_gradient(upstream, ctx.beta)
+            of_bias = kernels.bias_gradient(upstream, beta)
         return of_values, of_weight, of_bias, None
 
 

@@ -36,7 +36,8 @@ class FactoredGradient(Tensor):
     has_memory = False
 
     def __new__(cls, terms: Terms) -> "FactoredGradient":
-        gradient = wrapper_subclass(cls, terms.shape, dtype=terms.dtype, device=terms.device)
+        form = terms.shape, None, None, None, terms.dtype, torch.strided, terms.device
+        gradient = wrapper_subclass(cls, *form)  # keywords would take a third longer
         gradient.terms = terms
         refuse_raw_access(gradient)
         return gradient

@@ -17,7 +17,7 @@ from sparse_linear._core.kernels import kernels_for, traced_kernels
 from sparse_linear._core.private import never_entered_by_compiler, not_compiled
 from sparse_linear._core.slots import current_rows, slot_of
 from sparse_linear._ops import autograd
-from sparse_linear._ops.autograd import Form, Options, materialized
+from sparse_linear._ops.autograd import Options, materialized
 from sparse_linear._sampled.operands import Operands, checked_operands, checked_positions
 
 
@@ -74,7 +74,7 @@ def _eager(operands: Operands, at: SparseBatch, drawn: Tensor | None, sparse_gra
     if not autograd.needs_graph(h, weight, bias):
         return _compute(h, weight, bias, at, drawn, is_training=False)
     options = [
-        (1.0, Form.DENSE if p is None else autograd.form_for(p, slot_of(p), sparse_grad))
+        (1.0, "dense" if p is None else autograd.form_for(p, slot_of(p), sparse_grad))
         for p in (weight, bias)
     ]
     return Chosen(*_Chosen.apply(h, weight, bias, at, drawn, *options))  # type: ignore[no-untyped-call]

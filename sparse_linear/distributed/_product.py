@@ -163,7 +163,7 @@ class _Product(Function):
             of_values = parcels.values_gradient_from(exchange.send_back(answers, exchange.entries))
         if ctx.needs_input_grad[1]:
             scale = 1 / exchange.ranks
-            if ctx.form is autograd.Form.FACTORED:
+            if ctx.form == "factored":
                 upstream, scale = upstream * scale, 1.0
             local = autograd.weight_gradient(x, upstream, (scale, ctx.form), None)
             of_weight = gradient_for(weight, local.detach())

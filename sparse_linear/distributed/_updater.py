@@ -19,7 +19,6 @@ from sparse_linear.distributed._dtensor import (
 from sparse_linear.distributed._private import is_dtensor
 from sparse_linear.optim._adagrad import RowwiseAdagradRule
 from sparse_linear.optim._clip import StoredValues
-from sparse_linear.optim._options import Group
 from sparse_linear.optim._updaters import (
     HALVES,
     Held,
@@ -72,12 +71,10 @@ class ShardedUpdater(ParameterUpdater):
             gradient = gradient.redistribute(placements=held[0].placements)
         return self._part.checked(tuple(map(local_of, held)), local_of(gradient))
 
-    def apply(
-        self, held: Held, gradient: Any, group: Group, rules: Rules, wrappers: Held = ()
-    ) -> str | None:
+    def apply(self, held: Held, gradient: Any, rules: Rules, wrappers: Held = ()) -> str | None:
         wrappers = tuple(filter(is_dtensor, held[:4]))
         parts = tuple(map(local_of, held))
-        return self._part.apply(parts, gradient, group, rules, wrappers)  # type: ignore[no-any-return]
+        return self._part.apply(parts, gradient, rules, wrappers)  # type: ignore[no-any-return]
 
 
 class _SplitRowsRule(RowwiseAdagradRule):

@@ -99,7 +99,7 @@ class Adagrad(Optimizer):
             rate, _, eps = schedule.at(lr, step)
             return (RowwiseAdagradRule if is_rowwise else AdagradRule)(rate, sign, decay, eps)
 
-        return Rules(at, schedule)
+        return Rules(group, at, schedule)
 
     def _step_by_torch(self, group: Group, parameters: list[Tensor], fused: bool | None) -> None:
         tensors = tensors_of(self, parameters, "sum", "step")

@@ -64,7 +64,7 @@ class _Adam(Optimizer):
             eps = schedule.eps if is_lazy else eps  # SparseAdam adds it before the bias correction
             return AdamRule(rate, sign, decay, shrink, beta1, 1 - beta1, beta2, 1 - beta2, eps)
 
-        return Rules(at, schedule)
+        return Rules(group, at, schedule)
 
     def _step_by_torch(self, group: Group, parameters: list[Tensor], fused: bool | None) -> None:
         tensors = tensors_of(self, parameters, *self._moment_names(group), "step")

@@ -14,7 +14,7 @@ from torch.optim.optimizer import ParamsT
 from sparse_linear._core.arguments import WeightAndMoments
 from sparse_linear.optim._optimizer import Optimizer
 from sparse_linear.optim._options import Group
-from sparse_linear.optim._updaters import Names, Rules
+from sparse_linear.optim._updaters import Names, Rules, Schedule
 
 
 class FtrlRule(NamedTuple):
@@ -94,8 +94,8 @@ class FTRL(Optimizer):
 
     def _rules(self, group: Group) -> Rules:
         beta, l1, l2 = (float(group[name]) for name in ("beta", "l1", "l2"))
-        return Rules(
-            lambda lr, step, *_: FtrlRule(
-                lr, beta, l1, l2, lr * l1 / max(beta, 1) if step == 1 else 0.0
-            )
-        )
+
+        def at(lr: float, step: int, *_: bool) -> FtrlRule:
+            return FtrlRule(lr, beta, l1, l2, lr * l1 / max(beta, 1) if step == 1 else 0.0)
+
+        return Rules(group, at, Schedule())

@@ -16,7 +16,6 @@ from torch.optim.optimizer import (
 )
 
 from sparse_linear._core.kernels import traced_kernels
-from sparse_linear._core.native import fingerprint
 from sparse_linear._core.private import not_compiled, subclasses_ignored
 from sparse_linear._core.slots import Slot, settle, slots
 from sparse_linear._core.validation import refuse_tracing
@@ -48,9 +47,8 @@ before_step: list[Callable[[list[Group]], None]] = []
 
 def _apply(work: list[_Work]) -> list[str]:
     complaints = []
-    for updater, held, gradient, group, rules in work:
-        increment_version(held[0])  # no fused kernel does
-        if complaint := updater.apply(held, gradient, group, rules):
+    for updater, held, gradient, _, rules in work:
+        if complaint := updater.apply(held, gradient, rules):
             complaints.append(complaint)
     return complaints
 
@@ -97,6 +95,7 @@ class Optimizer(torch.optim.Optimizer):
             return self._make_state(p for p in self._parameters() if p.grad is not None)
 
         work: list[_Work] = []
+        stepped = []
         states: Mapping[Tensor, State] = self.state
         new_states: dict[Tensor, State] = {}
         is_atomic = True
@@ -119,7 +118,9 @@ class Optimizer(torch.optim.Optimizer):
                     checked = updater.checked(held, gradient)
                 is_atomic &= updater.is_atomic
                 work.append((updater, held, checked, group, rules))
+                stepped.append(parameter)
 
+        increment_version(stepped)  # no fused kernel does
         if is_atomic and not new_states:
             complaints = _apply(work)
         else:
@@ -164,7 +165,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _checked(self, group: Group) -> tuple[Settings, Rules]:
         """Checks the options, unless they are the very objects that passed last time."""
-        identity, known = fingerprint(*group.values()), self._checked_groups.get(id(group))
+        identity, known = [*map(id, group.values())], self._checked_groups.get(id(group))
         if known is not None and known[0] == identity:
             return known[1]
         self._check_options(group)

@@ -12,7 +12,7 @@ from sparse_linear._core.arguments import WeightAndMoments, slope
 from sparse_linear.optim._by_torch import options_of, params_and_defaults, tensors_of
 from sparse_linear.optim._optimizer import Optimizer
 from sparse_linear.optim._options import UPDATES_DOC, Group, Updates
-from sparse_linear.optim._updaters import Names, Rules, State
+from sparse_linear.optim._updaters import Names, Rules, Schedule, State
 
 
 class SgdRule(NamedTuple):
@@ -87,11 +87,11 @@ class SGD(Optimizer):
         momentum, decay = float(group["momentum"]), float(group["weight_decay"])
         gain = 1 - float(group["dampening"]) if momentum != 0 else 1.0
         sign, nesterov = -1.0 if group["maximize"] else 1.0, bool(group["nesterov"])
-        return Rules(
-            lambda lr, step, *_: SgdRule(
-                lr, sign, decay, momentum, gain if step > 1 else 1.0, nesterov
-            )
-        )
+
+        def at(lr: float, step: int, *_: bool) -> SgdRule:
+            return SgdRule(lr, sign, decay, momentum, gain if step > 1 else 1.0, nesterov)
+
+        return Rules(group, at, Schedule())
 
     def _step_by_torch(self, group: Group, parameters: list[Tensor], fused: bool | None) -> None:
         *tensors, buffers = tensors_of(self, parameters, "momentum_buffer")

@@ -6,6 +6,7 @@ each step, and says whether they are still those that it was made for. If not, a
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -61,14 +62,23 @@ def rate_of(group: Group) -> float:
     return max(float(group["lr"]), 0.0)  # the history of missed steps needs rates of one sign
 
 
-class Rules(NamedTuple):
-    """What a group's options make of each step."""
+class Rules(dict[tuple[int, bool, bool], Rule]):
+    """What a group's options make of each step, by its number from 1, is_lazy and is_rowwise.
 
-    at: Callable[[float, int, bool, bool], Rule]  # lr, step from 1, is_lazy, is_rowwise
-    schedule: Schedule = Schedule()
+    It keeps the last, which is mostly that of the group's next parameter too.
+    """
+
+    def __init__(self, group: Group, at: Callable[..., Rule], schedule: Schedule) -> None:
+        self._group, self.at, self.schedule = group, at, schedule  # `at` takes the lr first
+
+    def __missing__(self, key: tuple[int, bool, bool]) -> Rule:
+        self.clear()
+        rule = self[key] = self.at(rate_of(self._group), *key)
+        return rule
 
 
-class Settings(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Settings:
     """What an updater depends on, of an optimizer and one of its groups."""
 
     group_id: int
@@ -107,9 +117,7 @@ class ParameterUpdater(Updater):
     def checked(self, held: Held, gradient: Tensor) -> Any:
         """The gradient as `apply` takes it, or None if this updater is no longer the right one."""
 
-    def apply(
-        self, held: Held, gradient: Any, group: Group, rules: Rules, wrappers: Held = ()
-    ) -> str | None:
+    def apply(self, held: Held, gradient: Any, rules: Rules, wrappers: Held = ()) -> str | None:
         """Takes the step, and may return a warning. `wrappers` are other tensors around `held`."""
 
 
@@ -160,32 +168,33 @@ class KernelUpdater(ParameterUpdater):
             raise gradient_error(held[0], gradient)
         if not is_dense:
             return rows_of(gradient.detach() if gradient.requires_grad else gradient, self.kernels)
-        values = gradient if self._dense_as_is else as_matrix(gradient.detach())
-        return DenseGradient(None, values.resolve_neg().contiguous())
+        return DenseGradient(None, gradient if self._dense_as_is else as_matrix(gradient.detach()))
 
     def apply(
-        self, held: Held, gradient: Gradient, group: Group, rules: Rules, wrappers: Held = ()
+        self, held: Held, gradient: Gradient, rules: Rules, wrappers: Held = ()
     ) -> str | None:
         is_lazy = self.settings.updates == "lazy" and type(gradient) is not DenseGradient
         # Read only now, as a parameter may be listed twice.
         taken = int(held[4].item()) if self.settings.counts_steps else self.has_started
-        rule = rules.at(rate_of(group), taken + 1, is_lazy, self.is_rowwise)
+        rule = rules[taken + 1, is_lazy, self.is_rowwise]
         return self.update(held, gradient, rule, is_lazy, wrappers)
 
     def update(
         self, held: Held, gradient: Gradient, rule: Rule, is_lazy: bool, wrappers: Held = ()
     ) -> str | None:
-        parameter, clock = held[0], held[4] if self.has_counter else None
-        tensors = WeightAndMoments(*held[:4])
-        if not self.is_packed:
-            tensors = tensors._replace(weight=parameter.detach().resolve_neg().contiguous())
-        if len(self.form[0]) != (2 if type(gradient) is Factors else gradient.values.ndim):
+        parameter, first, second, largest, clock = held
+        weight = parameter if self.is_packed else parameter.detach().resolve_neg().contiguous()
+        tensors = WeightAndMoments(weight, first, second, largest)
+        kind, values = type(gradient), gradient.values
+        if len(self.form[0]) != (2 if kind is Factors else values.ndim):
             tensors = WeightAndMoments(*(t if t is None else as_matrix(t.data) for t in tensors))  # type: ignore[arg-type]
-        every_row = type(gradient) is not DenseGradient and not is_lazy and rule.has_drift()
-        kernels = self.kernels if type(gradient.values) in ORDINARY_TYPES else REFERENCE
-        kernels.update(tensors, gradient, rule, every_row, clock, None, None)
+        every_row = kind is not DenseGradient and not is_lazy and rule.has_drift()
+        kernels = self.kernels if type(values) in ORDINARY_TYPES else REFERENCE
+        kernels.update(
+            tensors, gradient, rule, every_row, clock if self.has_counter else None, None, None
+        )
         if not self.is_packed:
-            parameter.copy_(tensors.weight.view(parameter.shape))
+            parameter.copy_(weight)
         self.has_started = True
         return None
 

@@ -164,3 +164,17 @@ def test_a_missing_extra_names_the_command(model, monkeypatch, extra, module):
 @pytest.mark.extended
 def test_the_example_checks_every_target():
     assert run_python("examples/export_model.py").stdout.count("same answers") == 3
+
+
+@pytest.mark.parametrize(
+    "make", [sp.csr_array, sp.coo_array, lambda x: torch.tensor(x).to_sparse()]
+)
+def test_a_model_that_converts_a_matrix_of_its_own_is_refused(make):
+    matrix = make(np.eye(3, dtype="f"))
+
+    class Model(nn.Module):
+        def forward(self, weight):
+            return sl.addmm(None, matrix, weight)
+
+    with pytest.raises(TypeError, match=r"cannot convert .* sl\.as_batch"):
+        torch.export.export(Model(), (torch.ones(3, 2),))

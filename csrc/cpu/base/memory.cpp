@@ -87,14 +87,15 @@ Shelf& shelf_for(int64_t bytes) { return bytes > kLargeFrom ? large_blocks : sma
 
 }  // namespace
 
-Block::Block(int64_t bytes) : memory_(nullptr, Release{0, 0}), size_(bytes) {
+Block::Block(int64_t bytes) : memory_(nullptr, Release{0, 0}) {
   if (!kMapsPages) {
     memory_.reset(static_cast<std::byte*>(operator new(bytes, kAlignment)));
     return;
   }
+  if (bytes + kCacheLine <= std::ssize(own_)) return;
   if (bytes < kMapFrom) {  // older glibc has no cache of freed blocks for aligned requests
     auto* const start = static_cast<std::byte*>(operator new(bytes + kCacheLine));
-    const auto skipped = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(start) % kCacheLine);
+    const int64_t skipped = bytes_to_a_line(start);
     memory_ = {start + skipped, Release{0, skipped}};
     return;
   }

@@ -15,8 +15,10 @@ namespace sl::cpu {
 class Block {
  public:
   explicit Block(int64_t bytes);  // throws std::bad_alloc
-  void* data() const { return memory_.get(); }
-  int64_t size() const { return size_; }
+  Block(const Block&) = delete;
+  Block& operator=(const Block&) = delete;
+
+  void* data() const { return memory_ ? memory_.get() : own_ + bytes_to_a_line(own_); }
 
  private:
   struct Release {
@@ -25,8 +27,12 @@ class Block {
     void operator()(std::byte* data) const;
   };
 
+  static int64_t bytes_to_a_line(const std::byte* start) {
+    return static_cast<int64_t>(-reinterpret_cast<uintptr_t>(start) % kCacheLine);
+  }
+
   std::unique_ptr<std::byte, Release> memory_;
-  int64_t size_;
+  mutable std::byte own_[704];  // a small step takes twenty blocks, and most fit in here
 };
 
 template <class T>
