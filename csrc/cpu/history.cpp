@@ -36,7 +36,8 @@ class History::Advance {
         count_(before == nullptr ? 1 : before->count_ - before->settled_ + 1),
         stride_(ceil_div(count_, 8) * 8),
         numbers_(kArrays * stride_) {
-    const double of_a_new_entry[kCarried] = {1, 1, 1, std::log(rule.eps)};
+    // In the order of MovingDrifts. Copies of it fill the last vector.
+    const double of_a_new_entry[kCarried] = {1, 1, 1, std::log(rule.eps), 0, 0, 0, 0, 0};
     for (int i = 0; i < kCarried; ++i) {
       if (before != nullptr) std::copy_n(before->array(i) + before->settled_, count_ - 1, array(i));
       std::fill(array(i) + count_ - 1, array(i + 1), of_a_new_entry[i]);
@@ -140,7 +141,8 @@ bool History::record_adam(const Adam<double>& rule, const std::function<void()>&
                          {.weight_from_weight = rule.shrink,
                           .first_from_first = rule.first_keep,
                           .second_from_second = rule.second_keep,
-                          .pull = {rule.shrink, rule.shrink}});
+                          .pull = {rule.shrink, rule.shrink},
+                          .eps = {1, 1}});
   next->write(drifts_.data() + settled);
   last_ = std::move(next);
   return true;

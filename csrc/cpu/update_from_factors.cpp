@@ -51,13 +51,24 @@ bool try_by_blocks(const Update& op, const Rows& x, const Strategy& strategy,
       for (int64_t first = own.begin; first < own.end; first += block) {
         const Range columns{first, std::min(first + block, own.end)};
         kernels().zero_rows(sums, {0, columns.size()}, false);
-        added += add({x, op.upstream, sums, cursors[thread], 0, first, marks}, columns);
-        const int64_t count =
-            op.every_row ? weight.rows : kernels().take_marks(marks, columns, row_ids[thread]);
-        Update step = with_rows(op, op.every_row ? nullptr : row_ids[thread], count, sums.data);
+        added += add({.x = x,
+                      .upstream = op.upstream,
+                      .out = sums,
+                      .next = cursors[thread],
+                      .prefetch_distance = 0,
+                      .first_column = first,
+                      .marks = marks},
+                     columns);
+        Update step = with_rows(op, nullptr, weight.rows, sums.data);
         step.first_position = first;
         step.is_by_row = true;
-        update_part(step, op.every_row ? columns : Range{0, count}, {0, count});
+        if (op.every_row) {
+          update_part(step, columns, {});
+        } else {
+          const Range touched{0, kernels().take_marks(marks, columns, row_ids[thread])};
+          step.gradient.row_ids = {row_ids[thread], Type::kInt64, touched.end};
+          update_part(step, touched, touched);
+        }
       }
     }
   });

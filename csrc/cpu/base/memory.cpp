@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <iterator>
 #include <mutex>
 #include <new>
 
@@ -88,11 +89,13 @@ Shelf& shelf_for(int64_t bytes) { return bytes > kLargeFrom ? large_blocks : sma
 }  // namespace
 
 Block::Block(int64_t bytes) : memory_(nullptr, Release{0, 0}) {
+#ifndef SL_ADDRESS_SANITIZER  // it would not see an overrun there
+  if (bytes + kCacheLine <= std::ssize(own_)) return;
+#endif
   if (!kMapsPages) {
     memory_.reset(static_cast<std::byte*>(operator new(bytes, kAlignment)));
     return;
   }
-  if (bytes + kCacheLine <= std::ssize(own_)) return;
   if (bytes < kMapFrom) {  // older glibc has no cache of freed blocks for aligned requests
     auto* const start = static_cast<std::byte*>(operator new(bytes + kCacheLine));
     const int64_t skipped = bytes_to_a_line(start);

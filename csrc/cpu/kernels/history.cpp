@@ -85,13 +85,15 @@ void advance_drifts(const MovingDrifts& given, const Adam<double>& rule) {
   }
 }
 
-// Multiplies each entry's first eight numbers by these.
+// Multiplies each entry's numbers by these, but for eps[1], which leaves whole vectors.
 void scale_drifts(Drift<double>* drifts, int64_t count, const Drift<double>& factors) {
+  constexpr int64_t kScaled = 8;
+  static_assert(sizeof factors == (kScaled + 1) * sizeof(double));
   const Drift<double> own = factors;
   const auto* by = reinterpret_cast<const double*>(&own);
   for (int64_t i = 0; i < count; ++i) {
     auto* numbers = reinterpret_cast<double*>(drifts + i);
-    for (int64_t at = 0; at < 8; at += kStep)
+    for (int64_t at = 0; at < kScaled; at += kStep)
       store(numbers + at, unless_tiny(load(numbers + at) * load(by + at)));
   }
 }
