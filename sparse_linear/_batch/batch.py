@@ -304,12 +304,16 @@ class SparseBatch(LikeATensor):
         taken = trusted_batch(offsets, indices, self.values[entries], shape)
         return taken if width else taken.to_dense()[..., 0]
 
+    @never_entered_by_compiler
     def _is_coalesced(self) -> bool:
-        """It says no where finding out would take long."""
+        """Whether each row's columns strictly ascend. It says no where that is slow to find out."""
         if not is_readable(self.indices):
             return False
         check_structure(self.offsets, self.indices, self.shape[-1])
-        return _do_columns_ascend(self.offsets, self.indices)
+        columns, ascends = array_of(self.indices), np.empty(self.nnz + 1, np.bool_)
+        np.greater(columns[1:], columns[:-1], out=ascends[1:-1])
+        ascends[array_of(self.offsets)] = True
+        return bool(ascends.all())
 
     def _has_repeats(self) -> bool:
         if self._is_coalesced():
@@ -361,16 +365,6 @@ def batch_of_csr(x: Any, copies: bool = False) -> SparseBatch | None:
     except (AttributeError, BufferError, TypeError, ValueError):
         return None
     return trusted_batch(offsets, indices, values, torch.Size(shape), not copies)
-
-
-@never_entered_by_compiler
-def _do_columns_ascend(offsets: Tensor, indices: Tensor) -> bool:
-    """Strictly, within each row of a batch that has been checked."""
-    columns = array_of(indices)
-    ascends = np.empty(len(columns) + 1, np.bool_)
-    np.greater(columns[1:], columns[:-1], out=ascends[1:-1])
-    ascends[array_of(offsets)] = True
-    return bool(ascends.all())
 
 
 def fixed_sizes(x: SparseBatch) -> tuple[int, ...]:
