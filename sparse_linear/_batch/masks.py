@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from sparse_linear._batch.batch import SparseBatch
+from sparse_linear._core.arguments import ORDINARY_TYPES, WEIGHT_TYPES
 from sparse_linear._core.native import HAS_KERNELS, cpu_module
 from sparse_linear._core.private import (
     is_tracing,
@@ -11,8 +12,6 @@ from sparse_linear._core.private import (
     never_entered_by_compiler,
     outside_transforms,
 )
-
-_NATIVE_TYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 
 def dropped(batch: SparseBatch, p: float, training: bool) -> SparseBatch:
@@ -32,8 +31,7 @@ def dropped(batch: SparseBatch, p: float, training: bool) -> SparseBatch:
 def _takes_one_cpu_mask(values: Tensor) -> bool:
     if not HAS_KERNELS or torch.compiler.is_compiling() or is_tracing():
         return False
-    is_plain = type(values) in (Tensor, torch.nn.Parameter)
-    if not (is_plain and values.is_cpu and values.dtype in _NATIVE_TYPES):
+    if not (type(values) in ORDINARY_TYPES and values.is_cpu and values.dtype in WEIGHT_TYPES):
         return False
     # An empty draw gains a dimension where vmap wants a different mask for each sample.
     return not is_under_func() or torch.func.debug_unwrap(torch.rand(0, device="cpu")).dim() == 1

@@ -30,7 +30,7 @@ from sparse_linear._core.coordinates import (
 )
 from sparse_linear._core.native import HAS_KERNELS, cpu_module
 from sparse_linear._core.private import is_exporting
-from sparse_linear._core.validation import check_extent, check_real, checked_shape
+from sparse_linear._core.validation import check_extent, check_real, checked_dims, checked_shape
 
 
 def cat(parts: Iterable[Any], dim: int = 0) -> SparseBatch:
@@ -180,9 +180,7 @@ def _checked_dim(batches: list[SparseBatch], dim: int) -> int:
     if not batches:
         raise ValueError("cat needs at least one part")
     first = batches[0]
-    if not -len(first.shape) <= dim < len(first.shape):
-        raise IndexError(f"there is no dim {dim} in parts of shape {tuple(first.shape)}")
-    dim %= len(first.shape)
+    (dim,) = checked_dims([dim], first.shape)
     for number, x in enumerate(batches):
         others = [(*shape[:dim], *shape[dim + 1 :], len(shape)) for shape in (x.shape, first.shape)]
         if others[0] != others[1]:
