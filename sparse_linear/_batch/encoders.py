@@ -105,8 +105,7 @@ class _Columns(NamedTuple):
     present: Tensor | None
     ignored: int
     classes: int
-    source: Any
-    are_labels: bool
+    labels: Any = None  # those that the numbers stand for, if they were looked up
 
     def ids_and_kept(self) -> tuple[Tensor, Tensor]:
         """The numbers as one int64 vector, and which of them are not left out."""
@@ -133,7 +132,7 @@ def _as_columns(
         places = from_numpy(known._places_of(ids, ignore_index))
         places = places.to(ids.device) if isinstance(ids, Tensor) else places
         present = places != UNKNOWN if unknown == "ignore" else None
-        return _Columns(places, present, MISSING, len(known), ids, are_labels=True)
+        return _Columns(places, present, MISSING, len(known), labels=ids)
 
     if num_classes is None:
         raise TypeError("give num_classes, or else categories, the list of labels from training")
@@ -142,7 +141,7 @@ def _as_columns(
     if unknown == "ignore":
         has_column = (numbers >= 0) & (numbers < count)
         present = has_column if present is None else has_column & present
-    return _Columns(numbers, present, ignore_index, count, ids, are_labels=False)
+    return _Columns(numbers, present, ignore_index, count)
 
 
 def _encode(
@@ -199,9 +198,9 @@ def _encode_in_graph(
 
 
 def _no_column_error(columns: _Columns, at: int, place: list[int]) -> Exception:
-    if columns.are_labels:
+    if columns.labels is not None:
         return ValueError(
-            f"id {label_at(columns.source, at)!r} at position {place} is not among the "
+            f"id {label_at(columns.labels, at)!r} at position {place} is not among the "
             f"{columns.classes} categories. Pass unknown='ignore' to give it no entry."
         )
     return IndexError(
