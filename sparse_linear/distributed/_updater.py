@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparse_linear._core.arguments import Gradient, WeightAndMoments, slope
+from sparse_linear._core.arguments import Gradient, WeightAndMoments
 from sparse_linear._core.reference import Kernels
 from sparse_linear._core.slots import settle
 from sparse_linear.distributed._dtensor import (
@@ -83,14 +83,10 @@ class _SplitRowsRule(RowwiseAdagradRule):
     group: dist.ProcessGroup
     width: int
 
-    def step(self, x: WeightAndMoments, gradient: Tensor) -> WeightAndMoments:
-        assert x.second is not None
-        gradient = slope(gradient, self.sign, x.weight, self.decay)
-        squares = gradient.square().sum(1)
+    def squares(self, gradient: Tensor) -> Tensor:
+        squares = gradient.square().sum(1, keepdim=True)
         dist.all_reduce(squares, group=self.group)
-        sums = x.second + squares.view_as(x.second) / max(self.width, 1)
-        direction = gradient / (sums.view(-1, 1).sqrt() + self.eps)
-        return WeightAndMoments(x.weight - self.rate * direction, None, sums)
+        return squares / max(self.width, 1)
 
 
 class _SplitRows(Kernels):

@@ -28,21 +28,22 @@ class AdagradRule(NamedTuple):
     def can_be_deferred(self) -> bool:
         return False
 
+    def squares(self, gradient: Tensor) -> Tensor:
+        """What each accumulator gains."""
+        return gradient * gradient
+
     def step(self, x: WeightAndMoments, gradient: Tensor) -> WeightAndMoments:
         assert x.second is not None
         gradient = slope(gradient, self.sign, x.weight, self.decay)
-        sums = x.second + gradient * gradient
+        squares = self.squares(gradient)
+        sums = x.second.view_as(squares) + squares
         direction = gradient / (sums.sqrt() + self.eps)
-        return WeightAndMoments(x.weight - self.rate * direction, None, sums)
+        return WeightAndMoments(x.weight - self.rate * direction, None, sums.view_as(x.second))
 
 
 class RowwiseAdagradRule(AdagradRule):
-    def step(self, x: WeightAndMoments, gradient: Tensor) -> WeightAndMoments:
-        assert x.second is not None
-        gradient = slope(gradient, self.sign, x.weight, self.decay)
-        sums = x.second + gradient.square().mean(1).view_as(x.second)
-        direction = gradient / (sums.view(-1, 1).sqrt() + self.eps)
-        return WeightAndMoments(x.weight - self.rate * direction, None, sums)
+    def squares(self, gradient: Tensor) -> Tensor:
+        return gradient.square().mean(1, keepdim=True)
 
 
 class Adagrad(Optimizer):
