@@ -48,7 +48,7 @@ def deferred_updater(request: Request) -> "DeferredUpdater | None":
     if settings.updates != "deferred" or not costs.is_worth_deferring(request.parameter):
         return None
     # A table's dense gradients are seen here, so that the user can be told of them.
-    if request.slot.gets_rows and settings.fused is None and settings.foreach is None:
+    if request.slot.gets_rows and settings.fused is None:
         request = request._replace(needs_kernels=True)
     return None if goes_to_torch(request) else DeferredUpdater(request)
 

@@ -82,17 +82,14 @@ class FTRL(Optimizer):
     ) -> None:
         super().__init__(params, {"lr": lr, "beta": beta, "l1": l1, "l2": l2, "updates": "dense"})
         for group in self.param_groups:
-            self._check_options(group)
-
-    def _check_options(self, group: Group) -> None:
-        super()._check_options(group)
-        if group.get("capturable"):
-            raise ValueError("capturable=True is not supported by FTRL. Step it between replays.")
+            self._checked(group)
 
     def _moment_names(self, group: Group) -> Names:
         return "z", "n", None
 
     def _rules(self, group: Group) -> Rules:
+        if group.get("capturable"):
+            raise ValueError("capturable=True is not supported by FTRL. Step it between replays.")
         beta, l1, l2 = (float(group[name]) for name in ("beta", "l1", "l2"))
 
         def at(lr: float, step: int, *_: bool) -> FtrlRule:

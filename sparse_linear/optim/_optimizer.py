@@ -68,10 +68,6 @@ class Optimizer(torch.optim.Optimizer):
     def _step_by_torch(self, group: Group, parameters: list[Tensor], fused: bool | None) -> None:
         raise NotImplementedError
 
-    def _check_options(self, group: Group) -> None:
-        check_mode(group)
-        check_numbers(group)
-
     def _check_complete(self, state: State, names: Iterable[str | None]) -> None:
         """Part of a state, with zeros for the rest, would make huge steps."""
         present = [name for name, value in state.items() if value is not None]
@@ -168,7 +164,8 @@ class Optimizer(torch.optim.Optimizer):
         identity, known = [*map(id, group.values())], self._checked_groups.get(id(group))
         if known is not None and known[0] == identity:
             return known[1]
-        self._check_options(group)
+        check_mode(group)
+        check_numbers(group)
         decided = self._read_settings(group), self._rules(group)
         if not can_change_unseen(group):
             self._checked_groups[id(group)] = identity, decided, [*group.values()]  # holds the ids
@@ -176,18 +173,17 @@ class Optimizer(torch.optim.Optimizer):
 
     def _read_settings(self, group: Group) -> Settings:
         is_rowwise = bool(group.get("rowwise"))
+        is_chosen = group.get("fused") is not None or group.get("foreach") is not None
         return Settings(
             id(group),
             (*self._moment_names(group), "step"),
             group["updates"],
-            group.get("fused"),
-            group.get("foreach"),
+            bool(group.get("fused")) if is_chosen else None,
             bool(group.get("capturable")),
             is_rowwise,
             float(group.get("initial_accumulator_value", 0)),
             self._COUNTS_STEPS,
-            bool(self._FUSED_DEVICES) and not is_rowwise,
-            self._FUSED_DEVICES,
+            () if is_rowwise else self._FUSED_DEVICES,
         )
 
     def _request(

@@ -84,14 +84,12 @@ class Settings:
     group_id: int
     keys: tuple[str | None, ...]  # in a parameter's state: of each moment, and of the count
     updates: str
-    fused: bool | None
-    foreach: bool | None
+    fused: bool | None  # None if the user has set neither `fused` nor `foreach`
     is_capturable: bool
     is_rowwise: bool
     initial_moment: float
     counts_steps: bool
-    is_known_to_torch: bool
-    fused_devices: tuple[str, ...]
+    fused_devices: tuple[str, ...]  # torch.optim's. If none, it cannot take these steps
 
 
 class Request(NamedTuple):
@@ -213,8 +211,7 @@ class TorchUpdater(ParameterUpdater):
             and self._is_contiguous
             and parameter.device.type in settings.fused_devices
         )
-        is_chosen = settings.fused is not None or settings.foreach is not None
-        self.torch_fuses = fused = bool(settings.fused) if is_chosen else can_fuse or None
+        self.torch_fuses = fused = (can_fuse or None) if settings.fused is None else settings.fused
         if settings.counts_steps:
             make_counter(state, parameter.device if fused else _CPU)
         for name in filter(None, settings.keys[:3]):
@@ -238,12 +235,11 @@ class TorchUpdater(ParameterUpdater):
 def suits_torch(request: Request) -> bool:
     """Whether a dense gradient goes to torch.optim, which would keep 16-bit moments in 16 bits."""
     settings, weight = request.settings, request.parameter
-    if request.needs_kernels or weight.dtype in HALVES or not settings.is_known_to_torch:
+    if request.needs_kernels or weight.dtype in HALVES or not settings.fused_devices:
         return False
     is_usual = type(weight) in ORDINARY_TYPES and weight.dtype in WEIGHT_TYPES
     is_on_cpu = HAS_KERNELS and weight.is_cpu and not streams.is_on_gpu(weight)
-    is_chosen = settings.fused is not None or settings.foreach is not None
-    return is_chosen or not (is_usual and is_on_cpu and weight.is_contiguous())
+    return settings.fused is not None or not (is_usual and is_on_cpu and weight.is_contiguous())
 
 
 def goes_to_torch(request: Request) -> bool:
