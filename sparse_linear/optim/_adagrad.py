@@ -1,6 +1,6 @@
 """Adagrad, with an accumulator for each element or for each row."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,9 +8,8 @@ from torch.optim.adagrad import adagrad
 from torch.optim.optimizer import ParamsT
 
 from sparse_linear._core.arguments import WeightAndMoments, slope
-from sparse_linear.optim._by_torch import options_of, params_and_defaults, tensors_of
 from sparse_linear.optim._optimizer import Optimizer
-from sparse_linear.optim._options import UPDATES_DOC, Group, Updates
+from sparse_linear.optim._options import UPDATES_DOC, Group, Updates, params_and_defaults
 from sparse_linear.optim._updaters import Names, Rules, Schedule
 
 _LEAST_EPS = 1e-20  # float32 may round a smaller one to zero, and 0 / 0 is a change
@@ -62,6 +61,7 @@ class Adagrad(Optimizer):
     """
 
     _FUSED_DEVICES = ("cpu",)
+    _TORCH_OPTIONS = ("lr_decay", "weight_decay", "eps")
     _OWN_OPTIONS = ("capturable", "rowwise")
 
     def __init__(
@@ -102,8 +102,7 @@ class Adagrad(Optimizer):
 
         return Rules(group, at, schedule)
 
-    def _step_by_torch(self, group: Group, parameters: list[Tensor], fused: bool | None) -> None:
-        tensors = tensors_of(self, parameters, "sum", "step")
-        options = options_of(group, fused, "lr_decay", "weight_decay", "eps")
+    def _step_by_torch(self, group: Group, lists: list[list[Any]], **options: Any) -> None:
+        parameters, gradients, _, sums, _, steps = lists
         options["has_complex"] = any(map(torch.is_complex, parameters))
-        adagrad(*tensors, **options)
+        adagrad(parameters, gradients, sums, steps, **options)

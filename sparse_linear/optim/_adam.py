@@ -8,9 +8,8 @@ from torch.optim.adam import adam
 from torch.optim.optimizer import ParamsT
 
 from sparse_linear._core.arguments import WeightAndMoments, slope
-from sparse_linear.optim._by_torch import options_of, params_and_defaults, tensors_of
 from sparse_linear.optim._optimizer import Optimizer
-from sparse_linear.optim._options import UPDATES_DOC, Group, Updates
+from sparse_linear.optim._options import UPDATES_DOC, Group, Updates, params_and_defaults
 from sparse_linear.optim._updaters import Names, Rules, Schedule
 
 # Catching up flushes a denormal second moment to zero, so eps must dwarf its root.
@@ -48,6 +47,7 @@ class AdamRule(NamedTuple):
 
 class _Adam(Optimizer):
     _FUSED_DEVICES = ("cpu", "cuda")
+    _TORCH_OPTIONS = ("weight_decay", "eps", "amsgrad", "decoupled_weight_decay")
 
     def _moment_names(self, group: Group) -> Names:
         return "exp_avg", "exp_avg_sq", "max_exp_avg_sq" if group["amsgrad"] else None
@@ -66,14 +66,10 @@ class _Adam(Optimizer):
 
         return Rules(group, at, schedule)
 
-    def _step_by_torch(self, group: Group, parameters: list[Tensor], fused: bool | None) -> None:
-        tensors = tensors_of(self, parameters, *self._moment_names(group), "step")
-        options = options_of(
-            group, fused, "weight_decay", "eps", "amsgrad", "decoupled_weight_decay"
-        )
+    def _step_by_torch(self, group: Group, lists: list[list[Any]], **options: Any) -> None:
         options["beta1"], options["beta2"] = map(float, group["betas"])
-        options["has_complex"] = any(map(torch.is_complex, parameters))
-        adam(*tensors, **options)
+        options["has_complex"] = any(map(torch.is_complex, lists[0]))
+        adam(*lists, **options)
 
 
 class Adam(_Adam):

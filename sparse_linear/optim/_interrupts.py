@@ -8,15 +8,15 @@ from typing import Any, TypeVar
 _Result = TypeVar("_Result")
 
 
-def run_whole(work: Callable[[], _Result]) -> _Result:
+def run_whole(work: Callable[..., _Result], *arguments: object) -> _Result:
     """A Ctrl-C that comes during the work takes effect after it."""
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        return work()
+        return work(*arguments)
     held: list[tuple[Any, ...]] = []
     try:
-        signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
-        return work()
+        signal.signal(signal.SIGINT, lambda *interrupt: held.append(interrupt))
+        return work(*arguments)
     finally:
         signal.signal(signal.SIGINT, handler)
         if held:

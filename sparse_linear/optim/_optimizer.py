@@ -1,6 +1,5 @@
 """What the optimizers share. A step is two loops: check every parameter, then apply all."""
 
-import functools
 import operator
 import warnings
 from collections import ChainMap
@@ -10,10 +9,7 @@ from typing import Any, ClassVar, TypeAlias
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
-from torch.optim.optimizer import (
-    _global_optimizer_post_hooks,
-    _global_optimizer_pre_hooks,
-)
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from sparse_linear._core.kernels import traced_kernels
 from sparse_linear._core.private import not_compiled, subclasses_ignored
@@ -33,9 +29,10 @@ from sparse_linear.optim._updaters import (
     Settings,
     State,
     make_updater,
+    rate_of,
 )
 
-_Work: TypeAlias = tuple[ParameterUpdater, Held, Any, Group, Rules]  # with the checked gradient
+_Work: TypeAlias = tuple[ParameterUpdater, Held, Any, Rules]  # with the checked gradient
 _EMPTY_SLOT = Slot()
 _NO_STATE: State = {}
 _gradient_of = operator.attrgetter("grad")
@@ -47,7 +44,7 @@ before_step: list[Callable[[list[Group]], None]] = []
 
 def _apply(work: list[_Work]) -> list[str]:
     complaints = []
-    for updater, held, gradient, _, rules in work:
+    for updater, held, gradient, rules in work:
         if complaint := updater.apply(held, gradient, rules):
             complaints.append(complaint)
     return complaints
@@ -57,6 +54,7 @@ class Optimizer(torch.optim.Optimizer):
     _COUNTS_STEPS: ClassVar[bool] = True
     _OWN_OPTIONS: ClassVar[tuple[str, ...]] = ()  # torch.optim has none of these, which is False
     _FUSED_DEVICES: ClassVar[tuple[str, ...]] = ()  # torch.optim's. If none, it has no such class
+    _TORCH_OPTIONS: ClassVar[tuple[str, ...]] = ()  # those that only its function there takes
 
     def _moment_names(self, group: Group) -> Names:
         """The keys, in a parameter's state, of the moments of `WeightAndMoments`."""
@@ -65,7 +63,8 @@ class Optimizer(torch.optim.Optimizer):
     def _rules(self, group: Group) -> Rules:
         raise NotImplementedError
 
-    def _step_by_torch(self, group: Group, parameters: list[Tensor], fused: bool | None) -> None:
+    def _step_by_torch(self, group: Group, lists: list[list[Any]], **options: Any) -> None:
+        """`lists` has the parameters, their gradients, each of three moments, and the counts."""
         raise NotImplementedError
 
     def _check_complete(self, state: State, names: Iterable[str | None]) -> None:
@@ -113,14 +112,14 @@ class Optimizer(torch.optim.Optimizer):
                     states = ChainMap(new_states, self.state)  # it may be listed twice
                     checked = updater.checked(held, gradient)
                 is_atomic &= updater.is_atomic
-                work.append((updater, held, checked, group, rules))
+                work.append((updater, held, checked, rules))
                 stepped.append(parameter)
 
         increment_version(stepped)  # no fused kernel does
         if is_atomic and not new_states:
             complaints = _apply(work)
         else:
-            complaints = run_whole(functools.partial(self._save_and_apply, new_states, work))
+            complaints = run_whole(self._save_and_apply, new_states, work)
         for complaint in complaints:  # last, as a warning may be raised
             warnings.warn(complaint, stacklevel=3)
         return loss
@@ -151,13 +150,24 @@ class Optimizer(torch.optim.Optimizer):
             if state:
                 self.state[parameter].update(state)
         complaints = _apply(work)
-        by_torch: dict[tuple[int, bool | None], tuple[Group, list[Tensor]]] = {}
-        for updater, (parameter, *_), _, group, _ in work:
-            if (fused := updater.torch_fuses) is not NotImplemented:
-                by_torch.setdefault((id(group), fused), (group, []))[1].append(parameter)
-        for (_, fused), (group, parameters) in by_torch.items():
-            self._step_by_torch(group, parameters, fused)
+        self._hand_to_torch(work)
         return complaints
+
+    def _hand_to_torch(self, work: list[_Work]) -> None:
+        by_torch: dict[tuple[int, bool | None], tuple[Group, list[Tensor]]] = {}
+        for updater, (parameter, *_), _, rules in work:
+            if (fused := updater.torch_fuses) is not NotImplemented:
+                by_torch.setdefault((id(rules.group), fused), (rules.group, []))[1].append(
+                    parameter
+                )
+        for (_, fused), (group, parameters) in by_torch.items():
+            states = [self.state.get(parameter, _NO_STATE) for parameter in parameters]
+            keys = (*self._moment_names(group), "step")
+            kept = ([state.get(key) for state in states] if key else [] for key in keys)
+            lists = [parameters, [*map(_gradient_of, parameters)], *kept]
+            options = {name: group[name] for name in (*self._TORCH_OPTIONS, "maximize", "foreach")}
+            # PyTorch's fused kernels take a rate that is a tensor only of some types and devices.
+            self._step_by_torch(group, lists, lr=rate_of(group), fused=fused, **options)
 
     def _checked(self, group: Group) -> tuple[Settings, Rules]:
         """Checks the options, unless they are the very objects that passed last time."""

@@ -1,8 +1,10 @@
 """The options that the optimizers share, and their checks."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
+import torch
 from torch import Tensor
 
 from sparse_linear._core import streams
@@ -26,6 +28,17 @@ _UPDATES = ("dense", "deferred", "lazy")
 _ROUNDING = 1e-9
 _SCHEDULED = ("lr", "weight_decay", "momentum", "lr_decay")
 _LEAST = dict.fromkeys(_SCHEDULED, -_ROUNDING) | dict.fromkeys(("eps", "beta", "l1", "l2"), 0.0)
+
+
+def params_and_defaults(
+    like: Callable[..., torch.optim.Optimizer], arguments: dict[str, Any]
+) -> tuple[Any, Group]:
+    """From the `locals()` of a constructor. Its twin in torch.optim checks their shared options."""
+    options = {name: value for name, value in arguments.items() if name != "__class__"}
+    optimizer, params = options.pop("self"), options.pop("params")
+    check_mode(options)
+    ours = {name: options.pop(name) for name in (*optimizer._OWN_OPTIONS, "updates")}
+    return params, like([torch.empty(0, device="cpu")], **options).defaults | ours
 
 
 def check_mode(group: Group) -> None:

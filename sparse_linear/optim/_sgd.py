@@ -1,7 +1,7 @@
 """SGD, with momentum or without."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,9 +9,8 @@ from torch.optim.optimizer import ParamsT
 from torch.optim.sgd import sgd
 
 from sparse_linear._core.arguments import WeightAndMoments, slope
-from sparse_linear.optim._by_torch import options_of, params_and_defaults, tensors_of
 from sparse_linear.optim._optimizer import Optimizer
-from sparse_linear.optim._options import UPDATES_DOC, Group, Updates
+from sparse_linear.optim._options import UPDATES_DOC, Group, Updates, params_and_defaults
 from sparse_linear.optim._updaters import Names, Rules, Schedule, State
 
 
@@ -51,6 +50,7 @@ class SGD(Optimizer):
 
     _COUNTS_STEPS = False
     _FUSED_DEVICES = ("cpu", "cuda")
+    _TORCH_OPTIONS = ("momentum", "dampening", "weight_decay", "nesterov")
     _OWN_OPTIONS = ("capturable",)
 
     def __init__(
@@ -93,12 +93,11 @@ class SGD(Optimizer):
 
         return Rules(group, at, Schedule())
 
-    def _step_by_torch(self, group: Group, parameters: list[Tensor], fused: bool | None) -> None:
-        *tensors, buffers = tensors_of(self, parameters, "momentum_buffer")
-        if fused and len({buffer is None for buffer in buffers}) > 1:
-            fused = False  # the fused kernel starts every buffer or none
-        options = options_of(group, fused, "momentum", "dampening", "weight_decay", "nesterov")
-        sgd(tensors[0], tensors[1], buffers, **options)
+    def _step_by_torch(self, group: Group, lists: list[list[Any]], **options: Any) -> None:
+        parameters, gradients, buffers = lists[:3]
+        if options["fused"] and len({buffer is None for buffer in buffers}) > 1:
+            options["fused"] = False  # the fused kernel starts every buffer or none
+        sgd(parameters, gradients, buffers, **options)
         if group["momentum"] != 0:
             for parameter, buffer in zip(parameters, buffers, strict=True):
                 self.state[parameter]["momentum_buffer"] = buffer

@@ -69,11 +69,11 @@ class Rules(dict[tuple[int, bool, bool], Rule]):
     """
 
     def __init__(self, group: Group, at: Callable[..., Rule], schedule: Schedule) -> None:
-        self._group, self.at, self.schedule = group, at, schedule  # `at` takes the lr first
+        self.group, self.at, self.schedule = group, at, schedule  # `at` takes the lr first
 
     def __missing__(self, key: tuple[int, bool, bool]) -> Rule:
         self.clear()
-        rule = self[key] = self.at(rate_of(self._group), *key)
+        rule = self[key] = self.at(rate_of(self.group), *key)
         return rule
 
 
