@@ -6,12 +6,7 @@ import torch
 from torch import Tensor
 
 from sparse_linear._core import streams
-from sparse_linear._core.arguments import (
-    Factors,
-    Rule,
-    WeightAndMoments,
-    drifts_of,
-)
+from sparse_linear._core.arguments import Factors, Rule, WeightAndMoments, drifts_of
 from sparse_linear._core.native import cpu_module
 from sparse_linear._core.reference import REFERENCE, Kernels
 

@@ -1,7 +1,7 @@
 """When a step's drift can be put off, and when that is worth while."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,19 +10,12 @@ from sparse_linear._core import streams
 from sparse_linear._core.arguments import ORDINARY_TYPES, WEIGHT_TYPES
 from sparse_linear._core.native import HAS_KERNELS
 
-
-class _Costs(NamedTuple):
-    """In bytes of a full pass. A deferred row is visited twice, out of order."""
-
-    of_a_step: int
-    of_a_row: int
-    of_a_byte: float
-
-
-_CPU_COSTS = _Costs(512 << 10, 384, 2.5)  # measured
+# In bytes of a full pass: of a step, of a row, and of each of its bytes. A deferred row is visited
+# twice, out of order.
+_CPU_COSTS = (512 << 10, 384, 2.5)  # measured
 # Estimated, not measured. Two more launches and a copy take about 30 us, in which Adam's full pass
 # covers 16 MB of a weight at 3 TB/s. A row costs at least one 32-byte sector on each visit.
-_GPU_COSTS = _Costs(16 << 20, 64, 2.5)
+_GPU_COSTS = (16 << 20, 64, 2.5)
 
 
 def is_worth_deferring(weight: Tensor) -> bool:

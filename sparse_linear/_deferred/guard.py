@@ -42,21 +42,22 @@ _DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 
 
 class Guard:
-    """It keeps the slot alive for as long as the tensor lives, but does not keep the tensor."""
+    """It keeps the slot alive, but not the tensor. If that dies, `on_death` is given its id."""
 
     def __init__(
         self, tensor: Tensor, memory: Tensor, slot: Slot, on_death: Callable[[int], None]
     ) -> None:
         self.memory = memory  # unguarded; of a DTensor, this rank's part
+        self._slot = slot
         self._stand_in: Tensor | None = None
         self._key, self._is_parameter = id(tensor), id(tensor) in slots
-        self._tensor = weakref.finalize(tensor, _forget, self._key, slot, on_death)
+        self._tensor = weakref.finalize(tensor, on_death, self._key)
         self._tensor.atexit = False
 
     def start(self) -> None:
         if found := self._tensor.peek():
-            tensor, _, (key, slot, _), _ = found
-            slots[key] = slot
+            tensor = found[0]
+            slots[self._key] = self._slot
             tensor.__class__ = _guarded_class(kind := type(tensor))
             if kind in ORDINARY_TYPES:
                 with torch.inference_mode(self.memory.is_inference()), overrides_ignored():
@@ -75,11 +76,6 @@ class Guard:
             if not self._is_parameter:
                 slots.pop(self._key, None)
             self._tensor.detach()
-
-
-def _forget(key: int, slot: Slot, on_death: Callable[[int], None]) -> None:
-    slots.pop(key, None)
-    on_death(key)
 
 
 @functools.cache

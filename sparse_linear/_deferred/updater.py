@@ -16,7 +16,7 @@ from torch import Tensor
 from sparse_linear._core.arguments import DenseGradient, Factors, Gradient, Rule, WeightAndMoments
 from sparse_linear._core.native import fingerprint
 from sparse_linear._core.private import backward_pass_id, outside_transforms, running_data_parallel
-from sparse_linear._core.slots import Slot, slots
+from sparse_linear._core.slots import slots
 from sparse_linear._deferred import costs, guard, views
 from sparse_linear._deferred.backlog import Backlog, new_backlog
 from sparse_linear.optim._updaters import Held, KernelUpdater, Request, goes_to_torch
@@ -57,7 +57,8 @@ class DeferredUpdater(KernelUpdater):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         slot, weight = request.slot, request.parameter
-        self._slot, self._held_ids = weakref.ref(slot), tuple(map(id, request.held()))
+        self._slot: Any = weakref.ref(slot)  # during a step, the optimizer keeps it alive
+        self._held_ids = tuple(map(id, request.held()))
         self._interruptions = slot.interruptions = slot.interruptions or Interruptions()
         self._most_rows = [costs.most_touched_rows(weight, is_on) for is_on in (False, True)]
         self._unfit = costs.why_unfit(weight) or (request.settings.keys[2] and "amsgrad is on")
@@ -127,7 +128,7 @@ class DeferredUpdater(KernelUpdater):
             seen, backlog = self._interruptions, self._backlog
             self._lent, self._own_reads = None, []
             is_dense = type(gradient) is DenseGradient
-            if is_dense and self._strong_slot().gets_rows:
+            if is_dense and self._slot().gets_rows:
                 seen.cause = "a dense gradient, as from a penalty, a tied module or fullgraph=True"
             obstacle = seen.end_step() if seen.cause or (seen.steps and backlog) else None
 
@@ -169,7 +170,7 @@ class DeferredUpdater(KernelUpdater):
         entries = views.state_dict_entries_of(weight)
         obstacle = views.find_reader(weight, entries, moments)
         # A replica must round as the others do, so it defers with them and is then interrupted.
-        if obstacle is not None and not self._strong_slot().is_replicated:
+        if obstacle is not None and not self._slot().is_replicated:
             super().update(held, gradient, rule, False)
             return obstacle
         self._backlog = new_backlog(self._protect(held, [*entries, *wrappers]), self.kernels)
@@ -178,11 +179,6 @@ class DeferredUpdater(KernelUpdater):
         if obstacle is not None:
             self.settle("a view")
         return obstacle
-
-    def _strong_slot(self) -> Slot:
-        slot = self._slot()
-        assert slot is not None  # the optimizer that is stepping has it
-        return slot
 
     def _protect(self, held: Held, others: list[Tensor]) -> WeightAndMoments:
         """`others` are views of the weight, or DTensors on such views or on `held`."""
@@ -193,13 +189,14 @@ class DeferredUpdater(KernelUpdater):
         tensors = (*held[:4], *others, *map(views.local_tensor, others))
         for key, tensor in {id(t): t for t in tensors if t is not None}.items():
             alias = own.get(id(views.local_tensor(tensor)), memory.weight)
-            self._guards[key] = guard.Guard(tensor, alias, self._strong_slot(), self._forget)
+            self._guards[key] = guard.Guard(tensor, alias, self._slot(), self._forget)
             self._guards[key].start()
         self.fingerprint = fingerprint(*held)
         return memory
 
     def _forget(self, key: int) -> None:
         """A guarded tensor has died, and another may get its id."""
+        slots.pop(key, None)
         self._guards.pop(key, None)
         if key in self._held_ids:
             self.fingerprint = None
