@@ -46,8 +46,3 @@ def record_use(*tensors: Tensor | None) -> None:
     stream = current_stream(present[0]) if present else None
     for tensor in present:
         tensor.record_stream(stream)  # type: ignore[arg-type]
-
-
-def upload(source: Tensor, out: Tensor) -> None:
-    """Does not wait, and `source` may change at once: PyTorch keeps the pinned copy until used."""
-    out.copy_(source.pin_memory(), non_blocking=True)

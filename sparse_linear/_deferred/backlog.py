@@ -65,7 +65,8 @@ class DeviceBacklog(Backlog):
             self._move_to_current_stream()
         if (steps := self.history.steps) != self._copied_steps:
             source, target = self._host_drifts[:steps], self._drifts[:steps]
-            streams.upload(source, target) if is_on_gpu else target.copy_(source)
+            # The history may change at once, as PyTorch keeps the pinned copy until it is used.
+            target.copy_(source.pin_memory() if is_on_gpu else source, non_blocking=is_on_gpu)
             self._copied_steps = steps
         super().catch_up(indices, are_distinct)
 

@@ -8,6 +8,7 @@ import dataclasses
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -57,7 +58,7 @@ class DeferredUpdater(KernelUpdater):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         slot, weight = request.slot, request.parameter
-        self._slot: Any = weakref.ref(slot)  # during a step, the optimizer keeps it alive
+        self._slot: Callable[[], Any] = weakref.ref(slot)  # a step's optimizer keeps it alive
         self._held_ids = tuple(map(id, request.held()))
         self._interruptions = slot.interruptions = slot.interruptions or Interruptions()
         self._most_rows = [costs.most_touched_rows(weight, is_on) for is_on in (False, True)]

@@ -37,7 +37,7 @@ class CapturableGroup(dict[str, Any]):
 
     def __setitem__(self, name: str, value: Any) -> None:
         old = self.get(name)
-        if name == "lr" and not isinstance(value, Tensor):
+        if name == "lr" and self._rates and not isinstance(value, Tensor):
             self._send_rate(value)
         super().__setitem__(name, value)
         if self.was_captured and _is_frozen(name, old, value):
@@ -74,13 +74,12 @@ class CapturableGroup(dict[str, Any]):
         return rate
 
     def _send_rate(self, lr: float) -> None:
-        if self._rates and streams.is_capturing():
+        if streams.is_capturing():
             raise RuntimeError(
                 "the learning rate was set during a capture, so every replay would set it to this "
                 "one value. Step the scheduler between replays."
             )
-        if self._rates:
-            check_numbers({"lr": lr})
+        check_numbers({"lr": lr})
         for rate in self._rates.values():
             streams.record_use(rate)
             rate.fill_(rate_of({"lr": lr}))

@@ -50,12 +50,8 @@ class ShardedUpdater(ParameterUpdater):
         for part in (local_of(weight), *parts.values()):
             settle(part, "another optimizer's step")
         state = dict(parts)
-        inner: Any = make_updater(
-            request._replace(
-                parameter=local_of(weight), state=state, gradient=None, needs_kernels=True
-            )
-        )
-        self._part = inner
+        local = request._replace(parameter=local_of(weight), state=state, gradient=None)
+        self._part: Any = make_updater(local._replace(needs_kernels=True))
         for name, part in state.items():
             if part is not parts.get(name):
                 request.state[name] = part if name == "step" else spread_like(weight, part)
