@@ -51,7 +51,8 @@ class ShardedUpdater(ParameterUpdater):
             settle(part, "another optimizer's step")
         state = dict(parts)
         local = request._replace(parameter=local_of(weight), state=state, gradient=None)
-        self._part: Any = make_updater(local._replace(needs_kernels=True))
+        inner: Any = make_updater(local._replace(needs_kernels=True))
+        self._part = inner
         for name, part in state.items():
             if part is not parts.get(name):
                 request.state[name] = part if name == "step" else spread_like(weight, part)

@@ -102,7 +102,7 @@ class Adagrad(Optimizer):
 
         return Rules(group, at, schedule)
 
-    def _step_by_torch(self, group: Group, lists: list[list[Any]], **options: Any) -> None:
+    def _step_by_torch(self, group: Group, lists: list[Any], **options: Any) -> None:
         parameters, gradients, _, sums, _, steps = lists
         options["has_complex"] = any(map(torch.is_complex, parameters))
         adagrad(parameters, gradients, sums, steps, **options)

@@ -66,7 +66,7 @@ class _Adam(Optimizer):
 
         return Rules(group, at, schedule)
 
-    def _step_by_torch(self, group: Group, lists: list[list[Any]], **options: Any) -> None:
+    def _step_by_torch(self, group: Group, lists: list[Any], **options: Any) -> None:
         options["beta1"], options["beta2"] = map(float, group["betas"])
         options["has_complex"] = any(map(torch.is_complex, lists[0]))
         adam(*lists, **options)

@@ -63,7 +63,7 @@ class Optimizer(torch.optim.Optimizer):
     def _rules(self, group: Group) -> Rules:
         raise NotImplementedError
 
-    def _step_by_torch(self, group: Group, lists: list[list[Any]], **options: Any) -> None:
+    def _step_by_torch(self, group: Group, lists: list[Any], **options: Any) -> None:
         """`lists` has the parameters, their gradients, each of three moments, and the counts."""
         raise NotImplementedError
 
@@ -157,9 +157,8 @@ class Optimizer(torch.optim.Optimizer):
         by_torch: dict[tuple[int, bool | None], tuple[Group, list[Tensor]]] = {}
         for updater, (parameter, *_), _, rules in work:
             if (fused := updater.torch_fuses) is not NotImplemented:
-                by_torch.setdefault((id(rules.group), fused), (rules.group, []))[1].append(
-                    parameter
-                )
+                group = rules.group
+                by_torch.setdefault((id(group), fused), (group, []))[1].append(parameter)
         for (_, fused), (group, parameters) in by_torch.items():
             states = [self.state.get(parameter, _NO_STATE) for parameter in parameters]
             keys = (*self._moment_names(group), "step")

@@ -93,7 +93,7 @@ class SGD(Optimizer):
 
         return Rules(group, at, Schedule())
 
-    def _step_by_torch(self, group: Group, lists: list[list[Any]], **options: Any) -> None:
+    def _step_by_torch(self, group: Group, lists: list[Any], **options: Any) -> None:
         parameters, gradients, buffers = lists[:3]
         if options["fused"] and len({buffer is None for buffer in buffers}) > 1:
             options["fused"] = False  # the fused kernel starts every buffer or none
