@@ -58,7 +58,7 @@ class ShardedUpdater(ParameterUpdater):
                 request.state[name] = part if name == "step" else spread_like(weight, part)
         if self.settings.is_rowwise and sharded_dim(weight):
             self._part.kernels = _SplitRows(weight)
-        for name in ("memory_of", "current_rows", "settle", "pending_steps"):
+        for name in ("memory_of", "current_rows", "lend_rows", "settle", "pending_steps"):
             setattr(self, name, getattr(self._part, name))
 
     def checked(self, held: Held, gradient: Any) -> Any:

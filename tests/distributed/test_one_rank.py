@@ -80,3 +80,19 @@ def test_the_exchange_refuses_to_be_captured(rank_device, monkeypatch):
     message = "only for an optimizer" if loss.is_cuda else "exchange of a sparse gradient cannot"
     with pytest.raises(RuntimeError, match=message):
         loss.backward()
+
+
+def test_a_row_of_a_shard_s_own_tensor_is_caught_up(rank_device, defer_small_weights):
+    layer = sl.SparseLinear(FEATURES, 4, device=rank_device)
+    sl.distributed.shard(layer, dist.device_mesh.init_device_mesh(rank_device.type, (1,)))
+    optimizer = sl.optim.AdamW(layer.parameters(), 0.1, updates="deferred")
+    part = layer.weight._local_tensor
+    for _ in range(2):
+        optimizer.zero_grad()
+        layer(sl.one_hot([1, 2], FEATURES).to(rank_device)).sum().backward()
+        optimizer.step()
+    with torch.no_grad():
+        row = part[3].clone()
+    assert optimizer.pending_steps(layer.weight) == 2
+    optimizer.flush()
+    assert torch.equal(row, part[3])
