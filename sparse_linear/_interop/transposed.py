@@ -43,19 +43,17 @@ class CheckedTransposedWeight(TransposedWeight):
             self._before_load = (self._parameters.get("weight"), marker)
 
     def _is_marker_stale(self, weight: Tensor, marker: Tensor) -> bool:
-        if (before := self._before_load) is None:
-            return marker.is_meta
-        # Offloading and FSDP put the weight in place for each call.
-        is_managed = hasattr(self, "_hf_hook") or hasattr(self, "_is_fsdp_managed_module")
-        if marker.is_meta or (weight is not before[0] and marker is before[1] and not is_managed):
-            return True
-        self._before_load = None
-        return False
+        is_stale = marker.is_meta
+        if (before := self._before_load) is not None and not is_stale:
+            # Offloading and FSDP put the weight in place for each call.
+            is_managed = hasattr(self, "_hf_hook") or hasattr(self, "_is_fsdp_managed_module")
+            is_stale = weight is not before[0] and marker is before[1] and not is_managed
+            self._before_load = before if is_stale else None
+        return is_stale and not self._is_weight_lent()
 
     @not_compiled
-    def _refuse_weight(self) -> None:
-        if not any(calls_from("torch.nn.utils.stateless")):  # functional_call only lends one
-            super()._refuse_weight()
+    def _is_weight_lent(self) -> bool:
+        return any(calls_from("torch.nn.utils.stateless"))  # by functional_call
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name.endswith(("_g", "_orig")):  # the older weight_norm, and the first pruning

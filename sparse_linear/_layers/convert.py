@@ -4,9 +4,10 @@ from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 from torch.optim import Optimizer
 
-from sparse_linear._layers.embedding import can_be_made_ours, is_table, our_class_for
+from sparse_linear._layers.embedding import is_table, our_class_for
 from sparse_linear._layers.hooks import has_hooks
 from sparse_linear._layers.linear import SparseLinear
 from sparse_linear._layers.transposed import check_muon
@@ -41,7 +42,8 @@ def convert(
         raise TypeError(f"model must be an nn.Module, but is {type(model).__name__}")
     modules = dict(model.named_modules(remove_duplicate=False))
     chosen = [module for name, module in modules.items() if not names or name in names]
-    tables = [module for module in chosen if is_table(module) and can_be_made_ours(module)]
+    # Removing a parametrization needs the class that it made. Its gradient is dense anyway.
+    tables = [module for module in chosen if is_table(module) and not is_parametrized(module)]
     if not (names or tables):
         raise ValueError(f"there is no table, so name the layers to convert. {_choices(model)}")
     classes = {table: our_class_for(cast(type, type(table))) for table in tables}

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.parametrize import is_parametrized
 
 from sparse_linear._core.private import not_compiled, running_data_parallel
 from sparse_linear._core.slots import slots
@@ -107,11 +106,6 @@ class EmbeddingBag(Table, nn.EmbeddingBag):
 
 def is_table(module: nn.Module) -> bool:
     return isinstance(module, nn.Embedding | nn.EmbeddingBag)
-
-
-def can_be_made_ours(table: nn.Module) -> bool:
-    """Removing a parametrization needs the class that it made. Its gradient is dense anyway."""
-    return not is_parametrized(table)
 
 
 @functools.cache

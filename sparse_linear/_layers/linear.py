@@ -74,8 +74,7 @@ class SparseLinear(TransposedWeight):
         super().__init__(in_features, out_features, sparse_grad)
         check_extent(self.in_features, "features")
         self._make_parameters((self.in_features, self.out_features), bias, device, dtype)
-        if self.in_features == self.out_features:
-            self.register_buffer(MARKER, self.weight.new_empty(1))
+        self._set_features(self.in_features)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

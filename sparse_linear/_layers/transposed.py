@@ -54,13 +54,10 @@ class TransposedWeight(Layer):
         if weight is None or marker is None or weight.is_meta:
             return
         if self._is_marker_stale(weight, marker):
-            self._refuse_weight()
+            raise RuntimeError(unmarked(f"the weight loaded into {self}", MARKER))
 
     def _is_marker_stale(self, weight: Tensor, marker: Tensor) -> bool:
         return marker.is_meta
-
-    def _refuse_weight(self) -> None:
-        raise RuntimeError(unmarked(f"the weight loaded into {self}", MARKER))
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
