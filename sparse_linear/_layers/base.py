@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from sparse_linear._core.arguments import WEIGHT_TYPES
 from sparse_linear._core.kernels import on_huge_pages
 from sparse_linear._core.private import running_data_parallel
 from sparse_linear._core.slots import settle, state_dict_entries
 from sparse_linear._core.validation import TRACING_ADVICE
+from sparse_linear._ops.checks import check_dtype
 
 
 class RowSparseModule(nn.Module):
@@ -84,7 +84,7 @@ class Layer(RowSparseModule):
         device: torch.device | str | int | None,
         dtype: torch.dtype | None,
     ) -> None:
-        check_dtype(dtype)
+        check_dtype("dtype", dtype)
         weight = on_huge_pages(torch.empty(shape, device=device, dtype=dtype))
         self.weight = nn.Parameter(weight)
         self.register_parameter(
@@ -122,11 +122,6 @@ class Layer(RowSparseModule):
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}" + (", sparse_grad=True" if self.sparse_grad else "")
         )
-
-
-def check_dtype(dtype: torch.dtype | None) -> None:
-    if dtype is not None and dtype not in WEIGHT_TYPES:
-        raise TypeError(f"dtype must be float32, float64, float16 or bfloat16, but is {dtype}")
 
 
 def as_size(name: str, size: int) -> int:

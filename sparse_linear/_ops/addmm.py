@@ -130,9 +130,7 @@ def _dense_addmm(
 
 def _fitted_bias(bias: Tensor, input_shape: torch.Size, weight: Tensor, beta: float) -> Tensor:
     """The bias as one row, or else expanded to the shape of the result."""
-    if not isinstance(bias, Tensor) or bias.layout != torch.strided:
-        got = bias.layout if isinstance(bias, Tensor) else type(bias).__name__
-        raise TypeError(f"bias must be a dense tensor or None, but is {got}")
+    checks.check_dense("bias", bias, "Pass None for no bias.")
     if bias.device != weight.device:
         raise checks.device_error("bias", bias, weight)
     if bias.dtype != weight.dtype:

@@ -1,4 +1,4 @@
-"""The checks that `addmm` and `sampled_addmm` share."""
+"""The checks that the products and the layers share."""
 
 import torch
 from torch import Tensor
@@ -14,12 +14,14 @@ def check_dense(name: str, tensor: object, advice: str) -> None:
         raise TypeError(f"{name} must be a dense tensor, but is {got}. {advice}")
 
 
+def check_dtype(name: str, dtype: torch.dtype | None) -> None:
+    if dtype is not None and dtype not in WEIGHT_TYPES:
+        raise TypeError(f"{name} must be float32, float64, float16 or bfloat16, but is {dtype}")
+
+
 def check_weight(weight: Tensor, dimensions: str, order: str) -> None:
     check_dense("weight", weight, order)
-    if weight.dtype not in WEIGHT_TYPES:
-        raise TypeError(
-            f"weight must be float32, float64, float16 or bfloat16, but is {weight.dtype}"
-        )
+    check_dtype("weight", weight.dtype)
     if weight.dim() != 2:
         raise ValueError(f"weight must be {dimensions}, but has shape {tuple(weight.shape)}")
 

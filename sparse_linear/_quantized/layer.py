@@ -14,12 +14,12 @@ from sparse_linear._batch.conversion import Input
 from sparse_linear._core.arguments import QuantizedWeight
 from sparse_linear._core.kernels import on_huge_pages
 from sparse_linear._core.validation import TRACING_ADVICE, check_extent
-from sparse_linear._layers.base import as_size, check_dtype
+from sparse_linear._layers.base import as_size
 from sparse_linear._layers.linear import SparseLinear
-from sparse_linear._ops.checks import autocast_type
+from sparse_linear._ops.checks import check_dtype
 from sparse_linear._quantized.product import quantize, quantized_product, refuse_gradient
 
-torch.fx.wrap("_apply_layer")
+torch.fx.wrap("quantized_product")
 
 _TYPES = {"packed": torch.int8, "bias": torch.float32}
 
@@ -59,7 +59,7 @@ class QuantizedSparseLinear(nn.Module):
         self.in_features = rows = as_size("in_features", in_features)
         self.out_features = width = as_size("out_features", out_features)
         check_extent(rows, "features")
-        check_dtype(dtype)
+        check_dtype("dtype", dtype)
         self.dtype = dtype or torch.get_default_dtype()
         shape = (rows, QuantizedWeight.row_bytes(width))
         packed = on_huge_pages(torch.empty(shape, dtype=torch.int8, device=device))
@@ -96,7 +96,7 @@ class QuantizedSparseLinear(nn.Module):
         buffers: dict[str, Any] = self._buffers  # quicker than attributes
         copies = (buffers["codes"], buffers["scales"]) if "codes" in buffers else None
         weight = (buffers["packed"], self.out_features, copies)
-        return _apply_layer(input, weight, buffers["bias"], self.dtype)
+        return quantized_product(input, weight, buffers["bias"], self.dtype)
 
     @contextmanager
     def _being_exported(self) -> Iterator[None]:
@@ -132,7 +132,7 @@ class QuantizedSparseLinear(nn.Module):
             return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
 
         dtype = fn(self.packed.new_empty(0, dtype=self.dtype)).dtype
-        check_dtype(dtype)
+        check_dtype("dtype", dtype)
         self.dtype = dtype
         return super()._apply(without_cast, recurse)  # type: ignore[no-untyped-call]
 
@@ -149,12 +149,3 @@ class QuantizedSparseLinear(nn.Module):
                 errors.append(f"{prefix}{name} must be {dtype}, but was saved as {saved.dtype}")
                 return
         super()._load_from_state_dict(state_dict, prefix, *rest)
-
-
-def _apply_layer(
-    x: Input, weight: tuple[Tensor, int, Any], bias: Tensor | None, dtype: torch.dtype
-) -> Tensor:
-    out = quantized_product(x, QuantizedWeight(*weight), bias)
-    if dtype != torch.float64 and (not out.is_cpu or torch.is_autocast_enabled("cpu")):
-        dtype = autocast_type(out) or dtype
-    return out if dtype is torch.float32 else out.to(dtype)

@@ -14,7 +14,7 @@ from sparse_linear._core.kernels import kernels_for, traced_kernels
 from sparse_linear._core.private import Function, is_exporting, is_jit_tracing, is_under_func
 from sparse_linear._core.validation import check_real, refuse_tracing
 from sparse_linear._ops.autograd import needs_graph
-from sparse_linear._ops.checks import check_input
+from sparse_linear._ops.checks import autocast_type, check_input
 
 _CHUNK = 1 << 18  # elements, so that quantizing needs no second copy of the weight
 
@@ -44,8 +44,11 @@ def quantize(weight: Tensor, out: QuantizedWeight) -> None:
         all_scales[rows] = torch.cat([scale, least + 128 * scale], 1)
 
 
-def quantized_product(x: Input, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
-    """`x @ weight + bias`, in float32."""
+def quantized_product(
+    x: Input, parts: tuple[Tensor, int, Any], bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """`x @ weight + bias`, summed in float32. `parts` are those of a QuantizedWeight."""
+    weight = QuantizedWeight(*parts)
     packed = weight.packed if weight.copies is None else weight.copies[0]
     if (traced := traced_kernels()) is not None:
         refuse_tracing("a QuantizedSparseLinear", is_jit_tracing)
@@ -65,9 +68,14 @@ def quantized_product(x: Input, weight: QuantizedWeight, bias: Tensor | None) ->
     if traced is not None:
         if needs_gradient and (is_under_func() or is_compiling()) and not is_exporting():
             refuse_gradient()
-        return traced.quantized_forward(batch, weight, bias)
-    out = kernels_for(packed, batch.values, bias).quantized_forward(batch, weight, bias)
-    return _WithoutGradient.apply(out.detach(), batch.values, bias) if needs_gradient else out
+        out = traced.quantized_forward(batch, weight, bias)
+    else:
+        out = kernels_for(packed, batch.values, bias).quantized_forward(batch, weight, bias)
+        if needs_gradient:
+            out = _WithoutGradient.apply(out.detach(), batch.values, bias)
+    if dtype != torch.float64 and (not out.is_cpu or torch.is_autocast_enabled("cpu")):
+        dtype = autocast_type(out) or dtype
+    return out if dtype is torch.float32 else out.to(dtype)
 
 
 def refuse_gradient() -> NoReturn:
