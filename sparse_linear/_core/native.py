@@ -15,15 +15,6 @@ import torch
 
 from sparse_linear._core import private, strategies
 
-__all__ = [
-    "HAS_KERNELS",
-    "check_sources",
-    "cpu_module",
-    "device_if_fit",
-    "fingerprint",
-    "why_no_kernels",
-]
-
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Loading it again finds PyTorch's C functions. Only Windows does not search what it depends on.
 _TORCH_LIBRARY = "torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__
@@ -93,7 +84,9 @@ def _choose_instruction_set(module: Any) -> None:
 
 why_no_kernels: str | None = None
 if TYPE_CHECKING:
-    import sparse_linear._cpu as cpu_module
+    from sparse_linear import _cpu
+
+    cpu_module = _cpu
 else:
     try:
         cpu_module = _load()

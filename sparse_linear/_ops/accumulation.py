@@ -26,11 +26,6 @@ _aten = torch.ops.aten
 _places: "weakref.WeakKeyDictionary[torch.UntypedStorage, Tensor]" = weakref.WeakKeyDictionary()
 
 
-def summable(gradient: Tensor) -> Tensor:
-    """The same gradient, whose rows are distinct. What autograd leaves in `.grad` is plain."""
-    return _MakeSummable.apply(gradient)
-
-
 def _add_in_place(total: Tensor, gradient: Tensor) -> Tensor:
     """Adds to the rows that it has, and puts the others after them."""
     row_ids, values = coo_indices(total)[0], coo_values(total)
@@ -94,7 +89,9 @@ class _Summable(Tensor):
         return self.detach().clone()
 
 
-class _MakeSummable(Function):
+class MakeSummable(Function):
+    """The same gradient, whose rows are distinct. What autograd leaves in `.grad` is plain."""
+
     @staticmethod
     def forward(ctx: Any, gradient: Tensor) -> Tensor:
         return with_class(_Summable, gradient)

@@ -22,7 +22,7 @@ from sparse_linear._core.private import (
 )
 from sparse_linear._core.reference import REFERENCE, Kernels, valid_entries
 from sparse_linear._core.slots import Slot, current_rows, memory_of, slot_of, slots
-from sparse_linear._ops.accumulation import summable
+from sparse_linear._ops.accumulation import MakeSummable
 from sparse_linear._ops.gradient import FactoredGradient
 from sparse_linear._ops.rows import as_gradient
 from sparse_linear._ops.terms import terms_of
@@ -155,7 +155,8 @@ def weight_gradient(
             gradient, leaf = as_gradient(find_rows(x, upstream, alpha), shape), _leaf_of(edge)
             with subclasses_ignored():
                 is_added = leaf is not None and leaf.grad is not None and not is_recorded
-            return summable(gradient) if is_added or gradient.dtype is torch.float16 else gradient
+            needs_our_sum = is_added or gradient.dtype is torch.float16
+            return MakeSummable.apply(gradient) if needs_our_sum else gradient
         is_ordinary = type(upstream) in ORDINARY_TYPES and type(x.values) in ORDINARY_TYPES
         if is_ordinary and not (is_recorded or upstream.is_meta):
             terms = terms_of(x, upstream, alpha, shape, kernels, owns)

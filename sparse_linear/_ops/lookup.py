@@ -122,9 +122,8 @@ def rows_of_ids(
     flat = ids.clone() if is_flat else ids.clone(memory_format=torch.contiguous_format).view(-1)
     out = _multiply(_counting(flat.numel() + 1, flat), flat, None, weight, sparse, product)
     if padding_idx is not None and out.grad_fn is not None:
-        out = (
-            out if product is None else out.clone()
-        )  # a change in place would bypass a view's hook
+        if product is not None:  # a change in place would bypass a view's hook
+            out = out.clone()
         assert out.grad_fn is not None
         is_padding = (flat == _row(padding_idx, weight))[:, None]
         out.grad_fn.register_prehook(functools.partial(_without_padding, is_padding))

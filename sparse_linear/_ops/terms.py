@@ -74,7 +74,8 @@ class Terms:
         """Summing costs a pass over the rows, so it waits until the factors weigh as much."""
         if not self._factor_bytes:
             self._factor_bytes = sum(part.nbytes for each in self.factors for part in each)
-        entries = sum(len(each.indices) for each in self.factors) if self._is_vast() else 0
+        is_vast = self._factor_bytes > MAX_EXTENT // 2
+        entries = sum(len(each.indices) for each in self.factors) if is_vast else 0
         if entries + len(factors.indices) > MAX_EXTENT // 2:
             self.as_rows()
         self._factor_bytes += sum(part.nbytes for part in factors)
@@ -84,9 +85,6 @@ class Terms:
         most_bytes = min(rows, self.shape[0] // 4) * first.upstream.shape[1] * self.dtype.itemsize
         if self._factor_bytes > most_bytes and (len(self.factors) > 1 or self.rows is not None):
             self.as_rows()
-
-    def _is_vast(self) -> bool:
-        return self._factor_bytes > MAX_EXTENT // 2
 
     def scale(self, operation: Any, number: Any) -> None:
         """A 16-bit factor could overflow or vanish where the gradient would not."""
@@ -98,13 +96,11 @@ class Terms:
         self.replace(tuple(scaled), self.rows, None)
 
     def as_rows(self) -> Rows:
-        if self.factors or self.rows is None:
-            rows: Rows = RowSparse(
-                self._empty(1, 0).long(), self._empty(0, math.prod(self.shape[1:]))
-            )
-            if self.factors:
-                rows = self._summed()
-            self.replace((), rows, None)
+        if self.factors:
+            self.replace((), self._summed(), None)
+        elif self.rows is None:
+            values = self._empty(0, math.prod(self.shape[1:]))
+            self.replace((), RowSparse(self._empty(1, 0).long(), values), None)
         assert self.rows is not None
         if self.kernels.has_streams:
             streams.record_use(*self.rows)
