@@ -44,6 +44,12 @@ def test_a_module(stored, name, form):
     assert_close(make.output_after(0, module), stored["results"][name])
 
 
+@pytest.mark.parametrize("name", ["plain", "int8"])
+def test_a_graph_of_torch_fx(name):
+    graph, want = pickle.loads((make.FOLDER / "graphs_v2.pkl").read_bytes())[name]
+    assert_close(pickle.loads(graph)(make.MATRIX), torch.tensor(want))
+
+
 @forms
 @pytest.mark.parametrize("name", make.OPTIMIZERS)
 def test_an_optimizer_trains_on(stored, name, form):

@@ -65,7 +65,8 @@ def rate_of(group: Group) -> float:
 class Rules(dict[tuple[int, bool, bool], Rule]):
     """What a group's options make of each step, by its number from 1, is_lazy and is_rowwise.
 
-    It keeps the last, which is mostly that of the group's next parameter too.
+    It keeps the last, which is mostly the next parameter's too. Any new option, as a new lr, gets
+    new Rules.
     """
 
     def __init__(self, group: Group, at: Callable[..., Rule], schedule: Schedule) -> None:
@@ -166,7 +167,8 @@ class KernelUpdater(ParameterUpdater):
             raise gradient_error(held[0], gradient)
         if not is_dense:
             return rows_of(gradient.detach() if gradient.requires_grad else gradient, self.kernels)
-        return DenseGradient(None, gradient if self._dense_as_is else as_matrix(gradient.detach()))
+        values = gradient if self._dense_as_is else as_matrix(gradient.detach())
+        return DenseGradient(None, values.resolve_neg().contiguous())
 
     def apply(
         self, held: Held, gradient: Gradient, rules: Rules, wrappers: Held = ()
