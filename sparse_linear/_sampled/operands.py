@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.fx import Proxy
 
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._batch.conversion import Input, as_batch
@@ -81,7 +82,8 @@ def checked_operands(bias: Tensor | None, h: Tensor, weight: Tensor) -> Operands
 def eager_operands(layer: Layer, h: Tensor, what: str, way_out: str) -> Operands:
     """For a loss or the top-k, which read their arguments on the host. `h` becomes a matrix."""
     weight, bias = layer._current_parameters(h)
-    if is_exporting() or is_tracing() or streams.is_capturing():
+    is_symbolic = isinstance(h, Proxy) or isinstance(weight, Proxy)
+    if is_symbolic or is_exporting() or is_tracing() or streams.is_capturing():
         raise RuntimeError(
             f"{what} cannot be captured, traced or exported, since its work depends on the numbers "
             f"in its arguments. {way_out}"

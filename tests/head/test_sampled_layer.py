@@ -172,6 +172,16 @@ def test_symbolic_tracing():
     assert_close(torch.fx.symbolic_trace(model)(h, at).values, model(h, at).values)
 
 
+@pytest.mark.parametrize("method", ["cross_entropy", "binary_cross_entropy", "topk"])
+def test_symbolic_tracing_of_a_loss_or_the_top_k_is_refused(method):
+    class Model(nn.Sequential):
+        def forward(self, h, argument):
+            return getattr(self[0], method)(h, argument)
+
+    with pytest.raises(RuntimeError, match="cannot be captured, traced or exported"):
+        torch.fx.symbolic_trace(Model(sl.SampledLinear(3, 9)))
+
+
 @pytest.mark.parametrize(
     "hook",
     [nn.utils.spectral_norm, nn.utils.weight_norm, lambda m: prune.l1_unstructured(m, "bias", 2)],
