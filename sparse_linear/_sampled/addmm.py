@@ -91,10 +91,8 @@ def _compute(
     drawn: Tensor | None,
     is_training: bool,
 ) -> Chosen:
-    weight_rows, bias_rows = (
-        p if p is None else current_rows(p, at.indices, is_training) for p in (weight, bias)
-    )
-    assert weight_rows is not None
+    weight_rows = current_rows(weight, at.indices, is_training)
+    bias_rows = None if bias is None else current_rows(bias, at.indices, is_training)
     kernels = kernels_for(h, weight_rows, bias_rows)
     logits = kernels.values_gradient(at, h, weight_rows, 1.0, bias_rows)
     if drawn is None:

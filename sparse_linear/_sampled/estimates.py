@@ -1,6 +1,5 @@
 """Estimates a total over every class from the drawn ones."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,14 +9,11 @@ from torch.nn import functional
 from sparse_linear._batch import SparseBatch
 from sparse_linear._core.kernels import traced_kernels
 from sparse_linear._core.private import Function, never_entered_by_compiler
+from sparse_linear._core.reference import widened
 from sparse_linear._sampled.addmm import chosen
-from sparse_linear._sampled.exact import Terms, left_out
+from sparse_linear._sampled.exact import Terms, Total, left_out
 from sparse_linear._sampled.negatives import Draw
 from sparse_linear._sampled.operands import Operands
-from sparse_linear._sampled.tiles import widened
-
-# From the drawn logits, which it may change, and their weights.
-Estimate = Callable[[Tensor, Tensor], Tensor]
 
 _CLASSES_FOR_A_SEARCH = 32  # filling this many places of a table costs about one binary search
 
@@ -27,7 +23,7 @@ def sampled_terms(
     targets: SparseBatch,
     rows: Tensor,
     drawn: Draw,
-    estimate: Estimate,
+    total: Total,
     sparse_grad: bool,
 ) -> Terms:
     """`rows` has the row of each target."""
@@ -41,7 +37,7 @@ def sampled_terms(
     with torch.no_grad():  # a total has no slope at such a logit
         logits.index_put_((rows.index_select(0, hits), slots), left_out(logits))
     weights = drawn.weights.to(logits.dtype).to(logits.device)
-    return Terms(widened(of_targets), estimate(logits, weights))
+    return Terms(widened(of_targets), total.estimate(logits, weights))
 
 
 def _drawn_targets(targets: SparseBatch, classes: Tensor) -> tuple[Tensor, Tensor]:

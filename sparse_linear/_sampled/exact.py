@@ -10,9 +10,10 @@ from torch import Tensor
 from sparse_linear._batch import SparseBatch
 from sparse_linear._core.kernels import traced_kernels
 from sparse_linear._core.private import never_entered_by_compiler
+from sparse_linear._core.reference import widened
 from sparse_linear._ops.autograd import materialized
 from sparse_linear._sampled.operands import Operands
-from sparse_linear._sampled.tiles import Tile, logits_of, tiled, widened
+from sparse_linear._sampled.tiles import Tile, logits_of, tiled
 
 _Bands: TypeAlias = list[list[Tile]]
 
@@ -23,6 +24,8 @@ class Total(NamedTuple):
     of: Callable[[Tensor], Tensor]  # some logits of each row
     join: Callable[[Tensor, Tensor], Tensor]  # the totals of two sets of classes
     slopes: Callable[[Tensor, Tensor], Tensor]  # of the whole total, from logits and that total
+    # From the drawn logits, which it may change, and their weights.
+    estimate: Callable[[Tensor, Tensor], Tensor]
 
 
 class Terms(NamedTuple):

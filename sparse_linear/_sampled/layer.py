@@ -16,7 +16,7 @@ from sparse_linear._core.slots import memory_of
 from sparse_linear._core.validation import check_extent
 from sparse_linear._layers.base import Layer
 from sparse_linear._sampled.addmm import sampled_addmm
-from sparse_linear._sampled.losses import BINARY_CROSS_ENTROPY, CROSS_ENTROPY, loss_of
+from sparse_linear._sampled.losses import loss_of
 from sparse_linear._sampled.topk import topk
 
 torch.fx.wrap("sampled_addmm")
@@ -116,7 +116,7 @@ class SampledLinear(Layer):
                 array or Series on each call, so that it is read only once.
             reduction: "mean" over the rows that are not ignored, "sum", or "none".
         """
-        return loss_of(CROSS_ENTROPY, self, h, targets, negatives, frequencies, reduction)
+        return loss_of(self, h, targets, negatives, frequencies, reduction, is_binary=False)
 
     def binary_cross_entropy(
         self,
@@ -138,7 +138,7 @@ class SampledLinear(Layer):
         cannot be sampled.
         """
         options = negatives, frequencies, reduction, pos_weight
-        return loss_of(BINARY_CROSS_ENTROPY, self, h, targets, *options)
+        return loss_of(self, h, targets, *options, is_binary=True)
 
     def topk(self, h: Tensor, k: int, *, exclude: Input | None = None) -> torch.return_types.topk:
         """The `k` largest logits of each row and their classes, as `torch.topk` gives them.

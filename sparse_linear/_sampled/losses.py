@@ -5,9 +5,8 @@ Sampling changes only that total: the drawn classes estimate it, and no target i
 """
 
 import functools
-from collections.abc import Callable
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,22 +14,15 @@ from torch.nn import functional
 
 from sparse_linear._core.coordinates import add_up
 from sparse_linear._core.private import not_compiled
+from sparse_linear._core.reference import widened
 from sparse_linear._core.validation import check_extent
 from sparse_linear._layers.base import Layer
 from sparse_linear._ops.checks import autocast_type
-from sparse_linear._sampled.estimates import Estimate, sampled_terms, weighted_logsumexp
+from sparse_linear._sampled.estimates import sampled_terms, weighted_logsumexp
 from sparse_linear._sampled.exact import Terms, Total, exact_terms
 from sparse_linear._sampled.negatives import draw, table_of
 from sparse_linear._sampled.operands import eager_operands
-from sparse_linear._sampled.targets import Targets, checked_targets
-from sparse_linear._sampled.tiles import widened
-
-
-class Loss(NamedTuple):
-    total: Total
-    estimate: Estimate
-    of_rows: Callable[..., Tensor]  # from the targets' values and rows
-    is_of_each_class: bool
+from sparse_linear._sampled.targets import checked_targets
 
 
 def _cross_entropy(terms: Terms, values: Tensor, rows: Tensor) -> Tensor:
@@ -43,13 +35,6 @@ def _cross_entropy(terms: Terms, values: Tensor, rows: Tensor) -> Tensor:
     return sum_rows(values) * log_sums - sum_rows(values * shifted)
 
 
-def _binary_cross_entropy(
-    terms: Terms, values: Tensor, rows: Tensor, pos_weight: Tensor | None = None
-) -> Tensor:
-    logits, others = terms
-    return others + add_up(_each_binary(logits, values, pos_weight=pos_weight), rows, len(others))
-
-
 _each_binary = functools.partial(functional.binary_cross_entropy_with_logits, reduction="none")
 
 
@@ -58,66 +43,67 @@ def _softplus(logits: Tensor) -> Tensor:
     return functional.softplus(logits, threshold=40)
 
 
-CROSS_ENTROPY = Loss(
-    Total(
-        lambda logits: logits.logsumexp(1),
-        torch.logaddexp,
-        lambda logits, total: (logits - total).exp(),
-    ),
-    weighted_logsumexp,
-    _cross_entropy,
-    is_of_each_class=False,
+_LOG_SUM_EXP = Total(
+    of=lambda logits: logits.logsumexp(1),
+    join=torch.logaddexp,
+    slopes=lambda logits, total: (logits - total).exp(),
+    estimate=weighted_logsumexp,
 )
-BINARY_CROSS_ENTROPY = Loss(
-    Total(lambda logits: _softplus(logits).sum(1), torch.add, lambda logits, _: logits.sigmoid()),
-    lambda logits, weights: (_softplus(logits) * weights).sum(1),
-    _binary_cross_entropy,
-    is_of_each_class=True,
+_SUM_OF_SOFTPLUS = Total(
+    of=lambda logits: _softplus(logits).sum(1),
+    join=torch.add,
+    slopes=lambda logits, _: logits.sigmoid(),
+    estimate=lambda logits, weights: (_softplus(logits) * weights).sum(1),
 )
 
 
 @not_compiled
 def loss_of(
-    loss: Loss,
     layer: Layer,
     h: Tensor,
-    given_targets: Any,
+    targets: Any,
     negatives: int | None,
     frequencies: Any,
     reduction: str,
     pos_weight: Any = None,
+    *,
+    is_binary: bool,
 ) -> Tensor:
     if negatives is not None:
         layer._check_wrapper()
     way_out = "Compute the loss from head(h) or head(h, at)."
     operands = eager_operands(layer, h, "a loss of SampledLinear", way_out)
     *leading, classes = operands.shape
-    negatives = _checked_options(loss, negatives, reduction, classes)
+    is_dense = is_binary and reduction == "none"
+    negatives = _checked_options(negatives, reduction, classes, is_dense)
     table = None if frequencies is None else table_of(frequencies, classes)
-    targets = checked_targets(given_targets, operands, is_binary=loss.is_of_each_class)
+    matrix, kept = checked_targets(targets, operands, is_binary)
+    pos_weight = _checked_pos_weight(pos_weight, classes, matrix.values)
     h = operands.h
-    operands = operands._replace(h=h if targets.kept is None else h.index_select(0, targets.kept))
+    operands = operands._replace(h=h if kept is None else h.index_select(0, kept))
     dtype = h.dtype if autocast_type(h) is None else torch.float32
 
-    matrix = targets.matrix
-    pos_weight = _checked_pos_weight(pos_weight, classes, matrix.values)
-    if loss.is_of_each_class and reduction == "none":
+    if is_dense:
         logits = widened(functional.linear(*operands[:3]))
         each = _each_binary(logits, matrix.to_dense(), pos_weight=pos_weight)
-        return _with_ignored_rows(each, targets, len(h)).view(operands.shape).to(dtype)
-    rows = matrix._rows()
+        return _with_ignored_rows(each, kept, len(h)).view(operands.shape).to(dtype)
+    rows, total = matrix._rows(), _SUM_OF_SOFTPLUS if is_binary else _LOG_SUM_EXP
     if negatives is None:
-        terms = exact_terms(operands, matrix, loss.total)
+        terms = exact_terms(operands, matrix, total)
     else:
         drawn = draw(negatives, classes, table)
-        terms = sampled_terms(operands, matrix, rows, drawn, loss.estimate, layer.sparse_grad)
-    of_targets = () if pos_weight is None else (pos_weight.index_select(0, matrix.indices),)
-    losses = loss.of_rows(terms, matrix.values, rows, *of_targets)
+        terms = sampled_terms(operands, matrix, rows, drawn, total, layer.sparse_grad)
+    if is_binary:
+        weights = None if pos_weight is None else pos_weight.index_select(0, matrix.indices)
+        each = _each_binary(terms.of_targets, matrix.values, pos_weight=weights)
+        losses = terms.of_others + add_up(each, rows, len(terms.of_others))
+    else:
+        losses = _cross_entropy(terms, matrix.values, rows)
     if reduction == "none":
-        return _with_ignored_rows(losses, targets, len(h)).view(leading).to(dtype)
+        return _with_ignored_rows(losses, kept, len(h)).view(leading).to(dtype)
     if reduction == "sum":
         return losses.sum().to(dtype)
-    return (losses.mean() / (classes if loss.is_of_each_class else 1)).to(dtype)
+    return (losses.mean() / (classes if is_binary else 1)).to(dtype)
 
 
 def _checked_pos_weight(given: Any, classes: int, like: Tensor) -> Tensor | None:
@@ -137,13 +123,13 @@ def _checked_pos_weight(given: Any, classes: int, like: Tensor) -> Tensor | None
     return weights.expand(classes)
 
 
-def _with_ignored_rows(losses: Tensor, targets: Targets, count: int) -> Tensor:
-    if targets.kept is None:
+def _with_ignored_rows(losses: Tensor, kept: Tensor | None, count: int) -> Tensor:
+    if kept is None:
         return losses
-    return losses.new_zeros(count, *losses.shape[1:]).index_copy(0, targets.kept, losses)
+    return losses.new_zeros(count, *losses.shape[1:]).index_copy(0, kept, losses)
 
 
-def _checked_options(loss: Loss, negatives: Any, reduction: str, classes: int) -> int | None:
+def _checked_options(negatives: Any, reduction: str, classes: int, is_dense: bool) -> int | None:
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', but is {reduction!r}")
     if classes == 0:
@@ -159,7 +145,7 @@ def _checked_options(loss: Loss, negatives: Any, reduction: str, classes: int) -
             f"negatives must be at least 1, or None to use every class, but is {count}"
         )
     check_extent(count, "negatives")
-    if loss.is_of_each_class and reduction == "none":
+    if is_dense:
         raise ValueError(
             "reduction='none' gives a binary loss for every class, which sampling does not "
             "compute. Use 'mean' or 'sum', or negatives=None."

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from sparse_linear._batch import SparseBatch
+from sparse_linear._core.reference import widened
 
 # On a CPU a tile should stay in the cache. Elsewhere it should be worth a launch.
 _CPU_TILE, _OTHER_TILE = 1 << 18, 1 << 25
@@ -48,7 +49,3 @@ def logits_of(
     """As a dense layer would compute them in `dtype`, but returned in at least float32."""
     of_classes = None if bias is None else bias[tile.classes].to(dtype)
     return widened(linear(h[tile.rows].to(dtype), weight[tile.classes].to(dtype), of_classes))
-
-
-def widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
