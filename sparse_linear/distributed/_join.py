@@ -5,6 +5,7 @@ import numbers
 import weakref
 import zlib
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -75,11 +76,7 @@ class Hook(JoinHook):
         if all(are_last):
             return
         source = max(rank for rank, is_last in enumerate(are_last) if is_last)  # as PyTorch's
-
-        def from_source(item: Any) -> Any:
-            dist.broadcast_object_list(items := [item], group=group, group_src=source)
-            return tree_map_only(Tensor, lambda t: t.to(device) if t.is_cuda else t, items[0])
-
+        from_source = partial(_from_source, source=source, group=group, device=device)
         parameters = dict.fromkeys(self._model.parameters())
         for parameter in parameters:
             settle(parameter, "the end of Join")
@@ -87,7 +84,8 @@ class Hook(JoinHook):
         for trainer in single:
             if isinstance(trainer, Optimizer):
                 for options in trainer.param_groups:
-                    _set_options(options, from_source(_data_in(options)))
+                    for name, value in from_source(_data_in(options)).items():
+                        _put(options, name, value)
                     for parameter in (p for p in options["params"] if p in parameters):
                         _broadcast_state(trainer.state, parameter, source, group)
             else:
@@ -147,28 +145,35 @@ def _digest(tables: list[dict[str, Any]]) -> int:
     return zlib.crc32(repr(tree_map_only(float, "{:.9g}".format, data)).encode())
 
 
-def _set_options(options: dict[str, Any], theirs: dict[str, Any]) -> None:
-    for name, value in theirs.items():
-        if isinstance(value, Tensor) and isinstance(options.get(name), Tensor):
-            options[name].detach().copy_(value)  # a captured step reads this very tensor
-        else:
-            options[name] = value
+def _from_source(entries: dict[str, Any], source: int, group: Any, device: torch.device) -> Any:
+    """The source's entries. Tensors on its accelerator, however nested, go to `device`."""
+    dist.broadcast_object_list(items := [entries], group=group, group_src=source)
+    return tree_map_only(Tensor, lambda t: t if t.is_cpu or t.is_meta else t.to(device), items[0])
+
+
+def _put(entries: dict[str, Any], name: str, value: Any) -> None:
+    if _are_alike(entries.get(name), value):
+        entries[name].detach().copy_(value)  # a captured step reads this very tensor
+    else:
+        entries[name] = value
+
+
+def _are_alike(own: Any, theirs: Any) -> bool:
+    are_dense = all(isinstance(each, Tensor) and not each.is_sparse for each in (own, theirs))
+    return are_dense and (own.shape, own.dtype) == (theirs.shape, theirs.dtype)
 
 
 def _broadcast_state(states: dict[Tensor, Any], parameter: Tensor, source: int, group: Any) -> None:
     state = states.get(parameter, {})
     dense = {name: t for name, t in state.items() if isinstance(t, Tensor) and not t.is_sparse}
-    large = {name: t for name, t in dense.items() if t.dim() > 0}
     # Small and sparse values travel in the list, and the rest as meta tensors that give their form.
-    forms = [state | {name: torch.empty_like(t, device="meta") for name, t in large.items()}]
-    dist.broadcast_object_list(forms, group=group, group_src=source)
-    for name, form in forms[0].items():
-        if not (isinstance(form, Tensor) and form.is_meta):
-            is_on_device = isinstance(form, Tensor) and not form.is_cpu
-            state[name] = form.to(parameter.device) if is_on_device else form
+    forms = {name: torch.empty_like(t, device="meta") for name, t in dense.items() if t.dim() > 0}
+    for name, value in _from_source(state | forms, source, group, parameter.device).items():
+        if not (isinstance(value, Tensor) and value.is_meta):
+            _put(state, name, value)
             continue
-        if name not in large or large[name].dtype != form.dtype:
-            state[name] = torch.empty_like(form, device=parameter.device)
+        if not _are_alike(state.get(name), value):
+            state[name] = torch.empty_like(value, device=parameter.device)
         dist.broadcast(state[name], group=group, group_src=source)
     if state:
         states[parameter] = state

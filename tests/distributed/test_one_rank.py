@@ -10,10 +10,12 @@ import torch
 import torch.distributed as dist
 from support import batch_of
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 import sparse_linear as sl
 from sparse_linear._core import streams
+from sparse_linear.distributed._join import _broadcast_state
 
 FEATURES = 50
 LENGTHS = [[3, 0, 4], [2], [], [5, 5], [], [], [1, 9], [4]]  # of the rows of each batch
@@ -70,6 +72,22 @@ def test_dense_gradients_in_the_stock_wrapper(rank_device):
     for model, device in ((alone, "cpu"), (parallel, rank_device)):
         train(model, torch.optim.AdamW(model.parameters(), 0.05), device)
     assert_close(parallel.module.state_dict(), alone.state_dict(), check_device=False)
+
+
+def test_join_brings_nested_state_to_this_rank_s_device(monkeypatch):
+    """As LBFGS's history is. The meta device stands for this rank's GPU."""
+    with FakeTensorMode():
+        remote = torch.empty(3, device="cuda:1")
+    monkeypatch.setattr(remote, "to", lambda device: torch.empty(3, device=device))
+
+    def receive(items, **_):
+        items[0] = {"old_dirs": [remote], "ro": [torch.ones(())], "n_iter": 2}
+
+    monkeypatch.setattr(dist, "broadcast_object_list", receive)
+    states, parameter = {}, torch.empty(3, device="meta")
+    _broadcast_state(states, parameter, 1, None)
+    assert states[parameter]["old_dirs"][0].device == parameter.device
+    assert states[parameter]["ro"][0].is_cpu
 
 
 def test_the_exchange_refuses_to_be_captured(rank_device, monkeypatch):

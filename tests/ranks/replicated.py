@@ -280,6 +280,25 @@ def uneven_inputs_with_a_scheduler():
         assert_replicas_equal(parallel)
 
 
+def join_writes_the_state_in_place():
+    """A captured step goes on reading the tensors that it was captured with."""
+    deferred = functools.partial(sl.optim.AdamW, updates="deferred")
+    for kind in (deferred, torch.optim.AdamW):
+        parallel = DistributedDataParallel(model_of(0, sparse_grad=False))
+        optimizer = kind(parallel.parameters(), torch.tensor(0.01))
+        with Join([parallel]):
+            for _ in range(2 + RANK):
+                optimizer.zero_grad()
+                parallel(batch(0, RANK)).sum().backward()
+                optimizer.step()
+            tables = [*optimizer.param_groups, *optimizer.state.values()]
+            before = [(t, key, t[key]) for t in tables for key in t if torch.is_tensor(t[key])]
+        assert all(table[key] is tensor for table, key, tensor in before)
+        assert {int(state["step"]) for state in optimizer.state.values()} == {3}
+        train(parallel, optimizer, [RANK])
+        assert_replicas_equal(parallel)
+
+
 def a_schedule_that_join_cannot_send_raises():
     def epoch(parallel, optimizer, after_step):
         for _ in range(2 + 2 * RANK):
