@@ -39,7 +39,7 @@ class Exchange:
 
     def begin(self, parcels: Parcels, phase: Phase, wants_values_gradient: bool) -> None:
         counts = [*parcels.row_counts, *parcels.entry_counts]
-        headers = self._agreed(phase, [wants_values_gradient, *counts])
+        headers = self.agree(phase, [wants_values_gradient, *counts])
         self.has_values_gradient = bool(headers[:, 0].any())
         rows, entries = headers[:, 1:].split(self.ranks, 1)
         check_extent(int(rows.sum(0).max()), "rows from all ranks")
@@ -50,9 +50,6 @@ class Exchange:
             [count * width for count, width in zip(self.rows[0], parcels.widths, strict=True)],
             [count * parcels.widths[self._rank] for count in self.rows[1]],
         )
-
-    def begin_backward(self) -> None:
-        self._agreed(Phase.BACKWARD, [])
 
     def send(self, flat: Tensor, counts: tuple[list[int], list[int]]) -> Tensor:
         sent, received = counts
@@ -71,7 +68,8 @@ class Exchange:
         sizes = [len(header)] * self.ranks
         return self.send(copies, (sizes, sizes)).view(self.ranks, -1).cpu()
 
-    def _agreed(self, phase: Phase, numbers: list[int]) -> Tensor:
+    def agree(self, phase: Phase, numbers: list[int]) -> Tensor:
+        """Returns every rank's numbers, or raises unless all are in this phase of this call."""
         headers = self._headers(phase, numbers)
         for rank, (their_phase, *their_call) in enumerate(headers[:, :3].tolist()):
             if their_phase == Phase.REFUSAL:

@@ -154,7 +154,7 @@ class _Product(Function):
         features, width = memory_of(part).shape
         x = Csr(offsets, indices, values, (rows, features))
         upstream = parcels.upstream_to_send(autograd.materialized(upstream).to(values.dtype))
-        exchange.begin_backward()
+        exchange.agree(Phase.BACKWARD, [])
         upstream = exchange.send(upstream, exchange.outputs).view(rows, width)
         of_values = of_weight = None
         if exchange.has_values_gradient:  # on any rank
