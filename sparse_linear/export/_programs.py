@@ -12,8 +12,9 @@ import scipy.sparse as sp
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
+from torch.utils._pytree import tree_map_only  # until pytrees are public
 
-from sparse_linear._batch.batch import PARTS, SparseBatch, fixed_sizes, with_fixed_sizes
+from sparse_linear._batch.batch import PARTS, SparseBatch
 from sparse_linear._batch.conversion import Input, as_batch
 from sparse_linear._batch.runtime import Runtime, exporting_for
 from sparse_linear.export._iree import ScattersApart
@@ -126,7 +127,7 @@ class _FlatModel(nn.Module):
 
         def forward(*tensors: Tensor) -> Any:
             remaining = iter(tensors)
-            return self.model(*(_rebuilt(template, remaining) for template in templates))
+            return self.model(*tree_map_only(Tensor, lambda _: next(remaining), templates))
 
         # Export names its inputs after the signature.
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
@@ -170,12 +171,6 @@ def _names(model: nn.Module, inputs: tuple[Any, ...]) -> Iterator[str]:
             yield from (f"{name}_{number}" for number in range(len(value)))
         else:
             yield name
-
-
-def _rebuilt(template: Any, tensors: Iterator[Tensor]) -> Any:
-    if isinstance(template, SparseBatch):
-        return with_fixed_sizes([next(tensors) for _ in PARTS], fixed_sizes(template))
-    return next(tensors) if isinstance(template, Tensor) else template
 
 
 @contextmanager
