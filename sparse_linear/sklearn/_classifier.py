@@ -15,17 +15,9 @@ from typing_extensions import Self
 from sparse_linear.sklearn._base import SparseMLP
 from sparse_linear.sklearn._model import Model
 from sparse_linear.sklearn._network import Array
-from sparse_linear.sklearn._options import PARAMETERS_DOC
+from sparse_linear.sklearn._options import ATTRIBUTES_DOC, PARAMETERS_DOC
 from sparse_linear.sklearn._samples import Samples
 from sparse_linear.sklearn._targets import Classes, Labels, Targets
-
-_PARAMETERS_DOC = PARAMETERS_DOC.replace(
-    "\n    Attributes:",
-    """        class_weight: a dict from a class to the weight of its rows, or "balanced" to make
-            the classes weigh the same in all. It multiplies `sample_weight`.
-
-    Attributes:""",
-)
 
 
 @dataclass(repr=False, eq=False, kw_only=True)
@@ -33,7 +25,11 @@ class SparseMLPClassifier(ClassifierMixin, SparseMLP):  # type: ignore[misc]
     __doc__ = f"""`MLPClassifier` for sparse input: a step costs only the features in its batch.
 
     It minimizes the cross-entropy with Adam, in float32 if `X` is float32 and otherwise in float64.
-    {_PARAMETERS_DOC}        classes_: the classes, in the order of `predict_proba`'s columns.
+    {PARAMETERS_DOC}
+        class_weight: a dict from a class to the weight of its rows, or "balanced" to make
+            the classes weigh the same in all. It multiplies `sample_weight`.
+    {ATTRIBUTES_DOC}
+        classes_: the classes, in the order of `predict_proba`'s columns.
 
     Example:
         >>> import scipy.sparse

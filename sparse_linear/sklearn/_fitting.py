@@ -3,6 +3,7 @@
 import math
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 from sparse_linear.sklearn._model import Model
@@ -13,6 +14,7 @@ from sparse_linear.sklearn._samples import Samples
 # How many times worse than guessing a loss may be. A chunk of a stream can be far from the others.
 _WORST_OF_A_FIT, _WORST_OF_A_CHUNK = 2, 100
 _SWING = 50  # the steps in which momentum dies away
+_NO_BAR = SimpleNamespace(update=lambda: None, set_postfix_str=lambda note, refresh: None)
 
 
 @dataclass
@@ -99,18 +101,10 @@ def _complaint(model: Model, loss: float, worst: float) -> str | None:
     )
 
 
-class _NoBar:
-    def update(self) -> None:
-        pass
-
-    def set_postfix_str(self, note: str, refresh: bool) -> None:
-        pass
-
-
 def _progress(options: Options, samples: Samples, epochs: int) -> Any:
     """A bar to use in a `with` statement."""
     if not options.verbose:
-        return nullcontext(_NoBar())
+        return nullcontext(_NO_BAR)
     try:
         from tqdm import tqdm
     except ImportError as error:

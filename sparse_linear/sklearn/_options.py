@@ -31,8 +31,9 @@ PARAMETERS_DOC = """
         beta_1: the decay of Adam's first moment.
         beta_2: the decay of Adam's second moment.
         epsilon: what Adam adds to its denominator.
-        n_iter_no_change: `fit` stops after more than this many epochs in a row without progress.
+        n_iter_no_change: `fit` stops after more than this many epochs in a row without progress."""
 
+ATTRIBUTES_DOC = """
     Attributes:
         coefs_: a read-only copy of each layer's weight, of shape `(inputs, outputs)`.
         intercepts_: a read-only copy of each layer's bias.
@@ -43,8 +44,7 @@ PARAMETERS_DOC = """
         n_iter_: the number of epochs in the last call.
         t_: the number of rows trained on, over all epochs.
         n_features_in_, feature_names_in_, n_layers_, n_outputs_, out_activation_: as in
-            scikit-learn's own networks.
-"""
+            scikit-learn's own networks."""
 
 _AUTO_BATCH = 200
 

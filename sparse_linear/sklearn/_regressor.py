@@ -11,7 +11,7 @@ from typing_extensions import Self
 from sparse_linear.sklearn._base import SparseMLP
 from sparse_linear.sklearn._model import Model
 from sparse_linear.sklearn._network import Array, Layers
-from sparse_linear.sklearn._options import PARAMETERS_DOC
+from sparse_linear.sklearn._options import ATTRIBUTES_DOC, PARAMETERS_DOC
 from sparse_linear.sklearn._samples import Samples
 from sparse_linear.sklearn._targets import Numbers, Targets
 
@@ -23,6 +23,8 @@ class SparseMLPRegressor(RegressorMixin, SparseMLP):  # type: ignore[misc]
     float64. Each column of `y` is standardized first, so the loss, `tol` and `alpha` do not depend
     on its units. Predictions, `coefs_` and `intercepts_` are in the units of `y`.
     {PARAMETERS_DOC}
+    {ATTRIBUTES_DOC}
+
     Example:
         >>> import scipy.sparse
         >>> x = scipy.sparse.eye_array(3, format="csr")
