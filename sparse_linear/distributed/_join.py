@@ -62,10 +62,12 @@ class Hook(JoinHook):
         return single, [same for same in found if len(same) > 1]
 
     def main_hook(self) -> None:
-        if self._model._mean.weights and not self._model._mean.has_run:
+        mean = self._model._mean
+        # The reducer makes new buckets after the first pass, and only a pass fills a sparse one.
+        if mean.weights and (not mean.has_run or self._model.reducer._rebuild_buckets()):
             raise RuntimeError(
-                "this rank has joined before its first backward pass, which PyTorch cannot follow "
-                "with sparse gradients. Give it one batch, which may have no rows."
+                "this rank has joined before its second backward pass, which PyTorch cannot follow "
+                "with sparse gradients. Give it two batches, which may have no rows."
             )
         self._stock.main_hook()
 

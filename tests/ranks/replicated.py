@@ -237,8 +237,11 @@ def uneven_inputs_over_two_epochs():
                 assert of_each.pending_steps(parallel.module[0].weight) > 0
             assert_close(parallel.module.state_dict(), alone.state_dict())
             assert_replicas_equal(parallel)
-    with pytest.raises(RuntimeError, match="joined before its first backward"):
-        DistributedDataParallel(model_of(0)).join_hook().main_hook()
+    parallel = DistributedDataParallel(model_of(0))
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="joined before its second backward"):
+            parallel.join_hook().main_hook()
+        parallel(batch(0, RANK)).sum().backward()
 
 
 def scheduled(model, kind, schedule, is_per_step, lengths_of_epochs):
