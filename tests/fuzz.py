@@ -163,6 +163,10 @@ def count_columns(c):
     return [c.x.indices, c.features, 1000]
 
 
+def read_count(c):
+    return [torch.zeros(())]
+
+
 def fingerprint(c):
     return [*c.tensors(), *c.batch]
 

@@ -154,6 +154,10 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("gather_rows", bindings::gather_rows);
   module.def("is_ascending", bindings::is_ascending);
   module.def("count_columns", bindings::count_columns);
+  module.def("read_count", [](py::handle counter) {
+    bindings::require(!counter.is_none(), "a step counter", "be a tensor");
+    return *bindings::read_counter(counter);
+  });
 
   py::class_<History>(module, "History", py::buffer_protocol())
       .def(py::init())

@@ -23,7 +23,7 @@ from sparse_linear._core.arguments import (
     WeightAndMoments,
 )
 from sparse_linear._core.kernels import kernels_for, on_huge_pages
-from sparse_linear._core.native import HAS_KERNELS, fingerprint
+from sparse_linear._core.native import HAS_KERNELS, fingerprint, read_count
 from sparse_linear._core.reference import REFERENCE
 from sparse_linear._core.slots import Slot, Updater
 from sparse_linear._ops.gradient import FactoredGradient
@@ -175,7 +175,7 @@ class KernelUpdater(ParameterUpdater):
     ) -> str | None:
         is_lazy = self.settings.updates == "lazy" and type(gradient) is not DenseGradient
         # Read only now, as a parameter may be listed twice.
-        taken = int(held[4].item()) if self.settings.counts_steps else self.has_started
+        taken = int(read_count(held[4])) if self.settings.counts_steps else self.has_started
         rule = rules[taken + 1, is_lazy, self.is_rowwise]
         return self.update(held, gradient, rule, is_lazy, wrappers)
 
