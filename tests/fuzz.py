@@ -181,7 +181,7 @@ CALLS = {
     for make in (
         *(validate, validate_all, forward, weight_gradient, sparse_weight_gradient),
         *(values_gradient, bias_gradient, dropout_factors, gather_rows, is_ascending),
-        *(update, fingerprint, count_columns, unit_rows, catch_up, quantized_forward),
+        *(update, fingerprint, read_count, count_columns, unit_rows, catch_up, quantized_forward),
         *(checked_copies, copy_as_matrix, device_if_fit, product),
     )
 }
