@@ -59,15 +59,8 @@ struct Update {
   Matrix upstream{};
   int32_t* stamps = nullptr;  // if given, each row of the gradient is stamped `mark`
   int32_t mark = 0;
-  int64_t first_position = 0;  // of the rows that the gradient's values hold at the moment
-  bool is_by_row = false;      // whether they lie as the weight's rows do, with gaps, on the CPU
 
   SL_INLINE bool has_factors() const { return x.offsets.data != nullptr; }
-
-  template <class T>
-  SL_INLINE const T* gradient_row(int64_t position, int64_t row) const {
-    return gradient.values.row<T>((is_by_row ? row : position) - first_position);
-  }
 
   // Such a gradient needs no row ids, and their data may be null.
   SL_INLINE bool has_every_row() const { return gradient.row_ids.size == tensors.weight.rows; }

@@ -29,10 +29,11 @@ int64_t rank_by_sorting(const Bucket& bucket) {
 
 }  // namespace
 
-void transpose_bucket(const Bucket& bucket, int32_t* ends, int32_t* rows, void* values) {
+void transpose_bucket(const Bucket& bucket, int32_t first, int32_t* ends, int32_t* rows,
+                      void* values) {
   std::fill_n(ends, bucket.distinct, 0);
   for (int64_t k = 0; k < bucket.size; ++k) ++ends[bucket.slots[k]];
-  std::exclusive_scan(ends, ends + bucket.distinct, ends, bucket.entries_before);
+  std::exclusive_scan(ends, ends + bucket.distinct, ends, first);
   with_real_type(bucket.type, [&]<class T>(T) {
     const auto* entries = static_cast<const Entry<T>*>(bucket.entries);
     for (int64_t k = 0, size = bucket.size; k < size; ++k) {
@@ -49,26 +50,18 @@ Buckets::Buckets(const Rows& x, int threads, int64_t least)
       shift_(plan_bucket_shift(x, least)),
       count_(ceil_div(x.features, int64_t{1} << shift_)),
       entries_before_(count_ + 1),
-      distinct_before_(count_ + 1),
-      entries_(x.nnz() * entry_bytes(type_)),
-      slots_(x.nnz()),
-      columns_(x.nnz()) {
-  std::fill_n(distinct_before_.data(), count_ + 1, 0);
+      entries_(x.nnz() * entry_bytes(type_)) {
   distribute(x);
-  find_columns();
 }
 
 Bucket Buckets::at(int64_t number) const {
-  const int32_t first = entries_before_[number];
-  return {.number = number,
-          .type = type_,
-          .entries = entries_.data() + first * entry_bytes(type_),
-          .size = entries_before_[number + 1] - first,
-          .slots = slots_.data() + first,
-          .columns = columns_.data() + first,
-          .distinct = distinct_before_[number + 1] - distinct_before_[number],
-          .entries_before = first,
-          .distinct_before = distinct_before_[number]};
+  Bucket bucket{};
+  bucket.number = number;
+  bucket.type = type_;
+  bucket.entries_before = entries_before_[number];
+  bucket.entries = entries_.data() + bucket.entries_before * entry_bytes(type_);
+  bucket.size = entries_before_[number + 1] - bucket.entries_before;
+  return bucket;
 }
 
 // A counting sort. Each thread counts its entries by bucket, the counts become that thread's room
@@ -100,33 +93,16 @@ void Buckets::distribute(const Rows& x) {
   each_part(kernels().move_to_buckets);
 }
 
-void Buckets::find_columns() {
-  const Scratch<int64_t> counts(count_);
-  const auto find = [&](const Bucket& bucket, int64_t /*part*/) {
-    if (ranks_with_bitmap(shift_, bucket.size)) {
-      counts[bucket.number] = kernels().rank(bucket, shift_);
-    } else {
-      counts[bucket.number] =
-          with_real_type(type_, [&]<class T>(T) { return rank_by_sorting<T>(bucket); });
-    }
-  };
-  if (threads_for(entries_before_[count_], threads_) > 1) {
-    for_each(find);
-  } else {
-    for (int64_t bucket = 0; bucket < count_; ++bucket) find(at(bucket), 0);
-  }
-  for (int64_t bucket = 0; bucket < count_; ++bucket) {
-    distinct_before_[bucket + 1] = distinct_before_[bucket] + static_cast<int32_t>(counts[bucket]);
-  }
+int64_t Buckets::rank(const Bucket& bucket) const {
+  if (ranks_with_bitmap(shift_, bucket.size)) return kernels().rank(bucket, shift_);
+  return with_real_type(type_, [&]<class T>(T) { return rank_by_sorting<T>(bucket); });
 }
 
-int64_t Buckets::most_distinct(int64_t part) const {
-  const Range own = buckets_of_part(part);
-  int32_t most = 0;
-  for (int64_t number = own.begin; number < own.end; ++number) {
-    most = std::max(most, distinct_before_[number + 1] - distinct_before_[number]);
-  }
-  return most;
+int64_t Buckets::most_columns() const {
+  int64_t most = 1;
+  for (int64_t number = 0; number < count_; ++number)
+    most = std::max<int64_t>(most, entries_before_[number + 1] - entries_before_[number]);
+  return std::min(most, int64_t{1} << shift_);
 }
 
 Range Buckets::buckets_of_part(int64_t part) const {
@@ -135,37 +111,53 @@ Range Buckets::buckets_of_part(int64_t part) const {
   return rows_of_part(by_bucket, part, threads_);
 }
 
-Transposes::Transposes(int64_t entries, const Matrix& upstream, const Buckets& buckets,
-                       const Context& context)
-    : upstream_(upstream),
-      prefetch_distance_(upstream.bytes() > context.cache_bytes ? 8 : 0),
-      offsets_(buckets.parts(), buckets.most_distinct() + 1),
-      ends_(buckets.parts(), 1),
-      rows_(entries),
-      values_(entries * size_of(upstream.type)) {}
-
-void Transposes::take(const Bucket& bucket, int64_t thread) const {
-  offsets_[thread][0] = bucket.entries_before;
-  transpose_bucket(bucket, offsets_[thread] + 1, rows_.data(), values_.data());
-  *ends_[thread] = offsets_[thread][bucket.distinct];
+RankedBuckets::RankedBuckets(const Rows& x, int threads)
+    : Buckets(x, threads), distinct_before_(count() + 1), slots_(x.nnz()), columns_(x.nnz()) {
+  std::fill_n(distinct_before_.data(), count() + 1, 0);
+  const Scratch<int64_t> counts(count());
+  const auto find = [&](const Bucket& bucket, int64_t /*part*/) {
+    counts[bucket.number] = rank(bucket);
+  };
+  if (threads_for(x.nnz(), threads) > 1) {
+    for_each(find);
+  } else {
+    for (int64_t bucket = 0; bucket < count(); ++bucket) find(ranked(bucket), 0);
+  }
+  for (int64_t bucket = 0; bucket < count(); ++bucket) {
+    distinct_before_[bucket + 1] = distinct_before_[bucket] + static_cast<int32_t>(counts[bucket]);
+  }
 }
 
-void Transposes::multiply(int64_t thread, Range positions, double alpha, const Matrix& out,
-                          const int32_t* places) const {
-  const int64_t end = *ends_[thread];  // later entries may be another thread's to write
-  const Rows transposed{offsets_[thread] + positions.begin,
-                        positions.size(),
-                        {rows_.data(), Type::kInt32, end},
-                        {values_.data(), upstream_.type, end},
-                        upstream_.rows};
-  kernels().forward({.x = transposed,
-                     .weight = upstream_,
-                     .bias = {},
-                     .out = out,
-                     .alpha = alpha,
-                     .out_rows = places,
-                     .prefetch_distance = prefetch_distance_},
-                    {0, positions.size()}, {0, out.width});
+Bucket RankedBuckets::ranked(int64_t number) const {
+  Bucket bucket = at(number);
+  bucket.slots = slots_.data() + bucket.entries_before;
+  bucket.columns = columns_.data() + bucket.entries_before;
+  bucket.distinct_before = distinct_before_[number];
+  bucket.distinct = distinct_before_[number + 1] - bucket.distinct_before;
+  return bucket;
+}
+
+int64_t RankedBuckets::most_distinct(int64_t part) const {
+  const Range own = buckets_of_part(part);
+  int32_t most = 0;
+  for (int64_t number = own.begin; number < own.end; ++number) {
+    most = std::max(most, distinct_before_[number + 1] - distinct_before_[number]);
+  }
+  return most;
+}
+
+Transposes::Transposes(const Buckets& buckets, Type type)
+    : offsets_(buckets.parts(), buckets.most_columns() + 1),
+      rows_(buckets.parts(), Buckets::kUsualSize, buckets.entries()),
+      values_(buckets.parts(), Buckets::kUsualSize * size_of(type),
+              buckets.entries() * size_of(type)) {}
+
+Transpose Transposes::take(const Bucket& bucket, int64_t thread) {
+  const Transpose out{nullptr, offsets_[thread], rows_.take(thread, bucket.size),
+                      values_.take(thread, bucket.size * size_of(bucket.type))};
+  out.offsets[0] = 0;
+  transpose_bucket(bucket, 0, out.offsets + 1, out.rows, out.values);
+  return out;
 }
 
 }  // namespace sl::cpu

@@ -181,11 +181,15 @@ Plan plan_update(const Rows& x, const Matrix& upstream, bool every_row, const Co
         is_filled && !fits_a_block);
   offer(candidates, Method::kSieves, is_small && can_be_sieved(x, upstream),
         every_row || 16 * x.nnz() > x.features);
-  guess_among(candidates, {{Method::kBlocks, is_filled && (fits_a_block || in_a_block >= 6)},
+  offer(candidates, Method::kColumns, sum_bytes(upstream) > kInterleavedSumBytes,
+        x.features < 8 * x.nnz());
+  const bool has_long_sums = row_bytes > 4 * kCacheLine && x.nnz() > x.features && !fits_a_block;
+  guess_among(candidates, {{Method::kColumns, has_long_sums},
+                           {Method::kBlocks, is_filled && (fits_a_block || in_a_block >= 6)},
                            {Method::kSieves, gains_by_sieving(x)},
                            {Method::kRows, 16 * x.nnz() > x.features},
                            {of_rows.guess.method, true}});
-  candidates.with_reach.add_if(true, Method::kBlocks).add_if(true, Method::kTransposed);
+  candidates.with_reach.add_if(true, Method::kBlocks).add_if(true, Method::kColumns);
   candidates.guess.reach = fits_a_block ? 3 : 2;
   return plan;
 }
@@ -205,6 +209,13 @@ int64_t prefetch_distance(const Strategy& strategy, int64_t row_bytes) {
 int64_t columns_in_a_block(const Strategy& strategy, int64_t row_bytes, const Context& context) {
   return ceil_div(context.cache_bytes >> (kLongestReach + 1 - strategy.reach),
                   std::max<int64_t>(row_bytes, 1));
+}
+
+int64_t columns_in_a_transpose(const Strategy& strategy, const Rows& x, int threads) {
+  constexpr int64_t kMostColumns = 1 << 15;
+  const int64_t entries = int64_t{4096} << strategy.reach;
+  const int64_t columns = ceil_div(x.features * entries, std::max<int64_t>(x.nnz(), 1));
+  return std::min({columns, kMostColumns, ceil_div(x.features, threads)});
 }
 
 int64_t parts_for(int64_t cache_lines, int threads) {

@@ -42,7 +42,9 @@ inline bool prefetches_near(const Strategy& strategy) { return strategy.reach < 
 
 int64_t columns_in_a_block(const Strategy& strategy, int64_t row_bytes, const Context& context);
 
-// How many rows of a gradient are summed before they are spent.
+int64_t columns_in_a_transpose(const Strategy& strategy, const Rows& x, int threads);
+
+// How many rows of a gradient are summed before they are streamed out.
 int64_t rows_in_a_chunk(const Strategy& strategy, int64_t row_bytes);
 
 // Threads take parts as they come free. A part is large enough to repay the asking.

@@ -27,9 +27,10 @@ enum class Method : uint8_t {
   kTransposed,  // the buckets are transposed, for the forward kernel
   kSweeps,      // several entries at a time, along the whole width, with the sums in the L1 cache
   kSieves,      // each thread sieves out the entries of its own columns, and then adds them
+  kColumns,     // a block of columns at a time is transposed, straight from the sorted rows
 };
 inline constexpr const char* kMethodNames[] = {"rows",       "blocks", "ranges", "buckets",
-                                               "transposed", "sweeps", "sieves"};
+                                               "transposed", "sweeps", "sieves", "columns"};
 
 // These add each entry into a dense gradient, or into a block of one.
 constexpr bool scatters(Method method) {

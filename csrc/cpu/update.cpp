@@ -30,12 +30,13 @@ int64_t count_columns(const Array& indices, int64_t features, int64_t most) {
   });
 }
 
-void update_part(const Update& op, Range part, Range positions) {
+void update_part(UpdatePlan op, Range part, Range positions) {
   // Only these rules' moments decay. A second moment may be flushed only if eps dwarfs its root.
   constexpr double kLeastEps = 2e-17;
   const bool flushes =
       op.rule.is<Sgd>() || (op.rule.is<Adam>() && op.rule.as<Adam, double>().eps > kLeastEps);
   const FlushDenormals flush(flushes);
+  op.flush = &flush;
   if (part.size() > 0) kernels().update(op, part);
   const auto* row_ids = op.gradient.row_ids.as<int64_t>();
   if (op.stamps == nullptr || row_ids == nullptr) return;
@@ -49,7 +50,7 @@ void update_from_rows(const Update& op, int threads) {
   const int64_t touched = op.gradient.row_ids.size;
   const int64_t rows = op.every_row ? op.tensors.weight.rows : touched;
   parallel_for(threads, threads, [&](int64_t part) {
-    update_part(op, even_part(rows, part, threads), even_part(touched, part, threads));
+    update_part({op}, even_part(rows, part, threads), even_part(touched, part, threads));
   });
 }
 

@@ -3,6 +3,7 @@
 #include "core/operations.h"
 #include "cpu/base/range.h"
 #include "cpu/context.h"
+#include "cpu/kernels/table.h"
 
 namespace sl::cpu {
 
@@ -10,7 +11,7 @@ namespace sl::cpu {
 void update_from_factors(const Update& op, const Context& context);
 
 // One thread's share of any step. It also stamps the rows at these positions of the gradient.
-void update_part(const Update& op, Range part, Range positions);
+void update_part(UpdatePlan op, Range part, Range positions);
 
 // The step on a gradient that is given as its rows.
 void update_from_rows(const Update& op, int threads);

@@ -18,6 +18,28 @@ Update with_rows(Update op, int64_t* row_ids, int64_t count, void* values) {
   return op;
 }
 
+// Calls body(columns, thread), which returns how many entries it took, for each block of columns.
+// If given, a thread's `cursors` are where the block begins in each row, and `body` moves them on.
+template <class Body>
+void for_each_block(const Rows& x, int64_t block, int threads, const PerThread<int32_t>* cursors,
+                    const Body& body) {
+  // Each part searches every row, so there are only enough to even out the work.
+  const int64_t parts = threads * std::clamp<int64_t>(x.features / (4 * block * threads), 1, 4);
+  std::atomic<int64_t> next_part{0};
+  std::atomic<int64_t> taken{0};
+  parallel_for(threads, threads, [&](int64_t thread) {
+    for (int64_t part = thread; part < parts; part = threads + next_part++) {
+      const Range own = even_part(x.features, part, parts);
+      if (cursors != nullptr) kernels().find_runs(x, own.begin, (*cursors)[thread]);
+      int64_t entries = 0;
+      for (int64_t first = own.begin; first < own.end; first += block)
+        entries += body(Range{first, std::min(first + block, own.end)}, thread);
+      taken += entries;
+    }
+  });
+  if (taken != x.nnz()) throw MalformedBatch();
+}
+
 // For a batch that touches many of the rows. It is scattered into one block of them at a time. With
 // short rows, finding each block's entries is most of the work, so a thread may take only one.
 bool try_by_blocks(const Update& op, const Rows& x, const Strategy& strategy,
@@ -37,42 +59,59 @@ bool try_by_blocks(const Update& op, const Rows& x, const Strategy& strategy,
   const int64_t words = op.every_row ? 0 : ceil_div(block, 64);
   const PerThread<uint64_t> all_marks(threads, words);
   const PerThread<int64_t> row_ids(threads, 64 * words + 8);
-  // Each part searches every row, so there are only enough to even out the work.
-  const int64_t parts = threads * std::clamp<int64_t>(x.features / (4 * block * threads), 1, 4);
-  std::atomic<int64_t> next_part{0};
-  std::atomic<int64_t> added{0};
-  parallel_for(threads, threads, [&](int64_t thread) {
-    const Matrix sums{all_sums[thread], weight.type, block, weight.width};
-    uint64_t* const marks = op.every_row ? nullptr : all_marks[thread];
-    std::fill_n(marks, words, 0);
-    for (int64_t part = thread; part < parts; part = threads + next_part++) {
-      const Range own = even_part(x.features, part, parts);
-      if (!sieves) kernels().find_runs(x, own.begin, cursors[thread]);
-      for (int64_t first = own.begin; first < own.end; first += block) {
-        const Range columns{first, std::min(first + block, own.end)};
-        kernels().zero_rows(sums, {0, columns.size()}, false);
-        added += add({.x = x,
-                      .upstream = op.upstream,
-                      .out = sums,
-                      .next = cursors[thread],
-                      .prefetch_distance = 0,
-                      .first_column = first,
-                      .marks = marks},
-                     columns);
-        Update step = with_rows(op, nullptr, weight.rows, sums.data);
-        step.first_position = first;
-        step.is_by_row = true;
-        if (op.every_row) {
-          update_part(step, columns, {});
-        } else {
-          const Range touched{0, kernels().take_marks(marks, columns, row_ids[thread])};
-          step.gradient.row_ids = {row_ids[thread], Type::kInt64, touched.end};
-          update_part(step, touched, touched);
-        }
-      }
-    }
+  for_each_block(x, block, threads, sieves ? nullptr : &cursors,
+                 [&](Range columns, int64_t thread) {
+                   const Matrix sums{all_sums[thread], weight.type, block, weight.width};
+                   uint64_t* const marks = op.every_row ? nullptr : all_marks[thread];
+                   std::fill_n(marks, words, 0);
+                   kernels().zero_rows(sums, {0, columns.size()}, false);
+                   const int64_t added = add({.x = x,
+                                              .upstream = op.upstream,
+                                              .out = sums,
+                                              .next = cursors[thread],
+                                              .prefetch_distance = 0,
+                                              .first_column = columns.begin,
+                                              .marks = marks},
+                                             columns);
+                   UpdatePlan step{with_rows(op, nullptr, weight.rows, sums.data), columns.begin};
+                   if (op.every_row) {
+                     update_part(step, columns, {});
+                   } else {
+                     const Range touched{0, kernels().take_marks(marks, columns, row_ids[thread])};
+                     step.gradient.row_ids = {row_ids[thread], Type::kInt64, touched.end};
+                     update_part(step, touched, touched);
+                   }
+                   return added;
+                 });
+  return true;
+}
+
+// For wide rows, which are better summed in registers than scattered.
+bool try_by_columns(const Update& op, const Rows& x, const Strategy& strategy, int threads) {
+  constexpr int64_t kUsualEntries = 1 << 16;
+  if (!do_columns_ascend(x, threads)) return false;
+  const int64_t block = columns_in_a_transpose(strategy, x, threads);
+  const int64_t value_bytes = size_of(x.values.type);
+  const PerThread<int32_t> cursors(threads, x.count);
+  const PerThread<int32_t> ends(threads, x.count);
+  const PerThread<int32_t> places(threads, block);
+  const PerThread<int32_t> offsets(threads, block + 1);
+  const PerThread<int64_t> row_ids(threads, block);
+  const PerThread<std::byte> sums(threads, op.upstream.row_bytes());
+  RoomForJobs<int32_t> rows(threads, kUsualEntries, x.nnz());
+  RoomForJobs<std::byte> values(threads, kUsualEntries * value_bytes, x.nnz() * value_bytes);
+  for_each_block(x, block, threads, &cursors, [&](Range columns, int64_t thread) -> int64_t {
+    const BlockOfRuns runs{x, columns, cursors[thread], ends[thread], places[thread]};
+    const int64_t entries = kernels().count_runs(runs);
+    const Transpose out{row_ids[thread], offsets[thread], rows.take(thread, entries),
+                        values.take(thread, entries * value_bytes)};
+    if (out.rows == nullptr || out.values == nullptr) return x.nnz() + 1;
+    const Range positions{0, kernels().transpose_runs(runs, out)};
+    if (positions.end < 0) return x.nnz() + 1;
+    const UpdatePlan step{with_rows(op, out.row_ids, positions.end, sums[thread]), -1, &out};
+    update_part(step, op.every_row ? columns : positions, positions);
+    return entries;
   });
-  if (added != x.nnz()) throw MalformedBatch();
   return true;
 }
 
@@ -89,12 +128,6 @@ bool try_by_ranges(const Update& op, const Rows& x, int threads) {
   if (!try_summing_in_ranges({op.x, op.upstream, 1}, x, allocate, threads)) return false;
   update_from_rows(of_rows, threads);
   return true;
-}
-
-// The rows of the weight that these positions of a bucket's gradient stand for.
-Range rows_around(Range columns, const int64_t* row_ids, int64_t count, Range positions) {
-  return {positions.begin == 0 ? columns.begin : row_ids[positions.begin],
-          positions.end == count ? columns.end : row_ids[positions.end]};
 }
 
 // The update prefetches only for later rows. These arrive while the bucket is summed.
@@ -118,35 +151,30 @@ void by_buckets(const Update& op, const Rows& x, const Strategy& strategy, const
   const int64_t most_rows = op.every_row ? x.features : x.nnz();
   const Buckets buckets(
       x, threads, parts_for(6 * most_rows * ceil_div(weight.row_bytes(), kCacheLine), threads));
-  const int64_t most = buckets.most_distinct();
-  const int64_t chunk = is_transposed ? rows_in_a_chunk(strategy, weight.row_bytes()) : most;
-  const PerThread<std::byte> values(buckets.parts(), chunk * weight.row_bytes());
+  const int64_t most = buckets.most_columns();
+  const PerThread<std::byte> values(buckets.parts(),
+                                    (is_transposed ? 1 : most) * weight.row_bytes());
   const PerThread<std::byte> sums(buckets.parts(), is_transposed ? 0 : most * kNarrowSumBytes);
   const PerThread<int64_t> all_ids(buckets.parts(), most);
-  const Transposes transposes(is_transposed ? x.nnz() : 0, op.upstream, buckets, context);
+  std::optional<Transposes> transposes;
+  if (is_transposed) transposes.emplace(buckets, weight.type);
 
-  buckets.for_each_as_threads_come_free([&](Bucket bucket, int64_t thread) {
+  buckets.for_each_as_threads_come_free([&](const Bucket& bucket, int64_t thread) {
     int64_t* const row_ids = all_ids[thread];
     std::copy_n(bucket.columns, bucket.distinct, row_ids);
     if (!op.every_row) prefetch_first_rows(op, row_ids, bucket.distinct);
-    Update part = with_rows(op, row_ids, bucket.distinct, values[thread]);
-    const Matrix& out = part.gradient.values;
-    if (is_transposed) {
-      transposes.take(bucket, thread);
+    UpdatePlan part{with_rows(op, row_ids, bucket.distinct, values[thread])};
+    const Range positions{0, bucket.distinct};
+    Transpose by_column{};
+    if (transposes) {
+      by_column = transposes->take(bucket, thread);
+      part.columns = &by_column;
     } else {
-      bucket.distinct_before = 0;
-      kernels().sum_bucket({op.upstream, 1, out, false, sums[thread]}, bucket);
+      kernels().sum_bucket({op.upstream, 1, part.gradient.values, false, sums[thread]}, bucket);
     }
-    Range columns = buckets.columns_of(bucket);
-    columns.end = std::min(columns.end, weight.rows);
-    for (int64_t first = 0; first == 0 || first < bucket.distinct; first += chunk) {
-      const Range positions{first, std::min(first + chunk, bucket.distinct)};
-      if (is_transposed) transposes.multiply(thread, positions, 1, out);
-      part.first_position = first;
-      const Range stepped =
-          op.every_row ? rows_around(columns, row_ids, bucket.distinct, positions) : positions;
-      update_part(part, stepped, positions);
-    }
+    Range rows = buckets.columns_of(bucket);
+    rows.end = std::min(rows.end, weight.rows);
+    update_part(part, op.every_row ? rows : positions, positions);
   });
 }
 
@@ -156,9 +184,10 @@ void update_from_factors(const Update& op, const Context& context) {
   const CheckedBatch checked(op.x);
   const Rows& x = checked.rows();
   run_measured(plan_update(x, op.upstream, op.every_row, context), [&](const Strategy& strategy) {
+    const int threads = threads_of(strategy, context);
     if (scatters(strategy.method) && try_by_blocks(op, x, strategy, context)) return;
-    if (strategy.method == Method::kRanges && try_by_ranges(op, x, threads_of(strategy, context)))
-      return;
+    if (strategy.method == Method::kRanges && try_by_ranges(op, x, threads)) return;
+    if (strategy.method == Method::kColumns && try_by_columns(op, x, strategy, threads)) return;
     by_buckets(op, x, strategy, context);
   });
 }

@@ -13,7 +13,7 @@
 namespace sl::cpu {
 namespace {
 
-void zero_untouched_rows(const Buckets& buckets, const Matrix& out, bool streams) {
+void zero_untouched_rows(const RankedBuckets& buckets, const Matrix& out, bool streams) {
   buckets.for_each([&](const Bucket& bucket, int64_t /*part*/) {
     auto [next, end] = buckets.columns_of(bucket);
     end = std::min(end, out.rows);
@@ -29,7 +29,7 @@ void zero_untouched_rows(const Buckets& buckets, const Matrix& out, bool streams
 }
 
 // Writes a row of `out` for each distinct column: one after another or, if `is_dense`, in its own.
-void multiply_transposed(const WeightGradient& op, const Buckets& buckets, const Matrix& out,
+void multiply_transposed(const WeightGradient& op, const RankedBuckets& buckets, const Matrix& out,
                          bool is_dense, Strategy strategy, const Context& context) {
   const int64_t nnz = op.x.nnz();
   const Scratch<int32_t> offsets(buckets.distinct() + 1);
@@ -41,7 +41,8 @@ void multiply_transposed(const WeightGradient& op, const Buckets& buckets, const
   buckets.for_each([&](const Bucket& bucket, int64_t /*part*/) {
     if (is_dense)
       std::copy_n(bucket.columns, bucket.distinct, columns.data() + bucket.distinct_before);
-    transpose_bucket(bucket, offsets.data() + bucket.distinct_before + 1, rows.data(), values.data);
+    transpose_bucket(bucket, bucket.entries_before, offsets.data() + bucket.distinct_before + 1,
+                     rows.data(), values.data);
   });
   const Rows transposed{
       offsets.data(), buckets.distinct(), {rows.data(), Type::kInt32, nnz}, values, op.x.rows()};
@@ -62,13 +63,14 @@ void stream_transposed(const WeightGradient& op, const Buckets& buckets, const M
   const int64_t chunk = 4 * rows_in_a_chunk(strategy, out.row_bytes());
   const PerThread<std::byte> all_staged(buckets.parts(), chunk * out.row_bytes());
   const PerThread<int32_t> all_places(buckets.parts(), chunk);
-  const Transposes transposes(op.x.nnz(), op.upstream, buckets, context);
+  Transposes transposes(buckets, out.type);
+  const int64_t distance = op.upstream.bytes() > context.cache_bytes ? 8 : 0;
   for (int part = 0; part < buckets.parts(); ++part)
     std::fill_n(all_staged[part], chunk * out.row_bytes(), std::byte{});
   buckets.for_each_as_threads_come_free([&](const Bucket& bucket, int64_t thread) {
     const Matrix staged{all_staged[thread], out.type, chunk, out.width};
     int32_t* const places = all_places[thread];
-    transposes.take(bucket, thread);
+    const Transpose by_column = transposes.take(bucket, thread);
     const Range own = buckets.columns_of(bucket);
     const int64_t end = std::min(own.end, out.rows);
     for (int64_t first = own.begin, done = 0; first < end; first += chunk) {
@@ -76,15 +78,27 @@ void stream_transposed(const WeightGradient& op, const Buckets& buckets, const M
       int64_t count = 0;
       for (; done + count < bucket.distinct && bucket.columns[done + count] < columns.end; ++count)
         places[count] = static_cast<int32_t>(bucket.columns[done + count] - first);
-      transposes.multiply(thread, {done, done + count}, op.alpha, staged, places);
+      const Rows transposed{by_column.offsets + done,
+                            count,
+                            {by_column.rows, Type::kInt32, bucket.size},
+                            {by_column.values, out.type, bucket.size},
+                            op.x.rows()};
+      kernels().forward({.x = transposed,
+                         .weight = op.upstream,
+                         .bias = {},
+                         .out = staged,
+                         .alpha = op.alpha,
+                         .out_rows = places,
+                         .prefetch_distance = distance},
+                        {0, count}, {0, out.width});
       kernels().stream_rows(staged, out, columns);
       done += count;
     }
   });
 }
 
-void multiply(const WeightGradient& op, const Buckets& buckets, const Matrix& out, bool is_dense,
-              const Strategy& strategy, const Context& context) {
+void multiply(const WeightGradient& op, const RankedBuckets& buckets, const Matrix& out,
+              bool is_dense, const Strategy& strategy, const Context& context) {
   if (out.width == 0) return;
   if (strategy.method == Method::kTransposed)
     return multiply_transposed(op, buckets, out, is_dense, strategy, context);
@@ -112,7 +126,7 @@ void weight_gradient(const WeightGradient& op, const Matrix& out, const Context&
       const Buckets buckets(x.rows(), threads, parts_for(out.bytes() / kCacheLine, threads));
       return stream_transposed(op, buckets, out, strategy, context);
     }
-    const Buckets buckets(x.rows(), threads);
+    const RankedBuckets buckets(x.rows(), threads);
     zero_untouched_rows(buckets, out, strategy.streams);
     multiply(op, buckets, out, true, strategy, context);
   });
@@ -127,7 +141,7 @@ void sparse_weight_gradient(const WeightGradient& op, const AllocateRows& alloca
     if (strategy.method == Method::kRanges && op.upstream.width > 0 &&
         try_summing_in_ranges(op, x.rows(), allocate, threads))
       return;
-    const Buckets buckets(x.rows(), threads);
+    const RankedBuckets buckets(x.rows(), threads);
     const RowSparse out = allocate(buckets.distinct());
     if (buckets.distinct() == 0) return;
     buckets.for_each([&](const Bucket& bucket, int64_t /*part*/) {

@@ -121,6 +121,17 @@ def test_concurrent_forwards_apply_drift_once():
         assert_equal(out, twins.layer(x))
 
 
+@pytest.mark.parametrize("threads", [2, 3, 7])
+def test_threads_share_out_repeated_rows(threads):
+    outs = []
+    for count in (1, threads):
+        torch.manual_seed(0)
+        torch.set_num_threads(count)
+        twins = behind(shape=(9000, 3))
+        outs += [twins.layer(batch_of([20_000] * 3, 9000)), raw(twins.weight)]
+    torch.testing.assert_close(outs[:2], outs[2:], rtol=0, atol=0)
+
+
 EYE = sl.as_batch(torch.eye(23))
 READERS = {
     "flush": lambda t: t.ours.flush() or t.weight,

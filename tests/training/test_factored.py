@@ -246,19 +246,46 @@ def test_the_fused_step_has_the_bits_of_the_step_on_rows(
     assert_close(got, want, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("width", [1, 3, 16, 24, 130])
-@pytest.mark.parametrize("updates", ["dense", "deferred", "lazy"])
-def test_every_strategy_gives_the_same_step(instruction_set, updates, width):
+def assert_every_strategy_agrees(*arguments):
     torch.set_num_threads(2)
-    batches = [batch_of([900, 0, 5, 300], 200_000 // max(width, 8)) for _ in range(3)]
-    batches = [x.with_values(torch.randn(x.nnz)) for x in (*batches[:2], batches[2].coalesce())]
-    arguments = ("AdamW", {"updates": updates}, batches, width, torch.float32)
     want = trained(*arguments, sparse_grad=True)
     for method, rest in itertools.product(
         cpu_module.methods, ("serial,reach=3", "parallel,reach=0")
     ):
         strategies.pin(cpu_module, f"{method},{rest}")
         assert_close(trained(*arguments), want, rtol=0, atol=0)
+
+
+def unsorted_and_sorted(lengths, features, scale=1):
+    batches = [batch_of(lengths, features) for _ in range(2)]
+    batches += [x.coalesce() for x in batches]
+    return [x.with_values(torch.randn(x.nnz) * scale) for x in batches]
+
+
+@pytest.mark.parametrize("width", [1, 3, 16, 24, 130, 257, 1100])
+@pytest.mark.parametrize("updates", ["dense", "deferred", "lazy"])
+def test_every_strategy_gives_the_same_step(instruction_set, updates, width):
+    batches = unsorted_and_sorted([900, 0, 5, 300], 200_000 // max(width, 8))
+    assert_every_strategy_agrees("AdamW", {"updates": updates}, batches, width, torch.float32)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("name", "options"), RULES, ids=str)
+def test_every_strategy_agrees_for_each_rule_and_type(instruction_set, name, options, dtype):
+    batches = unsorted_and_sorted([90, 0, 5, 30], 100)
+    assert_every_strategy_agrees(name, options, batches, 131, dtype)
+
+
+def test_every_strategy_keeps_a_sum_s_denormal_terms(instruction_set):
+    batches = unsorted_and_sorted([30] * 9, 40, scale=1e-38)
+    assert_every_strategy_agrees("SGD", {"momentum": 0.9}, batches, 40, torch.float32)
+
+
+def test_every_strategy_agrees_when_a_few_columns_have_most_entries():
+    columns = torch.tensor([0, 1, 2, 3, 4996, 4997, 4998, 4999]).repeat(17_000)
+    x = batch_of([8] * 17_000, 5000, columns=columns)
+    batches = [x.with_values(torch.randn(x.nnz))]
+    assert_every_strategy_agrees("Adagrad", {}, batches, 17, torch.float32)
 
 
 def test_a_head_tied_to_a_layer_defers_its_weight_and_bias(device):

@@ -2,6 +2,8 @@
 // are hard to foresee, and faulting one back in can cost more than the kernel that fills it.
 #pragma once
 
+#include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -57,6 +59,32 @@ class PerThread {
  private:
   int64_t stride_;
   Scratch<T> all_;
+};
+
+// Room for jobs of uneven sizes that add up to at most `total`. A thread uses its own, which stays
+// in its cache, for all that fit there.
+template <class T>
+class RoomForJobs {
+ public:
+  RoomForJobs(int64_t threads, int64_t usual, int64_t total)
+      : usual_(std::min(usual, total)),
+        total_(total),
+        own_(threads, usual_),
+        shared_(usual < total ? total : 0) {}
+
+  // Null if the sizes do not add up.
+  T* take(int64_t thread, int64_t size) {
+    if (size <= usual_) return own_[thread];
+    const int64_t first = taken_.fetch_add(size);
+    return first + size <= total_ ? shared_.data() + first : nullptr;
+  }
+
+ private:
+  int64_t usual_;
+  int64_t total_;
+  PerThread<T> own_;
+  Scratch<T> shared_;
+  std::atomic<int64_t> taken_{0};
 };
 
 }  // namespace sl::cpu

@@ -13,13 +13,23 @@
 namespace sl::cpu {
 
 #ifdef SL_X86
-FlushDenormals::FlushDenormals(bool wanted) : saved_(_mm_getcsr()) {
-  if (wanted) _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON);
+FlushDenormals::FlushDenormals(bool wanted)
+    : saved_(_mm_getcsr()), own_(wanted ? saved_ | _MM_FLUSH_ZERO_ON : saved_) {
+  if (own_ != saved_) _mm_setcsr(own_);
 }
 FlushDenormals::~FlushDenormals() { _mm_setcsr(saved_); }
+
+KeepDenormals::KeepDenormals(const FlushDenormals& flush) : flush_(flush) {
+  if (flush_.own_ != flush_.saved_) _mm_setcsr(flush_.saved_);
+}
+KeepDenormals::~KeepDenormals() {
+  if (flush_.own_ != flush_.saved_) _mm_setcsr(flush_.own_);
+}
 #else
 FlushDenormals::FlushDenormals(bool /*wanted*/) {}
 FlushDenormals::~FlushDenormals() = default;
+KeepDenormals::KeepDenormals(const FlushDenormals& flush) : flush_(flush) {}
+KeepDenormals::~KeepDenormals() = default;
 #endif
 
 int64_t core_cache_bytes() {

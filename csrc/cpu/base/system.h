@@ -42,7 +42,21 @@ class FlushDenormals {
   FlushDenormals& operator=(const FlushDenormals&) = delete;
 
  private:
+  friend class KeepDenormals;
   [[maybe_unused]] unsigned saved_ = 0;
+  [[maybe_unused]] unsigned own_ = 0;
+};
+
+// Suspends that for as long as it lives.
+class KeepDenormals {
+ public:
+  explicit KeepDenormals(const FlushDenormals& flush);
+  ~KeepDenormals();
+  KeepDenormals(const KeepDenormals&) = delete;
+  KeepDenormals& operator=(const KeepDenormals&) = delete;
+
+ private:
+  [[maybe_unused]] const FlushDenormals& flush_;
 };
 
 }  // namespace sl::cpu

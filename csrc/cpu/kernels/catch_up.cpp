@@ -1,6 +1,5 @@
 // The loop that carries core/optim/drift.h over rows of a weight and its moments.
 #include <algorithm>
-#include <atomic>
 
 #include "cpu/base/range.h"
 #include "cpu/kernels/elements.h"
@@ -9,51 +8,87 @@
 namespace sl::cpu::SL_ISA {
 namespace {
 
-// Rows are claimed a chunk at a time, by swapping their stamps, so that each drifts on one thread
-// only and can be prefetched.
+constexpr int64_t kChunk = 2048;
+
+// One thread's share of the rows. If they may be repeated, it reads them all and keeps those that
+// hash to it, which costs far less than claiming each with a locked instruction.
+class Share {
+ public:
+  Share(const CatchUp& op, int part, int parts)
+      : indices_(op.indices),
+        rows_(op.tensors.weight.rows),
+        left_(op.are_distinct ? even_part(indices_.size, part, parts) : Range{0, indices_.size}),
+        hashes_(op.are_distinct ? Range{0, kHashes} : even_part(kHashes, part, parts)) {}
+
+  bool is_empty() const { return left_.size() == 0; }
+
+  // Writes up to kChunk more of them, and returns how many.
+  SL_APART int64_t take(int32_t* own) {
+    if (indices_.data == nullptr) return take(own, [](int64_t k) { return k; });
+    return with_index_type(indices_.type, [&]<class Index>(Index) {
+      const auto* indices = indices_.as<Index>();
+      return take(own, [indices](int64_t k) { return read_once(indices[k]); });
+    });
+  }
+
+ private:
+  static constexpr int64_t kHashes = int64_t{1} << 32;
+
+  template <class RowAt>
+  SL_INLINE int64_t take(int32_t* own, const RowAt& row_at) {
+    const Range hashes = hashes_;
+    const int64_t rows = rows_;
+    const int64_t end = left_.end;
+    int64_t count = 0;
+    int64_t k = left_.begin;
+    for (; k < end && count < kChunk; ++k) {
+      const int64_t row = row_at(k);
+      if (!in_range(row, rows)) [[unlikely]]
+        continue;
+      own[count] = static_cast<int32_t>(row);
+      // Rows whose stamps share a cache line stay together.
+      count += static_cast<int64_t>(hashes.contains(static_cast<uint32_t>(row >> 4) * 2654435769U));
+    }
+    left_.begin = k;
+    return count;
+  }
+
+  Array indices_;
+  int64_t rows_;
+  Range left_;
+  Range hashes_;
+};
+
+// Keeps the rows that are behind, once each, with the stamps that they had. Returns how many.
+SL_APART int64_t claim(const CatchUp op, int64_t count, int32_t* rows, int32_t* stamps) {
+  constexpr int64_t kAhead = 64;
+  for (int64_t i = 0; i < std::min(kAhead, count); ++i)
+    prefetch_to_write(row_address(op.stamps, rows[i], 1));
+  int64_t behind = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    prefetch_to_write(row_address(op.stamps, rows[std::min(i + kAhead, count - 1)], 1));
+    const int32_t row = rows[i];
+    const int32_t stamp = read_once(op.stamps[row]);
+    op.stamps[row] = op.steps;
+    rows[behind] = row;
+    stamps[behind] = stamp;
+    behind += static_cast<int64_t>(in_range(stamp, op.steps));
+  }
+  return behind;
+}
+
 template <class T, bool kIsAdam, bool kOneWide>
-SL_FLATTEN void catch_up_typed(const CatchUp op, Range entries) {
-  constexpr int64_t kChunk = 1024;
-  constexpr int64_t kStampsAhead = 32;
+SL_FLATTEN void catch_up_typed(const CatchUp op, Share share) {
   const Elements<T, kIsAdam ? kAdamDrifts : kSgdDrifts, kOneWide> elements(op.tensors);
   const int64_t width = elements.width();
-  const auto row_at = [&](int64_t k) -> int64_t {
-    if (op.indices.data == nullptr) return k;
-    return with_index_type(op.indices.type, [&]<class Index>(Index) -> int64_t {
-      return read_once(op.indices.as<Index>()[k]);
-    });
-  };
-  const auto stamp_of = [&](int64_t row) { return std::atomic_ref<int32_t>(op.stamps[row]); };
-  // No other thread wants a distinct row, and a locked swap would be most of the work.
-  const auto claim = [&](int64_t row) {
-    if (!op.are_distinct) return stamp_of(row).exchange(op.steps, std::memory_order_relaxed);
-    const int32_t stamp = stamp_of(row).load(std::memory_order_relaxed);
-    stamp_of(row).store(op.steps, std::memory_order_relaxed);
-    return stamp;
-  };
-  for (int64_t k = entries.begin; k < entries.end;) {
-    int64_t rows[kChunk];
+  while (!share.is_empty()) {
+    int32_t rows[kChunk];
     int32_t stamps[kChunk];
-    // A swap waits for its cache line, so all of a chunk's lines are asked for before the first.
-    int64_t stale = 0;
-    for (; k < entries.end && stale < kChunk; ++k) {
-      if (k + kStampsAhead < entries.end)
-        prefetch(row_address(op.stamps, row_at(k + kStampsAhead), 1));
-      const int64_t row = row_at(k);
-      if (!in_range(row, op.tensors.weight.rows)) continue;
-      rows[stale] = row;
-      stale += static_cast<int64_t>(stamp_of(row).load(std::memory_order_relaxed) != op.steps);
-    }
-    for (int64_t i = 0; i < stale; ++i) prefetch_to_write(row_address(op.stamps, rows[i], 1));
-    int64_t count = 0;
-    for (int64_t i = 0; i < stale; ++i) {
-      rows[count] = rows[i];
-      stamps[count] = claim(rows[i]);
-      prefetch(row_address(op.drifts, stamps[count], 1));
-      if (count < elements.rows_ahead()) elements.fetch_row(rows[count]);
-      count += static_cast<int64_t>(in_range(stamps[count], op.steps));
-    }
+    const int64_t count = claim(op, share.take(rows), rows, stamps);
+    for (int64_t i = 0; i < std::min(count, elements.rows_ahead()); ++i)
+      elements.fetch_row(rows[i]);
     for (int64_t i = 0; i < count; ++i) {
+      prefetch_near(row_address(op.drifts, stamps[std::min(i + 8, count - 1)], 1));
       const auto by = op.drifts[stamps[i]].template as<Sum<T>>();
       const Later later = elements.later(i, count, [&](int64_t j) { return rows[j]; });
       elements.change(rows[i] * width, width, later,
@@ -64,11 +99,12 @@ SL_FLATTEN void catch_up_typed(const CatchUp op, Range entries) {
 
 }  // namespace
 
-void catch_up(const CatchUp& op, Range entries) {
+void catch_up(const CatchUp& op, int part, int parts) {
+  const Share share(op, part, parts);
   with_sum_type(op.tensors.weight.type, [&]<class T>(T) {
-    if (op.tensors.second == nullptr) return catch_up_typed<T, false, false>(op, entries);
-    return op.tensors.weight.width == 1 ? catch_up_typed<T, true, true>(op, entries)
-                                        : catch_up_typed<T, true, false>(op, entries);
+    if (op.tensors.second == nullptr) return catch_up_typed<T, false, false>(op, share);
+    return op.tensors.weight.width == 1 ? catch_up_typed<T, true, true>(op, share)
+                                        : catch_up_typed<T, true, false>(op, share);
   });
 }
 

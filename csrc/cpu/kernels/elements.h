@@ -65,7 +65,8 @@ struct Single {
 };
 
 // The elements at which the work will be soon, and after that. The processor drops some prefetches
-// when memory is busy, so each line is asked for twice.
+// when memory is busy, so each line is asked for twice. The second request is to write, since other
+// cores have read the weight, and a store would wait for them to give it up.
 struct Later {
   int64_t soon;
   int64_t after_that;
@@ -187,14 +188,15 @@ class Elements {
   SL_INLINE void fetch(const Later& later, int64_t offset) const {
     each_array<Sum<T>>([&](const auto* start, auto /*member*/) {
       prefetch(row_address(start, later.after_that + offset, 1));
-      prefetch_near(row_address(start, later.soon + offset, 1));
+      prefetch_to_write(row_address(start, later.soon + offset, 1));
     });
   }
 
   // For a row so short that asking twice would be much of the work.
   SL_INLINE void fetch_once(int64_t element) const {
-    each_array<Sum<T>>(
-        [&](const auto* start, auto /*member*/) { prefetch_near(row_address(start, element, 1)); });
+    each_array<Sum<T>>([&](const auto* start, auto /*member*/) {
+      prefetch_to_write(row_address(start, element, 1));
+    });
   }
 
   template <class Way>

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "core/operations.h"
+#include "cpu/base/system.h"
 #include "cpu/plan.h"
 #include "cpu/rows.h"
 
@@ -109,6 +110,30 @@ struct RangeSums {
   void* scratch;  // kRangeSumBytes for each
 };
 
+struct BlockOfRuns {
+  Rows x;
+  Range columns;
+  int32_t* next;    // in each row, the entry that this thread has come to
+  int32_t* ends;    // in each row, the end of its run
+  int32_t* places;  // a number for each of the columns
+};
+
+// Entries by column: the distinct columns, where each one's begin, and their rows and values.
+struct Transpose {
+  int64_t* row_ids;
+  int32_t* offsets;
+  int32_t* rows;
+  void* values;
+};
+
+struct UpdatePlan : Update {
+  // If it is not negative, the gradient's values lie as the weight's rows do, from this one on.
+  int64_t first_row = -1;
+  // If given, each row is summed from these, and the gradient's values are room for just one.
+  const Transpose* columns = nullptr;
+  const FlushDenormals* flush = nullptr;
+};
+
 // Denormal numbers are slow, so a drift's number of less than this size becomes zero.
 inline constexpr double kTinyDrift = 1e-150;
 
@@ -146,8 +171,10 @@ struct MovingDrifts {
   X(sum_bucket, void, const BucketSums& plan, const Bucket& bucket)                \
   X(mark_range, int64_t, const ColumnRange& own)                                   \
   X(sum_range, bool, const ColumnRange& own, const RangeSums& plan)                \
-  X(update, void, const Update& op, Range part)                                    \
-  X(catch_up, void, const CatchUp& op, Range entries)                              \
+  X(count_runs, int64_t, const BlockOfRuns& own)                                   \
+  X(transpose_runs, int64_t, const BlockOfRuns& own, const Transpose& out)         \
+  X(update, void, const UpdatePlan& op, Range part)                                \
+  X(catch_up, void, const CatchUp& op, int part, int parts)                        \
   X(advance_drifts, void, const MovingDrifts& given, const Adam<double>& rule)     \
   X(scale_drifts, void, Drift<double>* drifts, int64_t count, const Drift<double>& factors)
 

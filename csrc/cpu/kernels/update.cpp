@@ -4,6 +4,7 @@
 #include "cpu/base/range.h"
 #include "cpu/kernels/elements.h"
 #include "cpu/kernels/entry_points.h"
+#include "cpu/kernels/gradient_rows.h"
 #include "cpu/kernels/update_rowwise.h"
 
 namespace sl::cpu::SL_ISA {
@@ -20,7 +21,9 @@ SL_FLATTEN void update_stretch(const WeightAndMoments tensors, const Kind rule, 
 
 // Updates the rows at some positions of the gradient.
 template <class T, bool kOneWide, class Kind>
-SL_FLATTEN void update_touched(const Update op, const Kind rule, Range positions) {
+SL_FLATTEN void update_touched(const UpdatePlan& given, const Kind rule, Range positions) {
+  const Update op = given;
+  const GradientRows<T> gradients(given);
   const Elements<T, Kind::kKeeps, kOneWide> elements(op.tensors, op.step);
   const auto* row_ids = op.gradient.row_ids.as<int64_t>();
   const int64_t width = elements.width();
@@ -29,20 +32,22 @@ SL_FLATTEN void update_touched(const Update op, const Kind rule, Range positions
     if (!in_range(row, op.tensors.weight.rows)) continue;
     const Later later =
         elements.later(k, op.gradient.row_ids.size, [&](int64_t i) { return row_ids[i]; });
-    elements.change(row * width, width, later, [&](auto& x, auto read) {
-      rule.step(x, read(op.gradient_row<T>(k, row)), SquareRoot{});
-    });
+    const T* gradient = gradients.at(k, row);
+    elements.change(row * width, width, later,
+                    [&](auto& x, auto read) { rule.step(x, read(gradient), SquareRoot{}); });
   }
 }
 
 // Updates every element of some rows. Their gradient is made dense a chunk at a time, in the L1
 // cache.
 template <class T, class Stretch>
-void update_every(const Update& op, Range rows, const Stretch& stretch) {
+void update_every(const UpdatePlan& op, Range rows, const Stretch& stretch) {
   constexpr int64_t kChunk = 1024;
   const auto* row_ids = op.gradient.row_ids.as<int64_t>();
   const int64_t touched = op.gradient.row_ids.size;
   const int64_t width = op.tensors.weight.width;
+  const GradientRows<T> gradients(op);
+  const T* source = nullptr;  // a row may run on into later chunks
   int64_t k = std::lower_bound(row_ids, row_ids + touched, rows.begin) - row_ids;
   for (int64_t first = rows.begin * width; first < rows.end * width; first += kChunk) {
     const int64_t count = std::min(kChunk, rows.end * width - first);
@@ -51,8 +56,9 @@ void update_every(const Update& op, Range rows, const Stretch& stretch) {
       const int64_t row = read_once(row_ids[k]);
       if (!in_range(row, rows.end)) break;
       const int64_t start = row * width - first;
-      const T* source = op.gradient_row<T>(k, row);
-      if (width == 1 && in_range(start, count)) {
+      if (start >= count) break;
+      if (start >= 0 || source == nullptr) source = gradients.at(k, row);
+      if (width == 1 && start >= 0) {
         dense[start] = *source;
         continue;
       }
@@ -65,7 +71,7 @@ void update_every(const Update& op, Range rows, const Stretch& stretch) {
 }
 
 template <class T, template <class> class Kind>
-void update_typed(const Update& op, const Kind<Sum<T>>& rule, Range part) {
+void update_typed(const UpdatePlan& op, const Kind<Sum<T>>& rule, Range part) {
   if constexpr (kIsRowwise<Kind>) {
     update_rowwise<T>(op, rule, part);
   } else {
@@ -73,8 +79,9 @@ void update_typed(const Update& op, const Kind<Sum<T>>& rule, Range part) {
       if (count > 0) update_stretch(op.tensors, rule, op.step, first, count, gradient);
     };
     const int64_t width = op.gradient.values.width;
-    if (op.has_every_row()) {
-      stretch(part.begin * width, part.size() * width, op.gradient_row<T>(part.begin, part.begin));
+    if (op.has_every_row() && op.columns == nullptr) {
+      const T* gradient = GradientRows<T>(op).at(part.begin, part.begin);
+      stretch(part.begin * width, part.size() * width, gradient);
     } else if (op.every_row) {
       update_every<T>(op, part, stretch);
     } else if (width == 1) {  // memory is the limit, and a plain loop keeps it busier
@@ -88,7 +95,7 @@ void update_typed(const Update& op, const Kind<Sum<T>>& rule, Range part) {
 }  // namespace
 
 // `part` is of the weight's rows if the update is of every row, and otherwise of the gradient's.
-void update(const Update& op, Range part) {
+void update(const UpdatePlan& op, Range part) {
   with_real_type(op.tensors.weight.type, [&]<class T>(T) {
     op.rule.visit<Sum<T>>([&](const auto& rule) { update_typed<T>(op, rule, part); });
   });

@@ -5,6 +5,7 @@
 
 #include "cpu/base/range.h"
 #include "cpu/kernels/elements.h"
+#include "cpu/kernels/gradient_rows.h"
 
 namespace sl::cpu::SL_ISA {
 
@@ -26,8 +27,10 @@ SL_INLINE Sum<T> mean_square_slope(const Kind& rule, const T* gradient, const T*
 }
 
 template <class T, class Kind>
-SL_FLATTEN void update_rowwise(const Update op, const Kind given, Range part) {
+SL_FLATTEN void update_rowwise(const UpdatePlan& plan, const Kind given, Range part) {
   constexpr int64_t kSumsAhead = 32;
+  const Update op = plan;
+  const GradientRows<T> gradients(plan);
   const Matrix& weight = op.tensors.weight;
   const Elements<T, KeptMoments{}> elements(op.tensors, op.step);
   auto* const sums = static_cast<Sum<T>*>(op.tensors.second);
@@ -46,7 +49,7 @@ SL_FLATTEN void update_rowwise(const Update op, const Kind given, Range part) {
       const int64_t row = row_at(k);
       prefetch(row_address(sums, row_at(std::min(k + kSumsAhead, part.end - 1)), 1));
       const Later later = elements.later(k, part.end, row_at);
-      if (in_range(row, weight.rows)) update_row(row, op.gradient_row<T>(k, row), given, later);
+      if (in_range(row, weight.rows)) update_row(row, gradients.at(k, row), given, later);
     }
     return;
   }
@@ -55,7 +58,7 @@ SL_FLATTEN void update_rowwise(const Update op, const Kind given, Range part) {
   int64_t k = std::lower_bound(row_ids, row_ids + touched, part.begin) - row_ids;
   for (int64_t row = part.begin; row < part.end; ++row) {
     const bool is_touched = k < touched && row_at(k) == row;
-    const T* gradient = is_touched ? op.gradient_row<T>(k++, row) : weight.row<T>(row);
+    const T* gradient = is_touched ? gradients.at(k++, row) : weight.row<T>(row);
     update_row(row, gradient, is_touched ? given : with_no_gradient,
                elements.later(row * weight.width));
   }
