@@ -33,7 +33,8 @@ std::vector<int64_t> first_words(const Rows& x, int threads) {
 bool try_summing_in_ranges(const WeightGradient& op, const Rows& x, const AllocateRows& allocate,
                            int threads) {
   const std::vector<int64_t> words = first_words(x, threads);
-  const Scratch<Range> runs(threads * x.count);
+  const bool sieves = can_be_sieved(x, op.upstream);
+  const Scratch<Range> runs(sieves ? 0 : threads * x.count);
   const Scratch<uint64_t> marks(words.back());
   const Scratch<int32_t> marks_before(words.back());
   const auto range_of = [&](int64_t part) {
@@ -41,27 +42,32 @@ bool try_summing_in_ranges(const WeightGradient& op, const Rows& x, const Alloca
                        .columns = {words[part] * 64, std::min(words[part + 1] * 64, x.features)},
                        .is_first = part == 0,
                        .is_last = part == threads - 1,
-                       .runs = runs.data() + part * x.count,
+                       .runs = sieves ? nullptr : runs.data() + part * x.count,
                        .marks = marks.data() + words[part],
                        .marks_before = marks_before.data() + words[part]};
   };
 
   std::vector<int64_t> slots(threads + 1);
-  const auto mark = [&](int64_t part) {
-    slots[part + 1] = kernels().mark_range(range_of(part));
-    return slots[part + 1] >= 0;
-  };
-  if (!parallel_all(threads, threads, mark)) return false;
+  std::atomic<int64_t> marked{0};
+  parallel_for(threads, threads, [&](int64_t part) {
+    const ColumnRange own = range_of(part);
+    std::fill_n(own.marks, words[part + 1] - words[part], 0);
+    marked += sieves ? kernels().mark_sieved_range(own) : kernels().mark_range(own);
+    slots[part + 1] = kernels().count_marks(own);
+  });
+  if (marked != x.nnz()) return false;
   std::partial_sum(slots.begin(), slots.end(), slots.begin());
 
   const RowSparse out = allocate(slots.back());
-  const Scratch<std::byte> sums(slots.back() * kRangeSumBytes);
-  const auto add = [&](int64_t part) {
+  const int64_t sum_bytes = sieves ? 0 : kRangeSumBytes;
+  const Scratch<std::byte> sums(slots.back() * sum_bytes);
+  std::atomic<int64_t> added{0};
+  parallel_for(threads, threads, [&](int64_t part) {
     const Range own{slots[part], slots[part + 1]};
-    return kernels().sum_range(range_of(part), {op.upstream, op.alpha, out, own,
-                                                sums.data() + own.begin * kRangeSumBytes});
-  };
-  if (!parallel_all(threads, threads, add)) throw MalformedBatch();
+    const RangeSums plan{op.upstream, op.alpha, out, own, sums.data() + own.begin * sum_bytes};
+    added += (sieves ? kernels().sum_sieved_range : kernels().sum_range)(range_of(part), plan);
+  });
+  if (added != x.nnz()) throw MalformedBatch();
   return true;
 }
 

@@ -11,8 +11,8 @@ namespace sl::cpu {
 // out their entries, since a vocabulary often has its common words first.
 std::vector<int64_t> first_words(const Rows& x, int threads);
 
-// The row-sparse gradient by kernels/sum_in_ranges.cpp. If a row is too far from sorted for that,
-// or has a bad index, this returns false before it allocates. Throws MalformedBatch.
+// The row-sparse gradient by kernels/sum_in_ranges.cpp. If a row has a bad index, or is too far
+// from sorted and cannot be sieved, this returns false before it allocates. Throws MalformedBatch.
 bool try_summing_in_ranges(const WeightGradient& op, const Rows& x, const AllocateRows& allocate,
                            int threads);
 

@@ -61,11 +61,6 @@ void offer_buckets(Candidates& candidates, const Matrix& upstream) {
   candidates.with_reach.add_if(true, Method::kTransposed);
 }
 
-bool can_be_sieved(const Rows& x, const Matrix& upstream) {
-  return x.indices.type == Type::kInt32 && upstream.type == Type::kFloat32 &&
-         upstream.row_bytes() <= kSievedBytes;
-}
-
 // Shorter rows fill no vector, and in longer ones the end of a row costs little.
 bool gains_by_sieving(const Rows& x) { return x.nnz() >= 8 * x.count && x.nnz() < 128 * x.count; }
 
@@ -135,7 +130,8 @@ Plan plan_sparse_weight_gradient(const Rows& x, const Matrix& upstream, const Co
   Plan plan = plan_of(Operation::kSparseWeightGradient, x, upstream, lines, context);
   Candidates& candidates = plan.candidates;
   const int threads = threads_of(candidates.guess, context);
-  const bool has_runs = threads == 1 || x.nnz() >= kLeastEntriesInARun * threads * x.count;
+  const bool has_runs = threads == 1 || can_be_sieved(x, upstream) ||
+                        x.nnz() >= kLeastEntriesInARun * threads * x.count;
   // The bitmap must not outweigh the entries, in any batch of these scales.
   const bool is_marked = scale_of(x.features) < scale_of(x.nnz()) + 8;
   offer(candidates, Method::kRanges, is_marked && sum_bytes(upstream) <= kRangeSumBytes, has_runs);
@@ -192,6 +188,11 @@ Plan plan_update(const Rows& x, const Matrix& upstream, bool every_row, const Co
   candidates.with_reach.add_if(true, Method::kBlocks).add_if(true, Method::kColumns);
   candidates.guess.reach = fits_a_block ? 3 : 2;
   return plan;
+}
+
+bool can_be_sieved(const Rows& x, const Matrix& upstream) {
+  return x.indices.type == Type::kInt32 && upstream.type == Type::kFloat32 &&
+         upstream.row_bytes() <= kSievedBytes;
 }
 
 int64_t rows_in_a_chunk(const Strategy& strategy, int64_t row_bytes) {

@@ -34,6 +34,8 @@ inline int threads_of(const Strategy& strategy, const Context& context) {
   return strategy.is_parallel ? context.threads : 1;
 }
 
+bool can_be_sieved(const Rows& x, const Matrix& upstream);
+
 // In entries, for rows of this many bytes. It is 0 for no prefetching.
 int64_t prefetch_distance(const Strategy& strategy, int64_t row_bytes);
 

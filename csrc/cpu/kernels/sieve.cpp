@@ -1,5 +1,5 @@
-// As scatter.cpp, for narrow float32 rows and int32 indices in any order. A thread sieves out its
-// entries with vectors, and adds them in one loop that no end of a row interrupts.
+// As scatter.cpp and sum_in_ranges.cpp, for narrow float32 rows and int32 indices in any order. A
+// thread sieves out its entries with vectors, and adds them in a loop that no end of a row breaks.
 #include <algorithm>
 #include <bit>
 #include <utility>
@@ -9,6 +9,9 @@
 
 namespace sl::cpu::SL_ISA {
 namespace {
+
+constexpr int64_t kChunk = 1024;
+constexpr int64_t kStep = kLanes<float>;
 
 // In pieces that do not overlap, since a load must wait long for a store that covers part of it.
 template <int kWidth>
@@ -24,55 +27,120 @@ SL_INLINE void add_scaled(float* target, float scale, const float* source) {
   }
 }
 
+// Some of a thread's entries, in stored order.
 template <int kWidth>
-SL_APART int64_t sieve_rows(const ScatterPlan plan, Range columns) {
-  constexpr int64_t kChunk = 1024;
-  constexpr int64_t kStep = kLanes<float>;
-  const Rows& x = plan.x;
-  const auto* upstream = plan.upstream.row<float>(0);
-  int32_t kept_columns[kChunk + kStep];
-  float kept_values[kChunk + kStep];
+struct Sieved {
+  int32_t columns[kChunk + kStep];
+  float values[kChunk + kStep];
   float sources[kChunk + kStep];  // the row's upstream gradient, or the bits of the row's number
 
-  const auto add_kept = [&](int64_t count) SL_ALWAYS_INLINE {
+  SL_INLINE void add_to(float* target, int64_t i, const float* upstream) const {
+    const int64_t row = sl::bit_cast<int32_t>(sources[i]);
+    add_scaled<kWidth>(target, values[i], kWidth == 1 ? &sources[i] : upstream + row * kWidth);
+  }
+
+  // Calls use(count) whenever it is full, and at the end. Returns the sum of what that returns.
+  template <class Use>
+  SL_INLINE int64_t fill(const Rows& x, const float* upstream, Range own, const Use& use) {
+    int64_t used = 0;
+    int64_t count = 0;
+    for (int64_t row = 0; row < x.count; ++row) {
+      const float source =
+          kWidth == 1 ? upstream[row] : sl::bit_cast<float>(static_cast<int32_t>(row));
+      for (int64_t k = x.offsets[row], end = x.offsets[row + 1]; k < end; k += kStep) {
+        std::fill_n(sources + count, kStep, source);
+        count += keep_within(own, x.indices.as<int32_t>() + k, x.values.as<float>() + k,
+                             static_cast<int>(std::min(end - k, kStep)), columns + count,
+                             values + count);
+        if (count >= kChunk) [[unlikely]]
+          used += use(std::exchange(count, 0));
+      }
+    }
+    return used + use(count);
+  }
+};
+
+template <int kWidth>
+SL_APART int64_t sieve_rows(const ScatterPlan plan, Range columns) {
+  const auto* upstream = plan.upstream.row<float>(0);
+  Sieved<kWidth> kept;
+  return kept.fill(plan.x, upstream, columns, [&](int64_t count) SL_ALWAYS_INLINE {
     for (int64_t i = 0; i < count; ++i) {
-      const int64_t place = kept_columns[i] - plan.first_column;
-      const int64_t row = sl::bit_cast<int32_t>(sources[i]);
-      add_scaled<kWidth>(plan.out.row<float>(0) + place * kWidth, kept_values[i],
-                         kWidth == 1 ? &sources[i] : upstream + row * kWidth);
+      const int64_t place = kept.columns[i] - plan.first_column;
+      kept.add_to(plan.out.row<float>(0) + place * kWidth, i, upstream);
     }
     for (int64_t i = 0; plan.marks != nullptr && i < count; ++i)
-      plan.mark(kept_columns[i] - plan.first_column);
+      plan.mark(kept.columns[i] - plan.first_column);
     return count;
-  };
-
-  int64_t added = 0;
-  int64_t count = 0;
-  for (int64_t row = 0; row < x.count; ++row) {
-    const float source =
-        kWidth == 1 ? upstream[row] : sl::bit_cast<float>(static_cast<int32_t>(row));
-    for (int64_t k = x.offsets[row], end = x.offsets[row + 1]; k < end; k += kStep) {
-      std::fill_n(sources + count, kStep, source);
-      count += keep_within(columns, x.indices.as<int32_t>() + k, x.values.as<float>() + k,
-                           static_cast<int>(std::min(end - k, kStep)), kept_columns + count,
-                           kept_values + count);
-      if (count >= kChunk) [[unlikely]]
-        added += add_kept(std::exchange(count, 0));
-    }
-  }
-  return added + add_kept(count);
+  });
 }
 
-template <int kWidth = kSievedBytes / sizeof(float)>
-int64_t sieve_by_width(const ScatterPlan& plan, Range columns) {
+template <int kWidth>
+SL_APART int64_t sum_sieved(const ColumnRange own, const RangeSums plan) {
+  const auto* upstream = plan.upstream.row<float>(0);
+  float* const sums = plan.out.values.row<float>(plan.slots.begin);
+  auto* const row_ids = plan.out.row_ids.as<int64_t>() + plan.slots.begin;
+  std::fill_n(sums, plan.slots.size() * kWidth, 0);
+  std::fill_n(row_ids, plan.slots.size(), 0);  // in case a column has left the batch since
+  Sieved<kWidth> kept;
+  const int64_t added =
+      kept.fill(own.x, upstream, own.columns, [&](int64_t count) SL_ALWAYS_INLINE {
+        // The sums' addresses are all known before the first is needed, so no load waits for a
+        // store.
+        for (int64_t i = 0; i < count; ++i) {
+          const int64_t column = kept.columns[i];
+          const int64_t slot = own.slot_of(column);
+          if (slot < 0) [[unlikely]]
+            return int64_t{0};
+          kept.columns[i] = static_cast<int32_t>(slot);
+          row_ids[slot] = column;
+        }
+        for (int64_t i = 0; i < count; ++i)
+          kept.add_to(sums + int64_t{kept.columns[i]} * kWidth, i, upstream);
+        return count;
+      });
+  const auto alpha = static_cast<float>(plan.alpha);
+  for (int64_t i = 0; alpha != 1 && i < plan.slots.size() * kWidth; ++i) sums[i] *= alpha;
+  return added;
+}
+
+template <int kWidth = kSievedBytes / sizeof(float), class Body>
+int64_t with_width(int64_t width, const Body& body) {
   if constexpr (kWidth > 1) {
-    if (plan.out.width < kWidth) return sieve_by_width<kWidth - 1>(plan, columns);
+    if (width < kWidth) return with_width<kWidth - 1>(width, body);
   }
-  return sieve_rows<kWidth>(plan, columns);
+  return body(Count<kWidth>{});
 }
 
 }  // namespace
 
-int64_t sieve(const ScatterPlan& plan, Range columns) { return sieve_by_width(plan, columns); }
+int64_t sieve(const ScatterPlan& plan, Range columns) {
+  return with_width(plan.out.width,
+                    [&]<int kWidth>(Count<kWidth>) { return sieve_rows<kWidth>(plan, columns); });
+}
+
+// Returns the number of entries that it has marked.
+int64_t mark_sieved_range(const ColumnRange& given) {
+  const ColumnRange own = given;
+  Sieved<1> kept;
+  int64_t marked = 0;
+  for (int64_t k = 0, end = own.x.nnz(); k < end;) {
+    int64_t count = 0;
+    for (; k < end && count < kChunk; k += kStep) {
+      count += keep_within(own.columns, own.x.indices.as<int32_t>() + k,
+                           own.x.values.as<float>() + k, static_cast<int>(std::min(end - k, kStep)),
+                           kept.columns + count, kept.values);
+    }
+    for (int64_t i = 0; i < count; ++i) own.mark(kept.columns[i]);
+    marked += count;
+  }
+  return marked;
+}
+
+// Returns the number of entries that it has added.
+int64_t sum_sieved_range(const ColumnRange& own, const RangeSums& plan) {
+  return with_width(plan.upstream.width,
+                    [&]<int kWidth>(Count<kWidth>) { return sum_sieved<kWidth>(own, plan); });
+}
 
 }  // namespace sl::cpu::SL_ISA

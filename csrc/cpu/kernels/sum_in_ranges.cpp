@@ -16,35 +16,29 @@ template <class Index>
 int64_t mark_range_typed(const ColumnRange own) {
   const Rows& x = own.x;
   const auto* indices = x.indices.as<Index>();
-  const int64_t words = ceil_div(own.columns.size(), 64);
-  std::fill_n(own.marks, words, 0);
   for (int64_t row = 0; row < x.count; ++row) {
     const Range all{x.offsets[row], x.offsets[row + 1]};
     const auto [low, high] = own.columns;
     own.runs[row] = {own.is_first ? all.begin : first_entry_from(indices, all, low),
                      own.is_last ? all.end : first_entry_from(indices, all, high)};
   }
+  int64_t marked = 0;
   for (int64_t row = 0; row < x.count; ++row) {
     const Range run = own.runs[row];
-    if (run.size() < 0) return -1;
+    if (run.size() < 0) return 0;
     for (int64_t k = run.begin; k < run.end; ++k) {
       const int64_t column = read_once(indices[k]);
       if (!own.columns.contains(column)) [[unlikely]]
-        return -1;
-      const uint64_t bit = column - own.columns.begin;
-      own.marks[bit / 64] |= uint64_t{1} << (bit % 64);
+        return 0;
+      own.mark(column);
     }
+    marked += run.size();
   }
-  int32_t count = 0;
-  for (int64_t word = 0; word < words; ++word) {
-    own.marks_before[word] = count;
-    count += std::popcount(own.marks[word]);
-  }
-  return count;
+  return marked;
 }
 
 template <class T, class Index, class Shape>
-bool sum_range_typed(const ColumnRange own, const RangeSums plan, Shape tile) {
+int64_t sum_range_typed(const ColumnRange own, const RangeSums plan, Shape tile) {
   using Sums = typename Shape::Sums;
   const auto* indices = own.x.indices.as<Index>();
   const T* values = own.x.values.as<T>();
@@ -52,19 +46,17 @@ bool sum_range_typed(const ColumnRange own, const RangeSums plan, Shape tile) {
   auto* row_ids = plan.out.row_ids.as<int64_t>() + plan.slots.begin;
   std::memset(plan.scratch, 0, plan.slots.size() * sizeof(Sums));
   std::fill_n(row_ids, plan.slots.size(), 0);  // in case a column has left the batch since
+  int64_t added = 0;
   for (int64_t row = 0; row < own.x.count; ++row) {
+    added += own.runs[row].size();
     Sums upstream;
     SL_UNROLL
     for (int i = 0; i < Shape::kSize; ++i) upstream.v[i] = tile.read(plan.upstream.row<T>(row), i);
     for (int64_t k = own.runs[row].begin, end = own.runs[row].end; k < end; ++k) {
       const int64_t column = read_once(indices[k]);
-      if (!own.columns.contains(column)) [[unlikely]]
-        return false;
-      const uint64_t bit = column - own.columns.begin;
-      const uint64_t up_to_its_mark = own.marks[bit / 64] << (~bit % 64);
-      if (up_to_its_mark >> 63 == 0) [[unlikely]]
-        return false;
-      const int64_t slot = own.marks_before[bit / 64] + std::popcount(up_to_its_mark) - 1;
+      const int64_t slot = own.columns.contains(column) ? own.slot_of(column) : -1;
+      if (slot < 0) [[unlikely]]
+        return 0;
       row_ids[slot] = column;
       const auto value = Shape::spread(widen(values[k]));
       SL_UNROLL
@@ -78,18 +70,29 @@ bool sum_range_typed(const ColumnRange own, const RangeSums plan, Shape tile) {
     for (int i = 0; i < Shape::kSize; ++i)
       tile.write(plan.out.values.row<T>(plan.slots.begin + slot), i, alpha * sums[slot].v[i]);
   }
-  return true;
+  return added;
 }
 
 }  // namespace
 
-// Returns the number of distinct columns, or -1 if a run has another thread's column or a bad one.
+// Returns the number of its entries, or 0 if a run has another thread's column or a bad one.
 int64_t mark_range(const ColumnRange& own) {
   return with_index_type(own.x.indices.type,
                          [&]<class Index>(Index) { return mark_range_typed<Index>(own); });
 }
 
-bool sum_range(const ColumnRange& own, const RangeSums& plan) {
+// Fills in marks_before, and returns the number of all marks.
+int64_t count_marks(const ColumnRange& own) {
+  int32_t count = 0;
+  for (int64_t word = 0, words = ceil_div(own.columns.size(), 64); word < words; ++word) {
+    own.marks_before[word] = count;
+    count += std::popcount(own.marks[word]);
+  }
+  return count;
+}
+
+// Returns the number of its entries, or 0 if one has changed since it was marked.
+int64_t sum_range(const ColumnRange& own, const RangeSums& plan) {
   return with_real_type(plan.upstream.type, [&]<class T>(T) {
     return with_index_type(own.x.indices.type, [&]<class Index>(Index) {
       constexpr int kMostVectors = kRangeSumBytes / sizeof(Vector<T>);

@@ -3,6 +3,7 @@
 // returns false, with its output unfinished, on meeting an index that is out of range.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 #include "core/operations.h"
@@ -100,6 +101,20 @@ struct ColumnRange {
   Range* runs;            // its entries in each row
   uint64_t* marks;        // a bit for each of its columns
   int32_t* marks_before;  // in earlier words
+
+  SL_INLINE void mark(int64_t column) const {
+    const uint64_t bit = column - columns.begin;
+    marks[bit / 64] |= uint64_t{1} << (bit % 64);
+  }
+
+  // The number of marks before the column's own, or -1 if it has none.
+  SL_INLINE int64_t slot_of(int64_t column) const {
+    const uint64_t bit = column - columns.begin;
+    const uint64_t up_to_its_mark = marks[bit / 64] << (~bit % 64);
+    if (up_to_its_mark >> 63 == 0) [[unlikely]]
+      return -1;
+    return marks_before[bit / 64] + std::popcount(up_to_its_mark) - 1;
+  }
 };
 
 struct RangeSums {
@@ -170,7 +185,10 @@ struct MovingDrifts {
   X(rank, int64_t, const Bucket& bucket, int shift)                                \
   X(sum_bucket, void, const BucketSums& plan, const Bucket& bucket)                \
   X(mark_range, int64_t, const ColumnRange& own)                                   \
-  X(sum_range, bool, const ColumnRange& own, const RangeSums& plan)                \
+  X(mark_sieved_range, int64_t, const ColumnRange& given)                          \
+  X(count_marks, int64_t, const ColumnRange& own)                                  \
+  X(sum_sieved_range, int64_t, const ColumnRange& own, const RangeSums& plan)      \
+  X(sum_range, int64_t, const ColumnRange& own, const RangeSums& plan)             \
   X(count_runs, int64_t, const BlockOfRuns& own)                                   \
   X(transpose_runs, int64_t, const BlockOfRuns& own, const Transpose& out)         \
   X(update, void, const UpdatePlan& op, Range part)                                \
