@@ -14,11 +14,15 @@ void bias_gradient(const Matrix& upstream, const Array& out, double beta, const 
   const int64_t width = upstream.width;
   with_real_type(upstream.type, [&]<class T>(T) {
     const Scratch<Sum<T>> sums((blocks + 1) * width);
-    parallel_for(
-        blocks, threads_for(upstream.bytes() / kCacheLine, context.threads), [&](int64_t block) {
-          const Range rows{block * kBlockRows, std::min((block + 1) * kBlockRows, upstream.rows)};
-          kernels().sum_rows(upstream, rows, sums.data() + block * width);
-        });
+    // A thread takes the rows that it takes in a copy of them, which its cache may then hold.
+    const int threads = threads_for(upstream.bytes() / kCacheLine, context.threads);
+    parallel_for(threads, threads, [&](int64_t part) {
+      const Range own = even_part(blocks, part, threads);
+      for (int64_t block = own.begin; block < own.end; ++block) {
+        const Range rows{block * kBlockRows, std::min((block + 1) * kBlockRows, upstream.rows)};
+        kernels().sum_rows(upstream, rows, sums.data() + block * width);
+      }
+    });
     Sum<T>* total = sums.data() + blocks * width;
     kernels().sum_rows({sums.data(), sum_type(upstream.type), blocks, width}, {0, blocks}, total);
     for (int64_t i = 0; i < width; ++i)
