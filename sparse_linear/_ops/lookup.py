@@ -236,17 +236,16 @@ def _multiply(
     """No other code writes to these arrays."""
     slot = slot_of(weight)
     like = weight if slot is None else slot.updater.memory_of(weight)
-    values = _ones(ids.shape[0], like) if values is None else values.to(like.dtype)
+    values = _ones(ids.numel(), like) if values is None else values.to(like.dtype)
     count = weight.shape[0] if product else like.shape[0]
-    x = trusted_batch(offsets, ids, values, torch.Size((offsets.shape[0] - 1, count)))
+    x = trusted_batch(offsets, ids, values, torch.Size((offsets.numel() - 1, count)))
     try:
         if product is not None:
             return product(x)
-        if not (_is_native(like) or streams.is_capturing()):
+        kernels = kernels_for(like, values)
+        if not (type(kernels) is CpuKernels or streams.is_capturing()):
             check_indices(ids, count)
-        return autograd.product(
-            kernels_for(like, values), x, weight, None, 1, 1, sparse, slot, owns=True
-        )
+        return autograd.product(kernels, x, weight, None, 1, 1, sparse, slot, owns=True)
     except IndexError:
         _check_ids(ids, count)
         raise

@@ -41,8 +41,21 @@ SL_INLINE Range last_tile(int64_t width) {
   return {std::min(before, width - kLanes<T>), width};
 }
 
+// A lookup uses each row of the upstream gradient once, so this core's cache seldom has it.
+template <class T>
+SL_INLINE void prefetch_later_entries(const UpdatePlan& plan, int64_t position) {
+  constexpr int64_t kAhead = 6;
+  const Transpose& columns = *plan.columns;
+  const int64_t all = columns.offsets[plan.gradient.row_ids.size];
+  const int64_t end = std::min(columns.offsets[position + 1] + kAhead, all);
+  const int64_t bytes = std::min(plan.upstream.row_bytes(), 16 * kCacheLine);
+  for (int64_t k = columns.offsets[position] + kAhead; k < end; ++k)
+    prefetch_row(plan.upstream.row<T>(0), columns.rows[k], plan.upstream.width, bytes);
+}
+
 template <class T, class Last>
 SL_APART void sum_column(const UpdatePlan& plan, int64_t position) {
+  if (plan.x.nnz() <= 2 * plan.upstream.rows) prefetch_later_entries<T>(plan, position);
   const KeepDenormals as_in_other_sums(*plan.flush);
   constexpr int64_t kStep = WidestTile<T>::kElements;
   for (int64_t first = 0; first + kStep < plan.upstream.width; first += kStep)
