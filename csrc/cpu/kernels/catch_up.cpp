@@ -47,7 +47,8 @@ class Share {
         continue;
       own[count] = static_cast<int32_t>(row);
       // Rows whose stamps share a cache line stay together.
-      count += static_cast<int64_t>(hashes.contains(static_cast<uint32_t>(row >> 4) * 2654435769U));
+      const uint32_t hash = static_cast<uint32_t>(row >> 4) * 2654435769U;
+      count += static_cast<int64_t>(hashes.contains(hash));
     }
     left_.begin = k;
     return count;
