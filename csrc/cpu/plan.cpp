@@ -177,8 +177,10 @@ Plan plan_update(const Rows& x, const Matrix& upstream, bool every_row, const Co
         is_filled && !fits_a_block);
   offer(candidates, Method::kSieves, is_small && can_be_sieved(x, upstream),
         every_row || 16 * x.nnz() > x.features);
+  // Each block visits every row, which for many short rows would take quadratic time.
+  const int64_t transposes = ceil_div(x.features, columns_in_a_transpose({.reach = 2}, x, 1));
   offer(candidates, Method::kColumns, sum_bytes(upstream) > kInterleavedSumBytes,
-        x.features < 8 * x.nnz());
+        x.features < 8 * x.nnz() && 2 * transposes * x.count <= x.nnz());
   const bool has_long_sums = row_bytes > 4 * kCacheLine && x.nnz() > x.features && !fits_a_block;
   guess_among(candidates, {{Method::kColumns, has_long_sums},
                            {Method::kBlocks, is_filled && (fits_a_block || in_a_block >= 6)},

@@ -101,13 +101,14 @@ bool try_by_columns(const Update& op, const Rows& x, const Strategy& strategy, i
   RoomForJobs<int32_t> rows(threads, kUsualEntries, x.nnz());
   RoomForJobs<std::byte> values(threads, kUsualEntries * value_bytes, x.nnz() * value_bytes);
   for_each_block(x, block, threads, &cursors, [&](Range columns, int64_t thread) -> int64_t {
+    const int64_t changed = x.nnz() + 1;  // spoils the total
     const BlockOfRuns runs{x, columns, cursors[thread], ends[thread], places[thread]};
     const int64_t entries = kernels().count_runs(runs);
     const Transpose out{row_ids[thread], offsets[thread], rows.take(thread, entries),
                         values.take(thread, entries * value_bytes)};
-    if (out.rows == nullptr || out.values == nullptr) return x.nnz() + 1;
+    if (out.rows == nullptr || out.values == nullptr) return changed;
     const Range positions{0, kernels().transpose_runs(runs, out)};
-    if (positions.end < 0) return x.nnz() + 1;
+    if (positions.end < 0) return changed;
     const UpdatePlan step{with_rows(op, out.row_ids, positions.end, sums[thread]), -1, &out};
     update_part(step, op.every_row ? columns : positions, positions);
     return entries;

@@ -288,6 +288,13 @@ def test_every_strategy_agrees_when_a_few_columns_have_most_entries():
     assert_every_strategy_agrees("Adagrad", {}, batches, 17, torch.float32)
 
 
+@pytest.mark.parametrize(("lengths", "is_by_columns"), [([1] * 60_000, False), ([600] * 100, True)])
+def test_many_short_rows_are_not_visited_for_each_block(lengths, is_by_columns):
+    strategies.pin(cpu_module, "guess")
+    trained("Adagrad", {}, [batch_of(lengths, 20_000).coalesce()], 80, torch.float32)
+    assert ("columns" in {choice[8] for choice in cpu_module.chosen_strategies()}) == is_by_columns
+
+
 def test_a_head_tied_to_a_layer_defers_its_weight_and_bias(device):
     results = []
     for kind, options in ((sl.optim.SGD, {"updates": "deferred"}), (torch.optim.SGD, {})):

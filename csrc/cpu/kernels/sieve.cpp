@@ -78,7 +78,7 @@ SL_APART int64_t sieve_rows(const ScatterPlan plan, Range columns) {
 template <int kWidth>
 SL_APART int64_t sum_sieved(const ColumnRange own, const RangeSums plan) {
   const auto* upstream = plan.upstream.row<float>(0);
-  float* const sums = plan.out.values.row<float>(plan.slots.begin);
+  auto* const sums = plan.out.values.row<float>(plan.slots.begin);
   auto* const row_ids = plan.out.row_ids.as<int64_t>() + plan.slots.begin;
   std::fill_n(sums, plan.slots.size() * kWidth, 0);
   std::fill_n(row_ids, plan.slots.size(), 0);  // in case a column has left the batch since

@@ -44,7 +44,6 @@ int64_t list_columns(const BlockOfRuns own, const Transpose out) {
 
 template <class T, class Index>
 SL_APART bool place_typed(const BlockOfRuns own, const Transpose out, int64_t entries) {
-  std::fill_n(out.rows, entries, 0);  // a column may have changed since it was counted
   for (int64_t row = 0; row < own.x.count; ++row) {
     const int64_t end = own.ends[row];
     for (int64_t k = own.next[row]; k < end; ++k) {
@@ -80,7 +79,11 @@ int64_t transpose_runs(const BlockOfRuns& own, const Transpose& out) {
       return place_typed<T, Index>(own, out, out.offsets[distinct]);
     });
   });
-  return is_done ? distinct : -1;
+  // Unless each column has filled just its own places, some of them are unwritten.
+  bool is_filled = is_done;
+  for (int64_t i = 0; i < distinct; ++i)
+    is_filled &= own.places[out.row_ids[i] - own.columns.begin] == out.offsets[i + 1];
+  return is_filled ? distinct : -1;
 }
 
 }  // namespace sl::cpu::SL_ISA
