@@ -68,9 +68,8 @@ SL_APART int64_t sieve_rows(const ScatterPlan plan, Range columns) {
     for (int64_t i = 0; i < count; ++i) {
       const int64_t place = kept.columns[i] - plan.first_column;
       kept.add_to(plan.out.row<float>(0) + place * kWidth, i, upstream);
+      if (plan.marks != nullptr) plan.mark(place);
     }
-    for (int64_t i = 0; plan.marks != nullptr && i < count; ++i)
-      plan.mark(kept.columns[i] - plan.first_column);
     return count;
   });
 }
