@@ -1,6 +1,6 @@
 """Runs every benchmark that the manual cites, and rewrites its tables and charts.
 
-Each table of docs/performance.md follows a comment that names its run. It takes about half an hour
+Each table of docs/performance.md follows a comment that names its run. It takes up to half an hour
 on two cores, which must be idle.
 """
 
@@ -62,8 +62,9 @@ def setting(machine: dict[str, Any], text: Path | None) -> str:
     versions = ", ".join(f"{name} {installed[name]}" for name in PACKAGES if name in installed)
     data = "Python's standard library" if text is None else f"`{text.name}`"
     hardware = "{threads} threads of an {processor}, with {instruction set}".format_map(machine)
-    return f"These figures are from {hardware}, and the device `{machine['device']}`.\n" + (
-        f"The text is {data}. The versions are {versions}."
+    return (
+        f"These figures are from one run on {hardware}, and the device `{machine['device']}`.\n"
+        + (f"The text is {data}. The versions are {versions}.")
     )
 
 
