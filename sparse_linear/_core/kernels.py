@@ -89,6 +89,9 @@ class CpuKernels(NativeKernels):
         except cpu_module.MalformedBatch as error:
             _explain(error, x)
 
+    def copies(self, x: Batch) -> tuple[Tensor, ...]:
+        return super().copies(x) if x.values.requires_grad else self.checked_copies(x)
+
     def checked_copies(self, x: Batch) -> tuple[Tensor, ...]:
         sizes = x.offsets.shape[0] - 1, x.shape[-1]
         return self.run(cpu_module.checked_copies, x, x.values, *sizes)  # type: ignore[no-any-return]

@@ -82,8 +82,8 @@ class Kernels:
         ends = (row_ids.new_full((1,), -1), row_ids.flatten(), row_ids.new_full((1,), count))
         return bool((torch.cat(ends).diff() > 0).all())
 
-    def copies(self, offsets: Tensor, indices: Tensor, values: Tensor) -> tuple[Tensor, ...]:
-        return offsets.clone(), indices.clone(), values.clone()
+    def copies(self, x: Batch) -> tuple[Tensor, ...]:
+        return x.offsets.clone(), x.indices.clone(), x.values.clone()
 
     def checked_copies(self, x: Batch) -> tuple[Tensor, ...]:
         """For a step to use later, when it would be too late to refuse them."""

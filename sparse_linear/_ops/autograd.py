@@ -45,7 +45,7 @@ def product(
     """`owns` says that no other code has the batch's arrays."""
     is_recorded = is_grad_enabled() and needs_graph(bias, weight, x.values)
     if is_recorded and getattr(x, "_borrows", False):
-        x, owns = kept_safe(REFERENCE, x, x.values, weight), True
+        x, owns = kept_safe(kernels, x, x.values, weight), True
     memory = weight if slot is None else slot.updater.current_rows(weight, x.indices, is_recorded)
     if not is_recorded:
         return kernels.forward(x, memory, bias, alpha, beta)
@@ -88,7 +88,7 @@ def kept_safe(kernels: Kernels, x: Batch, *inputs: Tensor | None) -> Batch:
     """A borrowed array may change before the backward pass, and autograd would not see that."""
     if not (x._borrows and needs_graph(*inputs)):
         return x
-    offsets, indices, values = kernels.copies(x.offsets, x.indices, x.values)
+    offsets, indices, values = kernels.copies(x)
     return trusted_batch(offsets, indices, values, x.shape)
 
 

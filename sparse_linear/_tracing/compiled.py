@@ -49,8 +49,8 @@ class CompiledKernels(Kernels):
         rows = upstream.reshape(x.offsets.shape[0] - 1, upstream.shape[-1])
         return values_gradient(x.offsets, x.indices, rows, weight, alpha, bias)  # type: ignore[no-any-return]
 
-    def copies(self, offsets: Tensor, indices: Tensor, values: Tensor) -> tuple[Tensor, ...]:
-        return copies(offsets, indices, values)  # type: ignore[no-any-return]
+    def copies(self, x: Batch) -> tuple[Tensor, ...]:
+        return copies(*_parts(x))  # type: ignore[no-any-return]
 
 
 def _parts(x: Batch) -> tuple[Tensor, Tensor, Tensor]:

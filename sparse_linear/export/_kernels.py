@@ -47,8 +47,8 @@ class ExportedKernels(Kernels):
         )
         return out if bias is None else out + bias
 
-    def copies(self, offsets: Tensor, indices: Tensor, values: Tensor) -> tuple[Tensor, ...]:
-        return offsets, indices, values
+    def copies(self, x: SparseBatch) -> tuple[Tensor, ...]:
+        return x.offsets, x.indices, x.values
 
 
 def _shaped(sums: Tensor, x: SparseBatch) -> Tensor:
