@@ -1,1 +1,1 @@
-"""The product: `addmm` checks a call, `route` chooses its path, and each path has a module."""
+"""The product: its checks, its autograd, and the forms of its gradient."""
