@@ -15,6 +15,7 @@ from sparse_linear._core.private import (
     coo_values,
     dispatch_ignored,
     no_torch_function,
+    storage_users,
     with_class,
 )
 from sparse_linear._core.reference import widened
@@ -24,30 +25,44 @@ _aten = torch.ops.aten
 
 # For a sum that has room to grow, by the storage of its values: where each row probably is.
 _places: "weakref.WeakKeyDictionary[torch.UntypedStorage, Tensor]" = weakref.WeakKeyDictionary()
+_USERS_WHEN_ALONE = 3  # the COO tensor, the part taken from it, and the storage's Python object
 
 
 def _add_in_place(total: Tensor, gradient: Tensor) -> Tensor:
     """Adds to the rows that it has, and puts the others after them."""
-    row_ids, values = coo_indices(total)[0], coo_values(total)
+    row_ids, values = coo_indices(total)[0].detach(), coo_values(total)
+    _set_parts(total, row_ids, values)  # an alias keeps the old parts, and so counts as a user
     places = _places.pop(values.untyped_storage(), None)
-    if places is None:
+    if places is None or len(places) != len(total) or not (_is_own(row_ids) and _is_own(values)):
         (row_ids,), values = (part.clone() for part in rows_of(total))
         values = values.view(len(values), *total.shape[1:])
         places = row_ids.new_zeros(len(total), dtype=torch.int32)
         places[row_ids] = torch.arange(len(row_ids), dtype=torch.int32, device=places.device)
-    new_ids, count = coo_indices(gradient)[0], len(row_ids)
-    if count > 0:
-        new_ids = new_ids[row_ids[places[new_ids].clamp(max=count - 1)] != new_ids]
+    added_ids, count = coo_indices(gradient)[0], len(row_ids)
+    found = places[added_ids].long().clamp(max=count - 1)
+    is_new = row_ids[found] != added_ids if count > 0 else torch.ones_like(found, dtype=torch.bool)
+    new_ids = added_ids[is_new]
     end = count + len(new_ids)
     row_ids, values = (_lengthened(part, end, len(total)) for part in (row_ids, values))
     row_ids[count:], values[count:] = new_ids, 0
-    places[new_ids] = torch.arange(count, end, dtype=torch.int32, device=places.device)
-    values.index_add_(0, places[coo_indices(gradient)[0]].long(), coo_values(gradient))
+    found[is_new] = torch.arange(count, end, device=places.device)
+    places[added_ids] = found.int()
+    values.index_add_(0, found, coo_values(gradient))
     _places[values.untyped_storage()] = places
+    _set_parts(total, row_ids, values)
+    return total
+
+
+def _set_parts(total: Tensor, row_ids: Tensor, values: Tensor) -> None:
     total.data = torch.sparse_coo_tensor(
         row_ids[None], values, total.shape, device=values.device, check_invariants=False
     )
-    return total
+
+
+def _is_own(part: Tensor) -> bool:
+    """Whether it starts its storage, and nothing else could see a write there."""
+    is_alone = storage_users(part.untyped_storage()._cdata) == _USERS_WHEN_ALONE
+    return is_alone and part.storage_offset() == 0 and part.is_contiguous()
 
 
 def _lengthened(rows: Tensor, count: int, most: int) -> Tensor:
