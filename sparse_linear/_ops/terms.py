@@ -58,9 +58,10 @@ class Terms:
     def add(self, other: "Terms") -> None:
         if self.kernels.has_streams:
             streams.record_use(*other.parts())
+        its_factors = other.factors  # it may be this very object, which adding its rows changes
         if other.rows is not None:
             self.add_rows(other.rows)
-        for factors in other.factors:
+        for factors in its_factors:
             is_rewritten = other.replays is not None and not streams.is_capturing()
             self.add_factors(Factors(*map(Tensor.clone, factors)) if is_rewritten else factors)
 
