@@ -38,7 +38,9 @@ SUITES = {
         ("tests/head", "tests/test_quantized.py"), ("tests/head/test_targets.py",)
     ),
     "embeddings": Suite(("tests/test_embedding.py", "tests/test_resize.py")),
-    "factored gradient": Suite(("tests/training/test_factored.py",)),
+    "factored gradient": Suite(
+        ("tests/training/test_factored.py", "tests/training/test_sequences.py")
+    ),
     "compile": Suite((_COMPILE, "tests/export/test_runtimes.py")),
     "one rank": Suite(("tests/distributed/test_one_rank.py",)),
     "properties": Suite(("tests/backends/test_properties.py",), needs="hypothesis"),
