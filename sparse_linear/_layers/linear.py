@@ -27,8 +27,8 @@ class _Registered:
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def __get__(self, module: nn.Module | None, owner: Any) -> Any:
-        return self if module is None else owner.__getattr__(module, self._name)
+    def __get__(self, module: nn.Module | None, owner: type) -> Any:
+        return self if module is None else module.__getattr__(self._name)
 
 
 class SparseLinear(TransposedWeight):

@@ -46,6 +46,15 @@ def test_one_full_inductor_graph_serves_every_size_on_the_native_kernels(real_de
     } <= ran
 
 
+def test_a_compiled_layer_follows_a_parameter_that_is_replaced():
+    model, x = model_of(), batch_of([3, 0, 4], 30)
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    compiled(x)
+    for name, replacement in [("weight", nn.Parameter(torch.randn(30, 8))), ("bias", None)]:
+        setattr(model[0], name, replacement)
+        assert_close(results(compiled, x), results(model, x))
+
+
 @pytest.mark.parametrize("bias_shape", [None, (4,), (3, 1)], ids=str)
 def test_addmm_with_leading_dimensions_and_a_weight_used_twice(real_device, bias_shape):
     def function(bias, x, weight):
