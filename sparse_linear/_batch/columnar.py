@@ -26,7 +26,7 @@ def is_columnar(data: object) -> bool:
 
 def out_of_pandas(data: Any) -> Any:
     """The Arrow column that a pandas one wraps, if it does."""
-    is_wrapped = hasattr(getattr(data, "dtype", None), "pyarrow_dtype")
+    is_wrapped = is_from("pandas", getattr(data, "dtype", None), "ArrowDtype")
     return sys.modules["pyarrow"].array(data) if is_wrapped else data
 
 
