@@ -25,7 +25,7 @@ LEAVES = [
 ]
 CORE_TESTS = [
     *("ops/test_addmm.py", "ops/test_gradients.py", "batch/test_batch.py"),
-    "optim/test_optimizers.py",
+    *("optim/test_optimizers.py", "optim/test_clipping.py", "optim/test_loading.py"),
 ]
 MAY_INCLUDE = {
     "core": {"core"},

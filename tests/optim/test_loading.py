@@ -5,8 +5,9 @@ import pickle
 
 import pytest
 import torch
+from support import ROOT
 from torch import nn
-from twins import Twins
+from twins import Twins, row_sparse
 
 import sparse_linear as sl
 
@@ -128,3 +129,25 @@ def test_a_pre_hook_can_change_the_moments():
     optimizer.register_load_state_dict_pre_hook(lambda _, given: given | {"state": {}})
     optimizer.load_state_dict(optimizer.state_dict())
     assert not optimizer.state
+
+
+def test_state_passes_to_and_from_torch():
+    twins = Twins("AdamW", dtype=torch.float64, lr=0.1).train(3)
+    ours, theirs = copy.deepcopy([twins.ours.state_dict(), twins.theirs.state_dict()])
+    twins.ours.load_state_dict(theirs)
+    twins.theirs.load_state_dict(ours)
+    twins.train(3).assert_same()
+
+
+def test_the_released_checkpoint_format_loads():
+    weight = torch.zeros(3, 2, requires_grad=True)
+    optimizer = sl.optim.AdamW([weight])
+    optimizer.load_state_dict(torch.load(ROOT / "tests/fixtures/adamw_v1.pt", weights_only=True))
+    # It has had one step at a rate of 0.5, with a gradient of ones in row 1.
+    weight.grad = row_sparse([1], torch.ones(1, 2), 3)
+    optimizer.step()
+    assert (optimizer.param_groups[0]["updates"], optimizer.state[weight]["step"]) == (
+        "deferred",
+        2,
+    )
+    torch.testing.assert_close(weight, -0.5 * weight.grad.to_dense())

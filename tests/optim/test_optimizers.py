@@ -6,7 +6,7 @@ import io
 
 import pytest
 import torch
-from support import DTYPES, ROOT, assert_equal, batch_of, shifted
+from support import DTYPES, assert_equal, batch_of, shifted
 from torch import nn
 from twins import Twins, random_gradient, row_sparse
 
@@ -227,28 +227,6 @@ def test_resuming_gives_the_uninterrupted_run(device, name, options, dtype):
         assert_equal(got, want)
 
 
-def test_state_passes_to_and_from_torch():
-    twins = Twins("AdamW", dtype=torch.float64, lr=0.1).train(3)
-    ours, theirs = copy.deepcopy([twins.ours.state_dict(), twins.theirs.state_dict()])
-    twins.ours.load_state_dict(theirs)
-    twins.theirs.load_state_dict(ours)
-    twins.train(3).assert_same()
-
-
-def test_the_released_checkpoint_format_loads():
-    weight = torch.zeros(3, 2, requires_grad=True)
-    optimizer = sl.optim.AdamW([weight])
-    optimizer.load_state_dict(torch.load(ROOT / "tests/fixtures/adamw_v1.pt", weights_only=True))
-    # It has had one step at a rate of 0.5, with a gradient of ones in row 1.
-    weight.grad = row_sparse([1], torch.ones(1, 2), 3)
-    optimizer.step()
-    assert (optimizer.param_groups[0]["updates"], optimizer.state[weight]["step"]) == (
-        "deferred",
-        2,
-    )
-    torch.testing.assert_close(weight, -0.5 * weight.grad.to_dense())
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -286,41 +264,6 @@ def test_a_refused_step_changes_nothing(device, message):
         twins.ours.step()
     after = [earlier.data, twins.weight.data, twins.ours.state_dict()["state"]]
     torch.testing.assert_close(after, before, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize(
-    ("clip", "arguments"),
-    [
-        *(("clip_grad_norm_", (0.5, p)) for p in (2, 1, 0, float("inf"), -float("inf"))),
-        ("clip_grad_norm_", (1e9,)),
-        ("clip_grad_value_", (0.7,)),
-    ],
-    ids=str,
-)
-def test_clipping_equals_that_of_the_dense_gradients(device, clip, arguments):
-    rows = torch.randn(4, 3, device=device)
-    gradients = [rows, *(row_sparse(c, rows[: len(c)] * 1, 4) for c in ([3, 1, 3], [0, 2], []))]
-    ours, theirs = ([torch.zeros_like(rows) for _ in range(5)] for _ in range(2))
-    for mine, twin, gradient in zip(ours, theirs, gradients, strict=False):
-        mine.grad, twin.grad = gradient, gradient.to_dense().clone()
-    norms = (
-        getattr(sl.optim, clip)(iter(ours), *arguments),
-        getattr(nn.utils, clip)(theirs, *arguments),
-    )
-    torch.testing.assert_close(*norms)
-    for mine, twin, gradient in zip(ours, theirs, gradients, strict=False):
-        assert mine.grad.layout == gradient.layout
-        torch.testing.assert_close(mine.grad.to_dense(), twin.grad)
-
-
-def test_clipping_gradients_that_share_memory():
-    tables = nn.ModuleList(nn.Embedding(4, 2, sparse=True) for _ in range(2))
-    sum(table(torch.arange(4)) for table in tables).backward(torch.ones(4, 2))
-    torch.testing.assert_close(
-        sl.optim.clip_grad_norm_(tables.parameters(), 1.0), torch.tensor(4.0)
-    )
-    for table in tables:
-        torch.testing.assert_close(table.weight.grad.to_dense(), torch.full((4, 2), 0.25))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
