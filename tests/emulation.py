@@ -60,8 +60,8 @@ class EmulatedGpu(GpuKernels):
     def __init__(self):
         super().__init__(module("_cuda"), torch.device("cpu"))
 
-    def new_result(self, like, *sizes):
-        return poisoned(like.new_empty(*sizes))
+    def new_result(self, like, shape):
+        return poisoned(like.new_empty(shape))
 
     def new_workspace(self, words):
         return poisoned(super().new_workspace(words))

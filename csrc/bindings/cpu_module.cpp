@@ -2,12 +2,13 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "bindings/copies.h"
 #include "bindings/cpu_call.h"
 #include "bindings/forms.h"
 #include "bindings/labels.h"
 #include "bindings/operations.h"
-#include "bindings/pooled.h"
 #include "bindings/product.h"
+#include "bindings/results.h"
 #include "cpu/base/system.h"
 #include "cpu/base/threads.h"
 #include "cpu/dropout_factors.h"
@@ -143,7 +144,8 @@ PYBIND11_MODULE(_cpu, module) {
   bindings::bind_operations<bindings::CpuCall>(module);
   bindings::bind_labels(module);
   bindings::bind_forms(module);
-  bindings::bind_pooled(module);
+  bindings::bind_copies(module);
+  bindings::bind_results(module);
   bindings::bind_product(module);
   py::register_exception<cpu::MalformedBatch>(module, "MalformedBatch", PyExc_ValueError);
 

@@ -40,12 +40,12 @@ class NativeKernels(Kernels):
     def forward(
         self, x: Batch, weight: Tensor, bias: Tensor | None, alpha: float, beta: float
     ) -> Tensor:
-        out = self.new_result(weight, *x.shape[:-1], weight.shape[1])
+        out = self.new_result(weight, (*x.shape[:-1], weight.shape[1]))
         self.run(self.module.forward, x, x.values, weight, bias, out, alpha, beta)
         return out
 
     def quantized_forward(self, x: Batch, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
-        out = self.new_result(x.values, *x.shape[:-1], weight.width)
+        out = self.new_result(x.values, (*x.shape[:-1], weight.width))
         self.run(self.module.quantized_forward, x, x.values, weight.packed, bias, out)
         return out
 
@@ -77,8 +77,8 @@ class CpuKernels(NativeKernels):
     def __init__(self) -> None:
         """A native function that takes a method's arguments is that method."""
         self.module = cpu_module
-        of_gradients = ("new_gradient", "bias_gradient", "copy_as_matrix")
-        for name in (*of_gradients, "count_columns", "is_ascending", "update", "catch_up"):
+        allocating = ("new_result", "new_gradient", "bias_gradient", "copy_as_matrix")
+        for name in (*allocating, "count_columns", "is_ascending", "update", "catch_up"):
             setattr(self, name, getattr(cpu_module, name))
 
     def forward(

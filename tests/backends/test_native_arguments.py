@@ -1,5 +1,6 @@
 """The native module's own checks, on which memory safety rests whatever Python passes."""
 
+import pickle
 from types import SimpleNamespace
 
 import numpy as np
@@ -83,6 +84,28 @@ def test_a_result_is_an_ordinary_tensor(rows, width):
     assert got.resize_(100).numel() == 100
     with torch.inference_mode():
         assert sl.addmm(None, x, weight).is_inference()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
+def test_a_large_result_keeps_its_memory_while_any_view_of_it_lives(dtype):
+    x, weight = sl.as_batch(torch.ones(3, 700, 1)), torch.ones(1, 512, dtype=dtype)
+    want = torch.ones(3, 700, 512, dtype=dtype)
+    torch.testing.assert_close(sl.addmm(None, x, weight), want, check_stride=True)
+    kept = [sl.addmm(None, x, weight, alpha=alpha)[-1, -1] for alpha in range(5)]
+    assert [row.unique().tolist() for row in kept] == [[alpha] for alpha in range(5)]
+    with torch.inference_mode():
+        assert sl.addmm(None, x, weight).is_inference()
+
+
+def test_a_large_result_can_be_changed_in_place_saved_and_shared():
+    x, weight = sl.as_batch(torch.ones(2100, 1)), torch.ones(1, 512, requires_grad=True)
+    out = sl.addmm(None, x, weight).mul_(2)
+    out.sum().backward()
+    assert weight.grad.eq(4200).all()
+    assert pickle.loads(pickle.dumps(out)).eq(2).all()
+    shared = sl.addmm(None, x, weight.detach()).share_memory_()
+    sl.addmm(None, x, weight, alpha=3)
+    assert shared.eq(1).all()
 
 
 def test_other_objects_are_refused():

@@ -14,13 +14,12 @@ namespace sl::cpu {
 namespace {
 
 constexpr int64_t kMapFrom = int64_t{256} << 10;
-constexpr int64_t kLargeFrom = int64_t{64} << 20;
 constexpr std::align_val_t kAlignment{kCacheLine};
 
 // Batches vary in size, so sizes are rounded up, by a quarter at most, to make blocks reusable.
 int64_t size_class(int64_t bytes) {
   const auto step = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(bytes)) / 4);
-  const int64_t unit = bytes > 2 * kLargeFrom ? kHugePage : step;
+  const int64_t unit = bytes > 2 * kLargeBlockBytes ? kHugePage : step;
   return ceil_div(bytes, unit) * unit;
 }
 
@@ -80,11 +79,11 @@ class Shelf {
   int64_t total_ = 0;
 };
 
-Shelf small_blocks(2 * kLargeFrom);
+Shelf small_blocks(2 * kLargeBlockBytes);
 // The system may take these back. All go when another size is needed, so they do not pile up.
 Shelf large_blocks(int64_t{1} << 30);
 
-Shelf& shelf_for(int64_t bytes) { return bytes > kLargeFrom ? large_blocks : small_blocks; }
+Shelf& shelf_for(int64_t bytes) { return bytes > kLargeBlockBytes ? large_blocks : small_blocks; }
 
 }  // namespace
 
@@ -104,14 +103,14 @@ Block::Block(int64_t bytes) : memory_(nullptr, Release{0, 0}) {
   }
   const int64_t mapped = size_class(bytes);
   std::byte* reused = shelf_for(mapped).take(mapped);
-  if (reused == nullptr && mapped > kLargeFrom) large_blocks.clear();
+  if (reused == nullptr && mapped > kLargeBlockBytes) large_blocks.clear();
   memory_ = {reused != nullptr ? reused : map_pages(mapped), Release{mapped, 0}};
 }
 
 void Block::Release::operator()(std::byte* data) const {
   if (!kMapsPages) return operator delete(data, kAlignment);
   if (mapped_bytes == 0) return operator delete(data - skipped_bytes);
-  const bool may_keep = mapped_bytes <= kLargeFrom || offer_pages(data, mapped_bytes);
+  const bool may_keep = mapped_bytes <= kLargeBlockBytes || offer_pages(data, mapped_bytes);
   if (!may_keep || !shelf_for(mapped_bytes).keep(data, mapped_bytes))
     unmap_pages(data, mapped_bytes);
 }

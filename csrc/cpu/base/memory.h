@@ -13,6 +13,9 @@
 
 namespace sl::cpu {
 
+// Freed blocks above this size are kept only until another such size is needed.
+inline constexpr int64_t kLargeBlockBytes = int64_t{64} << 20;
+
 // Uninitialised bytes, aligned to a cache line. Large blocks are kept for reuse, up to a limit.
 class Block {
  public:

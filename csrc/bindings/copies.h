@@ -1,57 +1,16 @@
-// Tensors on the CPU's pool of memory: large gradients, and the copies that a gradient keeps.
+// The copies that a gradient keeps, on the CPU's pool of memory.
 #pragma once
 
 #include <pybind11/pybind11.h>
 
-#include <array>
 #include <memory>
 #include <string_view>
 
 #include "bindings/cpu_call.h"
-#include "bindings/product.h"
-#include "core/arithmetic.h"
-#include "cpu/base/memory.h"
+#include "bindings/results.h"
 #include "cpu/copy.h"
 
 namespace sl::bindings {
-
-struct Pooled {
-  pybind11::object tensor;
-  void* data;
-};
-
-// An unwritten tensor with the type and the shape of `like`. As a vector, it has its one row.
-inline Pooled new_pooled(const Matrix& like, bool is_vector) {
-  struct Owner {
-    cpu::Block block;
-    std::array<int64_t, 2> shape, strides;
-    dlpack::Managed managed;
-  };
-  auto* owner = new Owner{cpu::Block(like.bytes()), {like.rows, like.width}, {like.width, 1}, {}};
-  uint8_t code = is_real(like.type) ? dlpack::kFloat : dlpack::kInt;
-  if (like.type == Type::kBFloat16) code = dlpack::kBrainFloat;
-  const int first = is_vector ? 1 : 0;
-  void* const data = owner->block.data();
-  owner->managed = {
-      .major_version = 1,
-      .minor_version = 0,
-      .owner = owner,
-      .release = [](dlpack::Managed* self) { delete static_cast<Owner*>(self->owner); },
-      .flags = 0,
-      .tensor = {data,
-                 {dlpack::kCpu, 0},
-                 2 - first,
-                 code,
-                 static_cast<uint8_t>(8 * size_of(like.type)),
-                 1,
-                 &owner->shape[first],
-                 &owner->strides[first],
-                 0}};
-  void* object = nullptr;
-  if (dlpack::torch_exchange->adopt(&owner->managed, &object) != 0)
-    throw pybind11::error_already_set();
-  return {pybind11::reinterpret_steal<pybind11::object>(static_cast<PyObject*>(object)), data};
-}
 
 // The elements of a tensor or of a NumPy array, for as long as this lives.
 class Vector {
@@ -98,7 +57,7 @@ inline pybind11::tuple checked_copies(handle offsets, handle indices, handle val
   require(x.rows() == rows && x.values.size == x.nnz(), "the arrays", "fit");
   Batch copy = x;
   const auto give_room = [](Array& part) {
-    Pooled room = new_pooled({nullptr, part.type, 1, part.size}, true);
+    Pooled room = new_pooled(part.type, {part.size});
     part.data = room.data;
     return std::move(room.tensor);
   };
@@ -113,28 +72,14 @@ inline pybind11::tuple checked_copies(handle offsets, handle indices, handle val
 inline pybind11::object copy_as_matrix(handle tensor) {
   const CpuCall call;
   const Matrix source = call.read.real_input(tensor, "tensor");
-  const Pooled copy = new_pooled(source, false);
+  const Pooled copy = new_pooled(source.type, {source.rows, source.width});
   call.run([&](const auto& context) { cpu::copy(source, copy.data, context); }, source.bytes());
   return copy.tensor;
 }
 
-// An unwritten matrix. A training loop frees and needs one on every step, so large ones are reused.
-inline pybind11::object new_gradient(handle like, const pybind11::tuple& shape, bool /*is_dense*/) {
-  constexpr int64_t kReusedFrom = 256 << 10;
-  const auto rows = shape[0].cast<int64_t>();
-  const auto width = shape[1].cast<int64_t>();
-  const Type type = Arguments::type_of(dlpack::borrow(like), "like");
-  require(in_range(rows, kMaxExtent + 1) && width >= 0, "rows and width", "be sizes");
-  if (width > (int64_t{1} << 58) / std::max<int64_t>(rows, 1)) throw std::bad_alloc();
-  const Matrix form{nullptr, type, rows, width};
-  return form.bytes() < kReusedFrom ? new_result(like, shape, width)
-                                    : new_pooled(form, false).tensor;
-}
-
-inline void bind_pooled(pybind11::module_& module) {
+inline void bind_copies(pybind11::module_& module) {
   module.def("checked_copies", checked_copies);
   module.def("copy_as_matrix", copy_as_matrix);
-  module.def("new_gradient", new_gradient);
 }
 
 }  // namespace sl::bindings
