@@ -2,28 +2,46 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
+#include <vector>
 
+#include "cpu/base/range.h"
+#include "cpu/base/system.h"
 #include "cpu/base/threads.h"
 
 namespace sl::cpu {
 
-// Calls body(part), which must not throw, for each part in [0, parts). A thread starts on the part
-// with its own number, which its cache may hold from the last loop, then takes whichever is next.
+// Calls body(thread), which must not throw, for each of the threads.
+template <class Body>
+void on_each_thread(int threads, Body body) {
+  const Task task = [](int64_t begin, int64_t end, void* context) {
+    for (int64_t thread = begin; thread < end; ++thread) (*static_cast<Body*>(context))(thread);
+  };
+  run_on_pool(threads, task, &body);
+}
+
+// Calls body(part), which must not throw, for each part in [0, parts). A thread takes its own share
+// of them in order, since its cache may hold that from the last loop, and then helps the others.
 template <class Body>
 void parallel_for(int64_t parts, int threads, const Body& body) {
   if (threads == 1 || parts == 1) {
     for (int64_t part = 0; part < parts; ++part) body(part);
     return;
   }
-  std::atomic<int64_t> next{0};
-  auto work = [&](int64_t thread) {
-    for (int64_t part = thread; part < parts; part = threads + next++) body(part);
+  if (parts == threads) return on_each_thread(threads, std::cref(body));
+  struct alignas(kCacheLine) Share {
+    std::atomic<int64_t> taken{0};
   };
-  const Task task = [](int64_t begin, int64_t end, void* context) {
-    for (int64_t thread = begin; thread < end; ++thread)
-      (*static_cast<decltype(&work)>(context))(thread);
-  };
-  run_on_pool(threads, task, &work);
+  std::vector<Share> shares(threads);
+  on_each_thread(threads, [&](int64_t thread) {
+    for (int64_t turn = 0; turn < threads; ++turn) {
+      const int64_t owner = (thread + turn) % threads;
+      const Range share = even_part(parts, owner, threads);
+      std::atomic<int64_t>& taken = shares[owner].taken;
+      for (int64_t i = 0; taken < share.size() && (i = taken++) < share.size();)
+        body(share.begin + i);
+    }
+  });
 }
 
 // As parallel_for; returns whether every call returned true.

@@ -9,24 +9,37 @@
 namespace sl::cpu::SL_ISA {
 namespace {
 
-// The loops prefetch for later entries only, and a small batch may have none.
+// The loops prefetch for later entries only, which in a small batch leaves out too many.
 template <class Weight>
 void prefetch_first_entries(const ForwardPlan& plan, Range rows, Range outputs) {
   const int64_t first = plan.x.offsets[rows.begin];
-  const int64_t end = std::min<int64_t>(first + plan.prefetch_distance, plan.x.offsets[rows.end]);
+  const int64_t entries = plan.x.offsets[rows.end] - first;
+  if (entries > 16 * plan.prefetch_distance) return;
+  const int64_t end = first + std::min(entries, plan.prefetch_distance);
   for (int64_t k = first; k < end; ++k) {
     prefetch_row(plan.weight.row<Weight>(0) + outputs.begin, column_at<AnyIndex>(plan.x, k),
                  plan.weight.width, outputs.size() * sizeof(Weight));
   }
 }
 
+// Each method is compiled apart, so that its loops have all the registers.
+template <class Kernel, class Shape>
+SL_APART bool forward_rows(const ForwardPlan& plan, Range rows, Range outputs, Shape tile) {
+  return Kernel(plan, outputs, tile).whole_rows(rows);
+}
+
+template <class Kernel, class Shape>
+SL_APART bool forward_blocks(const ForwardPlan& plan, Range rows, Range outputs, Shape tile) {
+  return Kernel(plan, outputs, tile).by_column_blocks(rows, plan.block_columns);
+}
+
 template <class T, class Index, class Weight, class Shape>
-SL_APART bool forward_tile(const ForwardPlan& plan, Range rows, Range outputs, Shape tile) {
-  const ForwardTile<T, Index, Shape, Weight> kernel(plan, outputs, tile);
-  if constexpr (std::is_same_v<T, Weight> && decltype(kernel)::kTurns == 1) {
-    if (plan.method == Method::kBlocks) return kernel.by_column_blocks(rows, plan.block_columns);
+SL_INLINE bool forward_tile(const ForwardPlan& plan, Range rows, Range outputs, Shape tile) {
+  using Kernel = ForwardTile<T, Index, Shape, Weight>;
+  if constexpr (std::is_same_v<T, Weight> && Kernel::kTurns == 1) {
+    if (plan.method == Method::kBlocks) return forward_blocks<Kernel>(plan, rows, outputs, tile);
   }
-  return kernel.whole_rows(rows);
+  return forward_rows<Kernel>(plan, rows, outputs, tile);
 }
 
 template <class T>
@@ -59,7 +72,7 @@ bool forward_typed(const ForwardPlan& plan, Range rows, Range outputs) {
     for (int64_t i = 0; i < tiles.count(); ++i) {
       const Range own = tiles[i];
       const auto run = [&]<class Shape>(Shape tile) {
-        constexpr int kMostVectorsApart = std::is_same_v<Weight, float> ? 7 : 2;
+        constexpr int kMostVectorsApart = std::is_same_v<Weight, float> ? 448 / sizeof(Floats) : 2;
         return with_index_for<Shape, kMostVectorsApart>(plan.x, [&]<class Index>(Index) {
           return forward_tile<T, Index, Weight>(plan, group, own, tile);
         });
