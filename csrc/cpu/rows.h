@@ -50,9 +50,13 @@ inline int64_t cost(const Rows& x) { return x.nnz() + kEntriesPerRow * x.count; 
 
 // The rows of one of `parts` stretches that cost about the same.
 inline Range rows_of_part(const Rows& x, int64_t part, int64_t parts) {
+  const auto cost_before = [&](const int32_t& offset) {
+    return offset + kEntriesPerRow * (&offset - x.offsets);
+  };
+  // A row goes to the stretch that has its middle, which matters when the rows are few.
   const auto first_row_from = [&](int64_t target) {
     const auto is_before = [&](const int32_t& offset) {
-      return offset + kEntriesPerRow * (&offset - x.offsets) < target;
+      return cost_before(offset) + cost_before((&offset)[1]) < 2 * target;
     };
     return std::partition_point(x.offsets, x.offsets + x.count, is_before) - x.offsets;
   };
