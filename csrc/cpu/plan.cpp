@@ -114,8 +114,10 @@ Plan plan_weight_gradient(const Rows& x, const Matrix& upstream, double alpha,
                            {Method::kRows, !repeats_wide_rows},
                            {Method::kBuckets, true},
                            {Method::kTransposed, true}});
-  candidates.with_reach.add_if(true, Method::kRows).add_if(true, Method::kBlocks);
+  for (const Method method : {Method::kRows, Method::kBlocks, Method::kSieves})
+    candidates.with_reach.add_if(true, method);
   candidates.guess.reach = misses && row_bytes > kCacheLine ? 2 : 0;
+  if (candidates.guess.method == Method::kSieves) candidates.guess.reach = int{misses};
   if (candidates.guess.method == Method::kTransposed && candidates.guess.streams)
     candidates.guess.reach = kLongestReach;
   // Threads that scatter each visit every row.

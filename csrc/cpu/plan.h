@@ -49,7 +49,7 @@ int64_t columns_in_a_transpose(const Strategy& strategy, const Rows& x, int thre
 // How many rows of a gradient are summed before they are streamed out.
 int64_t rows_in_a_chunk(const Strategy& strategy, int64_t row_bytes);
 
-// Threads take parts as they come free. A part is large enough to repay the asking.
+// A thread that is done takes parts from the others. A part is large enough to repay the asking.
 int64_t parts_for(int64_t cache_lines, int threads);
 
 // Into how many slices the forward pass cuts the width.

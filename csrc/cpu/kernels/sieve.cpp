@@ -13,6 +13,13 @@ namespace {
 constexpr int64_t kChunk = 1024;
 constexpr int64_t kStep = kLanes<float>;
 
+// Each thread reads the whole batch, much of which is still in another core's cache.
+SL_INLINE void fetch_later_entries(const Rows& x, int64_t k) {
+  constexpr int64_t kAhead = 256;
+  prefetch_near(row_address(x.indices.as<int32_t>(), k + kAhead, 1));
+  prefetch_near(row_address(x.values.as<float>(), k + kAhead, 1));
+}
+
 // In pieces that do not overlap, since a load must wait long for a store that covers part of it.
 template <int kWidth>
 SL_INLINE void add_scaled(float* target, float scale, const float* source) {
@@ -48,6 +55,7 @@ struct Sieved {
       const float source =
           kWidth == 1 ? upstream[row] : sl::bit_cast<float>(static_cast<int32_t>(row));
       for (int64_t k = x.offsets[row], end = x.offsets[row + 1]; k < end; k += kStep) {
+        fetch_later_entries(x, k);
         std::fill_n(sources + count, kStep, source);
         count += keep_within(own, x.indices.as<int32_t>() + k, x.values.as<float>() + k,
                              static_cast<int>(std::min(end - k, kStep)), columns + count,
@@ -63,11 +71,16 @@ struct Sieved {
 template <int kWidth>
 SL_APART int64_t sieve_rows(const ScatterPlan plan, Range columns) {
   const auto* upstream = plan.upstream.row<float>(0);
+  auto* const out = plan.out.row<float>(0);
   Sieved<kWidth> kept;
   return kept.fill(plan.x, upstream, columns, [&](int64_t count) SL_ALWAYS_INLINE {
     for (int64_t i = 0; i < count; ++i) {
+      if (plan.prefetch_distance > 0) {
+        const int64_t later = kept.columns[std::min(i + plan.prefetch_distance, count - 1)];
+        prefetch_row(out, later - plan.first_column, kWidth, kWidth * sizeof(float));
+      }
       const int64_t place = kept.columns[i] - plan.first_column;
-      kept.add_to(plan.out.row<float>(0) + place * kWidth, i, upstream);
+      kept.add_to(out + place * kWidth, i, upstream);
       if (plan.marks != nullptr) plan.mark(place);
     }
     return count;
@@ -126,6 +139,7 @@ int64_t mark_sieved_range(const ColumnRange& given) {
   for (int64_t k = 0, end = own.x.nnz(); k < end;) {
     int64_t count = 0;
     for (; k < end && count < kChunk; k += kStep) {
+      fetch_later_entries(own.x, k);
       count += keep_within(own.columns, own.x.indices.as<int32_t>() + k,
                            own.x.values.as<float>() + k, static_cast<int>(std::min(end - k, kStep)),
                            kept.columns + count, kept.values);
