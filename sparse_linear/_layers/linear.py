@@ -17,6 +17,8 @@ from sparse_linear._ops.addmm import addmm
 
 torch.fx.wrap("addmm")  # torch.fx.symbolic_trace then records the call, whatever its input
 
+_STOCK_GETATTR = nn.Module.__getattr__  # torch.fx replaces it while it traces
+
 
 class _Registered:
     """Finds a parameter as nn.Module does, but without first raising and catching an error.
@@ -27,8 +29,12 @@ class _Registered:
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def __get__(self, module: nn.Module | None, owner: type) -> Any:
-        return self if module is None else module.__getattr__(self._name)
+    def __get__(self, module: nn.Module | None, owner: Any) -> Any:
+        if module is None:
+            return self
+        if owner.__getattr__ is _STOCK_GETATTR and self._name in (found := module._parameters):
+            return found[self._name]
+        return module.__getattr__(self._name)
 
 
 class SparseLinear(TransposedWeight):

@@ -50,7 +50,7 @@ def addmm(
     """
     if (traced := traced_kernels()) is not None:
         return _traced_addmm(traced, bias, x, weight, beta, alpha, sparse_grad)
-    reference = references.get(id(weight))
+    reference = references.get(id(weight)) if references else None
     slot = None if reference is None else reference()
     like = weight if slot is None else slot.updater.memory_of(weight)
     is_on_cpu = getattr(like, "is_cpu", False)

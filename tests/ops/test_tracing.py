@@ -125,6 +125,22 @@ def test_jit_trace_refuses_a_batch(example):
         torch.jit.trace(sl.SparseLinear(6, 3), example)
 
 
+def test_symbolic_trace_follows_the_weight_when_the_batch_is_a_constant():
+    class OfFixedFeatures(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = sl.SparseLinear(3, 2)
+            self.register_buffer("features", torch.eye(3).to_sparse())
+
+        def forward(self, scale):
+            return scale * self.layer(self.features)
+
+    model = OfFixedFeatures()
+    graph = torch.fx.symbolic_trace(model)
+    torch.nn.init.ones_(model.layer.weight)
+    assert_close(graph(2), 2 * (torch.ones(3, 2) + model.layer.bias))
+
+
 def test_symbolic_trace_records_one_call():
     model = torch.nn.Sequential(sl.SparseLinear(6, 3, sparse_grad=True), torch.nn.Tanh())
     assert_close(torch.fx.symbolic_trace(model)(X.to_scipy()), model(X))
