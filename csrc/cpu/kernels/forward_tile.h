@@ -38,10 +38,10 @@ class ForwardTile {
 
   SL_INLINE bool whole_rows(Range rows) const {
     constexpr int64_t kRowsAhead = 8;
-    if constexpr (kTurns > 1 && std::is_same_v<Weight, float>) {
+    if constexpr (std::is_same_v<Weight, float> && Shape::kSize <= 8) {
       if (result_.is_plain()) {
-        if (ahead_ == 0) return narrow_rows<Fetch::kNone>(rows, x_.nnz());
-        if (prefetches_near_ && !narrow_rows<Fetch::kNear>(rows, fetches_until_)) return false;
+        if (ahead_ == 0) return plain_rows<Fetch::kNone>(rows, x_.nnz());
+        if (prefetches_near_ && !plain_rows<Fetch::kNear>(rows, fetches_until_)) return false;
       }
     }
     for (int64_t row = rows.begin; row < rows.end; ++row) {
@@ -173,16 +173,18 @@ class ForwardTile {
   // Takes those at the front of `rows` that end by entry `until`. A short row has few instructions
   // but these, so whatever is the same for all rows is decided outside the loop.
   template <Fetch kFetch>
-  SL_INLINE bool narrow_rows(Range& rows, int64_t until) const {
+  SL_INLINE bool plain_rows(Range& rows, int64_t until) const {
     auto out = result_.from(rows.begin, tile_);
     const int32_t* next = x_.offsets + rows.begin;
     for (int64_t k = *next; next != x_.offsets + rows.end && next[1] <= until; ++next) {
       const int64_t end = next[1];
       Total total{};
-      if (end - k >= kTurns) {
-        Total turns[kTurns]{};
-        if (!add_until<kTurns, kFetch>(turns, k, end)) return false;
-        join(turns, total);
+      if constexpr (kTurns > 1) {
+        if (end - k >= kTurns) {
+          Total turns[kTurns]{};
+          if (!add_until<kTurns, kFetch>(turns, k, end)) return false;
+          join(turns, total);
+        }
       }
       if (!add_until<1, kFetch>(&total, k, end)) return false;
       out.write_next(total.sums.v);

@@ -41,7 +41,7 @@ class Result {
   // Whether its rows follow one another, go through the cache, and share any bias.
   SL_INLINE bool is_plain() const { return out_rows_ == nullptr && !streams_ && bias_stride_ == 0; }
 
-  // Writes the rows of a plain result in order, with the bias in registers.
+  // Writes the rows of a plain result in order, with the bias at hand.
   template <class Shape>
   struct Cursor {
     T* out;
