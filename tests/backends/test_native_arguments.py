@@ -9,6 +9,7 @@ import torch
 from fuzz import CALLS, fuzz
 
 import sparse_linear as sl
+from sparse_linear._core.coordinates import offsets_of_lengths
 from sparse_linear._core.native import cpu_module
 
 
@@ -67,6 +68,16 @@ def test_more_threads_than_the_kernels_use_do_no_harm():
     batch = {"offsets": offsets, "indices": offsets[1:] % 3, "values": torch.ones(50_000)}
     torch.set_num_threads(300)
     assert forward(**batch, out=sums).eq(2).all()
+
+
+@pytest.mark.parametrize("threads", [2, 3, 7])
+def test_threads_that_help_one_another_write_every_row(threads):
+    lengths = torch.arange(300_000) % 3
+    lengths[[5, -1]] = 100_000  # so that some threads are done long before others
+    offsets, out = offsets_of_lengths(lengths), torch.full((len(lengths), 4), torch.nan)
+    entries = {"indices": torch.arange(offsets[-1]) % 3, "values": torch.ones(offsets[-1])}
+    torch.set_num_threads(threads)
+    assert forward(offsets=offsets, **entries, out=out).eq(lengths[:, None] + 1).all()
 
 
 @pytest.mark.parametrize("shape", [(4,), (3, 1, 4)])
