@@ -24,9 +24,13 @@ std::vector<int64_t> first_words(const Rows& x, int threads) {
       fraction += 2654435769U;
     }
   });
-  std::ranges::sort(sample);
-  for (int part = 1; part < threads; ++part)
-    starts[part] = std::clamp<int64_t>(sample[sample.size() * part / threads], 0, x.features) / 64;
+  int64_t* last_cut = sample.data();
+  for (int part = 1; part < threads; ++part) {
+    int64_t* const cut = sample.data() + sample.size() * part / threads;
+    std::nth_element(last_cut, cut, sample.data() + sample.size());
+    starts[part] = std::clamp<int64_t>(*cut, 0, x.features) / 64;
+    last_cut = cut;
+  }
   return starts;
 }
 

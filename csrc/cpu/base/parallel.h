@@ -5,7 +5,6 @@
 #include <functional>
 #include <vector>
 
-#include "cpu/base/range.h"
 #include "cpu/base/system.h"
 #include "cpu/base/threads.h"
 
@@ -30,16 +29,18 @@ void parallel_for(int64_t parts, int threads, const Body& body) {
   }
   if (parts == threads) return on_each_thread(threads, std::cref(body));
   struct alignas(kCacheLine) Share {
-    std::atomic<int64_t> taken{0};
+    std::atomic<int64_t> next;
   };
   std::vector<Share> shares(threads);
+  for (int owner = 0; owner < threads; ++owner) shares[owner].next = parts * owner / threads;
   on_each_thread(threads, [&](int64_t thread) {
     for (int64_t turn = 0; turn < threads; ++turn) {
       const int64_t owner = (thread + turn) % threads;
-      const Range share = even_part(parts, owner, threads);
-      std::atomic<int64_t>& taken = shares[owner].taken;
-      for (int64_t i = 0; taken < share.size() && (i = taken++) < share.size();)
-        body(share.begin + i);
+      const int64_t end = parts * (owner + 1) / threads;
+      std::atomic<int64_t>& next = shares[owner].next;
+      while (next < end) {  // reading leaves the line in its owner's cache
+        if (const int64_t part = next++; part < end) body(part);
+      }
     }
   });
 }
