@@ -18,7 +18,7 @@ inline pybind11::object product(handle x, handle weight, handle bias, double alp
   static const handle shape = interned("shape");
   const dlpack::Tensor matrix = dlpack::borrow(weight);
   require(matrix.dimensions == 2, "weight", "be a matrix");
-  Sizes sizes = sizes_of(x.attr(shape));
+  auto sizes = x.attr(shape).cast<Sizes>();
   require(!sizes.empty(), "a batch", "have a dimension");
   sizes.back() = matrix.shape[1];
   pybind11::object out = new_result(weight, Arguments::type_of(matrix, "weight"), sizes);

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #include <algorithm>
 #include <limits>
@@ -12,6 +13,7 @@
 #include "bindings/arguments.h"
 #include "cpu/base/memory.h"
 #include "cpu/base/range.h"
+#include "cpu/base/system.h"
 
 namespace sl::bindings {
 
@@ -26,12 +28,6 @@ inline constexpr cpu::Range kPooledGradients{256 << 10, std::numeric_limits<int6
 inline handle empty_strided;
 
 inline void use_allocator(pybind11::function function) { empty_strided = function.release(); }
-
-inline Sizes sizes_of(const pybind11::tuple& shape) {
-  Sizes sizes(shape.size());
-  std::ranges::transform(shape, sizes.begin(), [](handle size) { return size.cast<int64_t>(); });
-  return sizes;
-}
 
 inline int64_t bytes_for(Type type, const Sizes& sizes) {
   constexpr int64_t kMostBytes = int64_t{1} << 61;
@@ -94,24 +90,27 @@ inline Pooled new_pooled(Type type, const Sizes& sizes) {
 inline pybind11::object new_result(handle like, Type type, const Sizes& sizes,
                                    cpu::Range pooled = kPooledOutputs) {
   static const handle dtype = interned("dtype");
-  if (pooled.contains(bytes_for(type, sizes))) return new_pooled(type, sizes).tensor;
+  const int64_t bytes = bytes_for(type, sizes);
+  if (pooled.contains(bytes)) return new_pooled(type, sizes).tensor;
   require(static_cast<bool>(empty_strided), "a result", "have an allocator");
   const auto as_tuple = [](const Sizes& numbers) {
     pybind11::tuple tuple(numbers.size());
     for (size_t i = 0; i < numbers.size(); ++i) tuple[i] = numbers[i];
     return tuple;
   };
-  return empty_strided(as_tuple(sizes), as_tuple(strides_of(sizes)), like.attr(dtype));
+  auto result = empty_strided(as_tuple(sizes), as_tuple(strides_of(sizes)), like.attr(dtype));
+  if (bytes >= pooled.end) cpu::advise_huge_pages(dlpack::borrow(result).data, bytes);
+  return result;
 }
 
 inline void bind_results(pybind11::module_& module) {
   const auto type_of = [](handle like) { return Arguments::type_of(dlpack::borrow(like), "like"); };
   module.def("use_allocator", use_allocator);
-  module.def("new_result", [type_of](handle like, const pybind11::tuple& shape) {
-    return new_result(like, type_of(like), sizes_of(shape));
+  module.def("new_result", [type_of](handle like, const Sizes& shape) {
+    return new_result(like, type_of(like), shape);
   });
-  module.def("new_gradient", [type_of](handle like, const pybind11::tuple& shape, bool /*dense*/) {
-    return new_result(like, type_of(like), sizes_of(shape), kPooledGradients);
+  module.def("new_gradient", [type_of](handle like, const Sizes& shape, bool /*dense*/) {
+    return new_result(like, type_of(like), shape, kPooledGradients);
   });
 }
 

@@ -47,7 +47,6 @@ void run_forward(ForwardPlan plan, const Strategy& strategy, const Context& cont
 void forward(const Forward& op, const Context& context) {
   const CheckedBatch x(op.x);
   if (op.out.width == 0) return;
-  advise_huge_pages(op.out.data, op.out.bytes());
   run_measured(plan_forward(x.rows(), op.weight, op.out, context), [&](const Strategy& strategy) {
     run_forward({x.rows(), op.weight, op.bias, op.out, op.alpha, op.beta}, strategy, context);
   });

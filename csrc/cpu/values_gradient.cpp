@@ -8,7 +8,6 @@ void values_gradient(const ValuesGradient& op, const Context& context) {
   const CheckedBatch x(op.x);
   const int64_t nnz = op.x.nnz();
   if (nnz == 0) return;
-  advise_huge_pages(op.out.data, nnz * size_of(op.out.type));
   const Plan plan = plan_values_gradient(x.rows(), op.weight, context);
   run_measured(plan, [&](const Strategy& strategy) {
     const int threads = threads_of(strategy, context);
