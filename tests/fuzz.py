@@ -79,11 +79,19 @@ def checked_copies(c):
     return [*arrays, c.x.values, c.rows, c.features]
 
 
-def product(c):
+def batch_of_any_parts(c):
     parts = (*c.batch, c.x.shape)
     parts = parts if c.rng.random() < 0.5 else corrupt(parts[:3], c.rng) + parts[3:]
-    x = SimpleNamespace(**dict(zip(("offsets", "indices", "values", "shape"), parts, strict=False)))
-    return [x, c.matrix(c.features), None, 1.0, 1.0]
+    names = ("offsets", "indices", "values", "shape")
+    return SimpleNamespace(**dict(zip(names, parts, strict=False)))
+
+
+def product(c):
+    return [batch_of_any_parts(c), c.matrix(c.features), None, 1.0, 1.0]
+
+
+def transposed_product(c):
+    return [batch_of_any_parts(c), c.matrix(c.rows), 1.0]
 
 
 def copy_as_matrix(c):
@@ -182,7 +190,7 @@ CALLS = {
         *(validate, validate_all, forward, weight_gradient, sparse_weight_gradient),
         *(values_gradient, bias_gradient, dropout_factors, gather_rows, is_ascending),
         *(update, fingerprint, read_count, count_columns, unit_rows, catch_up, quantized_forward),
-        *(checked_copies, copy_as_matrix, device_if_fit, product),
+        *(checked_copies, copy_as_matrix, device_if_fit, product, transposed_product),
     )
 }
 

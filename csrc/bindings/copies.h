@@ -57,7 +57,7 @@ inline pybind11::tuple checked_copies(handle offsets, handle indices, handle val
   require(x.rows() == rows && x.values.size == x.nnz(), "the arrays", "fit");
   Batch copy = x;
   const auto give_room = [](Array& part) {
-    Pooled room = new_pooled(part.type, {part.size});
+    Pooled room = new_pooled({part.type, {part.size}});
     part.data = room.data;
     return std::move(room.tensor);
   };
@@ -72,7 +72,7 @@ inline pybind11::tuple checked_copies(handle offsets, handle indices, handle val
 inline pybind11::object copy_as_matrix(handle tensor) {
   const CpuCall call;
   const Matrix source = call.read.real_input(tensor, "tensor");
-  const Pooled copy = new_pooled(source.type, {source.rows, source.width});
+  const Pooled copy = new_pooled({source.type, {source.rows, source.width}});
   call.run([&](const auto& context) { cpu::copy(source, copy.data, context); }, source.bytes());
   return copy.tensor;
 }

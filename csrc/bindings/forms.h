@@ -46,7 +46,7 @@ inline std::optional<dlpack::Device> device_if_fit(handle x, handle weight, hand
     return dlpack::is_ordinary(object) ? dlpack::try_borrow(object) : std::nullopt;
   };
   const auto matrix = view_of(weight);
-  const pybind11::tuple sizes = x.attr(shape);
+  const pybind11::tuple sizes = getattr(x, shape);
   if (!matrix || matrix->dimensions != 2 || sizes.empty()) return {};
   const bool is_real =
       matrix->type_code == dlpack::kFloat || matrix->type_code == dlpack::kBrainFloat;
@@ -54,7 +54,7 @@ inline std::optional<dlpack::Device> device_if_fit(handle x, handle weight, hand
     return vector && vector->dimensions == 1 && vector->device == matrix->device &&
            vector->type_code == matrix->type_code && vector->type_bits == matrix->type_bits;
   };
-  if (!is_real || !is_like_weight(view_of(x.attr(values)))) return {};
+  if (!is_real || !is_like_weight(view_of(getattr(x, values)))) return {};
   const handle features = PyTuple_GET_ITEM(sizes.ptr(), sizes.size() - 1);
   if (!PyLong_CheckExact(features.ptr()) || features.cast<int64_t>() != matrix->shape[0]) return {};
   if (bias.is_none()) return matrix->device;
@@ -66,6 +66,7 @@ inline std::optional<dlpack::Device> device_if_fit(handle x, handle weight, hand
 inline void bind_forms(pybind11::module_& module) {
   module.def("fingerprint", fingerprint);
   const handle host = pybind11::module_::import("torch").attr("device")("cpu").release();
+  module.attr("host") = host;
   module.def(
       "device_if_fit",
       [host](handle x, handle weight, handle bias, handle alpha, handle beta) -> pybind11::object {

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -80,14 +80,9 @@ class CpuKernels(NativeKernels):
         allocating = ("new_result", "new_gradient", "bias_gradient", "copy_as_matrix")
         for name in (*allocating, "count_columns", "is_ascending", "update", "catch_up"):
             setattr(self, name, getattr(cpu_module, name))
-
-    def forward(
-        self, x: Batch, weight: Tensor, bias: Tensor | None, alpha: float, beta: float
-    ) -> Tensor:
-        try:
-            return cpu_module.product(x, weight, bias, alpha, beta)
-        except cpu_module.MalformedBatch as error:
-            _explain(error, x)
+        self.forward = cpu_module.product  # type: ignore[method-assign, assignment]
+        self.weight_gradient = cpu_module.transposed_product  # type: ignore[method-assign, assignment]
+        cpu_module.use_checker(check_structure)
 
     def copies(self, x: Batch) -> tuple[Tensor, ...]:
         return super().copies(x) if x.values.requires_grad else self.checked_copies(x)
@@ -99,17 +94,10 @@ class CpuKernels(NativeKernels):
     def run(self, kernel: Callable[..., Any], x: Batch, *arguments: object) -> Any:
         try:
             return kernel(x.offsets, x.indices, *arguments)
-        except cpu_module.MalformedBatch as error:
-            _explain(error, x)
-
-
-def _explain(error: Exception, x: Batch) -> NoReturn:
-    """Native code says only that a batch is bad."""
-    try:
+        except cpu_module.MalformedBatch as error:  # which says only that the batch is bad
+            unexplained = error
         check_structure(x.offsets, x.indices, x.shape[-1])
-    except (IndexError, ValueError) as explained:
-        raise explained from None
-    raise error
+        raise unexplained
 
 
 def on_huge_pages(unwritten: Tensor) -> Tensor:

@@ -112,5 +112,7 @@ fingerprint = cpu_module.fingerprint if HAS_KERNELS else _fingerprint_in_python
 # The device of operands that need no cast or broadcast. None costs only the time to check them.
 device_if_fit: Callable[..., Any] = cpu_module.device_if_fit if HAS_KERNELS else lambda *_: None
 
+CPU = cpu_module.host if HAS_KERNELS else torch.device("cpu")  # the very object that it returns
+
 # The value of a step counter on the CPU, without the dispatcher.
 read_count: Callable[[Any], float] = cpu_module.read_count if HAS_KERNELS else float

@@ -12,7 +12,7 @@ from sparse_linear._batch.batch import SparseBatch, batch_of_csr
 from sparse_linear._batch.conversion import Input, as_batch
 from sparse_linear._core import streams
 from sparse_linear._core.kernels import by_device, kernels_for, traced_kernels
-from sparse_linear._core.native import device_if_fit
+from sparse_linear._core.native import CPU, device_if_fit
 from sparse_linear._core.reference import Kernels
 from sparse_linear._core.slots import memory_of, references
 from sparse_linear._core.validation import check_real
@@ -24,8 +24,8 @@ def addmm(
     x: Input,
     weight: Tensor,
     *,
-    beta: float = 1,
-    alpha: float = 1,
+    beta: float = 1.0,
+    alpha: float = 1.0,
     sparse_grad: bool = False,
 ) -> Tensor:
     """Computes `beta * bias + alpha * (x @ weight)`, as `torch.addmm` does.
@@ -53,21 +53,22 @@ def addmm(
     reference = references.get(id(weight)) if references else None
     slot = None if reference is None else reference()
     like = weight if slot is None else slot.updater.memory_of(weight)
-    is_on_cpu = getattr(like, "is_cpu", False)
 
     batch: Any = x
     if owns := type(x) is not SparseBatch:
         # A matrix that the backward pass will read must be copied, and the copy checked.
-        batch = batch_of_csr(x, is_on_cpu and is_grad_enabled())
+        batch = batch_of_csr(x, is_grad_enabled() and getattr(like, "is_cpu", False))
         owns = batch is not None
-    if (kernels := by_device.get(device_if_fit(batch, like, bias, alpha, beta))) is None:
+    device = device_if_fit(batch, like, bias, alpha, beta)
+    if (kernels := by_device.get(device)) is None:
         batch, bias, beta, alpha = _fitted(batch if owns else x, x, bias, like, beta, alpha)
         if isinstance(batch, Tensor):
             return _dense_addmm(bias, batch, weight, beta, alpha)
         kernels = kernels_for(like, batch.values, bias)
 
+    may_cast = device is not CPU or is_autocast_enabled("cpu")
     out = autograd.product(kernels, batch, weight, bias, alpha, beta, sparse_grad, slot, owns)
-    return out if is_on_cpu and not is_autocast_enabled("cpu") else _as_autocast(out, like)
+    return _as_autocast(out, like) if may_cast else out
 
 
 def _traced_addmm(
