@@ -224,9 +224,9 @@ int64_t columns_in_a_transpose(const Strategy& strategy, const Rows& x, int thre
 }
 
 int64_t parts_for(int64_t cache_lines, int threads) {
-  constexpr int64_t kLinesInAPart = 16384;
+  constexpr int64_t kLinesInAPart = 6144;
   if (threads == 1) return 1;
-  return threads * std::clamp<int64_t>(cache_lines / (threads * kLinesInAPart), 1, 16);
+  return threads * std::clamp<int64_t>(cache_lines / (threads * kLinesInAPart), 1, 24);
 }
 
 // Threads mostly share out the rows. They share out the width where each can then keep its own
