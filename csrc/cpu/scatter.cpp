@@ -42,13 +42,14 @@ bool try_scatter(const Rows& x, const Matrix& upstream, const Matrix& out, const
   const int64_t distance = takes_blocks ? 0 : prefetch_distance(strategy, out.row_bytes());
   std::atomic<int64_t> added{0};
   parallel_for(threads, threads, [&](int64_t part) {
-    const ScatterPlan plan{x, upstream, out, cursors.data() + part * stride, distance};
+    ScatterPlan plan{x, upstream, out, cursors.data() + part * stride, distance};
     const int64_t end = std::min(words[part + 1] * 64, x.features);
     if (!sieves) kernels().find_runs(x, words[part] * 64, plan.next);
     int64_t own = 0;
     for (int64_t first = words[part] * 64; first < end; first += block) {
       const Range columns{first, std::min(first + block, end)};
       if (!zeroes_first) kernels().zero_rows(out, columns, false);
+      plan.out.data = static_cast<std::byte*>(out.data) + first * out.row_bytes();
       own += (sieves ? kernels().sieve : kernels().scatter)(plan, columns);
     }
     added += own;

@@ -70,7 +70,6 @@ bool try_by_blocks(const Update& op, const Rows& x, const Strategy& strategy,
                                               .out = sums,
                                               .next = cursors[thread],
                                               .prefetch_distance = 0,
-                                              .first_column = columns.begin,
                                               .marks = marks},
                                              columns);
                    UpdatePlan step{with_rows(op, nullptr, weight.rows, sums.data), columns.begin};

@@ -13,17 +13,11 @@ namespace {
 
 constexpr int kScatterVectors = 8;
 
-// Another thread's line must stay in its cache.
-template <int kCount, class Index, class T>
-SL_INLINE void prefetch_own(const Rows& x, int64_t first, Range columns, const T* out,
-                            int64_t width, int64_t bytes) {
-  SL_UNROLL
-  for (int j = 0; j < kCount; ++j) {
-    const int64_t column = column_at<Index>(x, first + j);
-    const int64_t own = column & -static_cast<int64_t>(columns.contains(column));
-    prefetch_row(out, std::max(own, columns.begin), width, bytes);
-  }
-}
+// What a loop may do besides adding. Asking at each entry would be half of a narrow row's work.
+struct Extras {
+  bool prefetches;
+  bool marks;
+};
 
 template <class T, class Shape>
 SL_INLINE void add_scaled(Shape tile, T* target, T scale, const typename Shape::Sums& row) {
@@ -47,33 +41,41 @@ SL_INLINE int64_t add_run(Range entries, const Add& add) {
   return k;
 }
 
-template <class T, class Index, class Shape>
+template <class T, class Index, Extras kExtras, class Shape>
 SL_APART int64_t scatter_tile(const ScatterPlan plan, Range columns, Range outputs, Shape tile) {
   const Rows& x = plan.x;
   const int64_t width = Shape::kElements == 1 ? 1 : plan.out.width;
   T* const out = plan.out.row<T>(0) + outputs.begin;
   const bool is_last_tile = outputs.end == width;
   const bool skips_entries = columns.size() < x.features;
+  const auto places_in_out = static_cast<uint64_t>(columns.size());
+  const auto place_of = [&](int64_t k) SL_ALWAYS_INLINE {
+    return static_cast<uint64_t>(column_at<Index>(x, k)) - columns.begin;
+  };
   typename Shape::Sums upstream;
 
   // A load may have to wait until each earlier store has its address, so several columns are read
   // before any is used. It adds none unless all are this thread's.
   const auto add = [&]<int kCount>(int64_t k, Count<kCount>) SL_ALWAYS_INLINE {
-    int64_t places[kCount];
+    uint64_t places[kCount];
     SL_UNROLL
     for (int j = 0; j < kCount; ++j) {
-      const int64_t column = column_at<Index>(x, k + j);
-      if (!columns.contains(column)) return false;
-      places[j] = column - plan.first_column;
-    }
-    if (plan.prefetch_distance > 0) {
-      const int64_t ahead = std::min(k + plan.prefetch_distance, x.nnz() - kCount);
-      prefetch_own<kCount, Index>(x, ahead, columns, out, width, Shape::kElements * sizeof(T));
+      places[j] = place_of(k + j);
+      if (places[j] >= places_in_out) [[unlikely]]
+        return false;
     }
     SL_UNROLL
     for (int j = 0; j < kCount; ++j) {
-      if (plan.marks != nullptr) plan.mark(places[j]);
+      if (kExtras.marks && (!kExtras.prefetches || plan.marks != nullptr)) plan.mark(places[j]);
       add_scaled(tile, out + places[j] * width, x.values.as<T>()[k + j], upstream);
+    }
+    if (kExtras.prefetches && plan.prefetch_distance > 0) {
+      const int64_t ahead = std::min(k + plan.prefetch_distance, x.nnz() - kCount);
+      SL_UNROLL
+      for (int j = 0; j < kCount; ++j) {  // another thread's line must stay in its cache
+        const auto own = static_cast<int64_t>(std::min(place_of(ahead + j), places_in_out - 1));
+        prefetch_row(out, own, width, Shape::kElements * sizeof(T));
+      }
     }
     return true;
   };
@@ -91,6 +93,17 @@ SL_APART int64_t scatter_tile(const ScatterPlan plan, Range columns, Range outpu
   return added;
 }
 
+template <class T, class Index, class Shape>
+int64_t scatter_with_extras(const ScatterPlan& plan, Range columns, Range outputs, Shape tile) {
+  if constexpr (Shape::kSize <= 2) {
+    if (plan.prefetch_distance == 0 && plan.marks == nullptr)
+      return scatter_tile<T, Index, Extras{false, false}>(plan, columns, outputs, tile);
+    if (plan.prefetch_distance == 0)
+      return scatter_tile<T, Index, Extras{false, true}>(plan, columns, outputs, tile);
+  }
+  return scatter_tile<T, Index, Extras{true, true}>(plan, columns, outputs, tile);
+}
+
 }  // namespace
 
 int64_t scatter(const ScatterPlan& plan, Range columns) {
@@ -100,7 +113,7 @@ int64_t scatter(const ScatterPlan& plan, Range columns) {
     for (int64_t i = 0; i < tiles.count(); ++i) {
       added = with_tile<T, kScatterVectors>(tiles[i].size(), [&]<class Shape>(Shape tile) {
         return with_index_for<Shape>(plan.x, [&]<class Index>(Index) {
-          return scatter_tile<T, Index>(plan, columns, tiles[i], tile);
+          return scatter_with_extras<T, Index>(plan, columns, tiles[i], tile);
         });
       });
     }

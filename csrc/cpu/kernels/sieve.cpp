@@ -73,16 +73,20 @@ SL_APART int64_t sieve_rows(const ScatterPlan plan, Range columns) {
   const auto* upstream = plan.upstream.row<float>(0);
   auto* const out = plan.out.row<float>(0);
   Sieved<kWidth> kept;
+  const auto place_of = [&](int64_t i) SL_ALWAYS_INLINE { return kept.columns[i] - columns.begin; };
+  // A loop for each purpose, since asking at each entry would be half of the work.
   return kept.fill(plan.x, upstream, columns, [&](int64_t count) SL_ALWAYS_INLINE {
-    for (int64_t i = 0; i < count; ++i) {
-      if (plan.prefetch_distance > 0) {
-        const int64_t later = kept.columns[std::min(i + plan.prefetch_distance, count - 1)];
-        prefetch_row(out, later - plan.first_column, kWidth, kWidth * sizeof(float));
+    int64_t i = 0;
+    if (const int64_t ahead = plan.prefetch_distance; ahead > 0) {
+      for (int64_t j = 0; j < std::min(ahead, count); ++j)
+        prefetch_row(out, place_of(j), kWidth, kWidth * sizeof(float));
+      for (; i + ahead < count; ++i) {
+        prefetch_row(out, place_of(i + ahead), kWidth, kWidth * sizeof(float));
+        kept.add_to(out + place_of(i) * kWidth, i, upstream);
       }
-      const int64_t place = kept.columns[i] - plan.first_column;
-      kept.add_to(out + place * kWidth, i, upstream);
-      if (plan.marks != nullptr) plan.mark(place);
     }
+    for (; i < count; ++i) kept.add_to(out + place_of(i) * kWidth, i, upstream);
+    for (i = 0; plan.marks != nullptr && i < count; ++i) plan.mark(place_of(i));
     return count;
   });
 }

@@ -31,12 +31,10 @@ struct ForwardPlan {
 struct ScatterPlan {
   Rows x;
   Matrix upstream;
-  Matrix out;
+  Matrix out;     // its first row is for the first of the columns that a kernel is given
   int32_t* next;  // in each row, the entry that this thread has come to
   int64_t prefetch_distance;
-  int64_t first_column = 0;  // that `out` holds
-  uint64_t* marks =
-      nullptr;  // if given, a bit for each row of `out`, which is set if that is touched
+  uint64_t* marks = nullptr;  // if given, a bit for each row of `out`, set if that is touched
 
   SL_INLINE void mark(uint64_t row) const { marks[row / 64] |= uint64_t{1} << (row % 64); }
 };

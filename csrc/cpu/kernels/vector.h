@@ -46,8 +46,9 @@ SL_INLINE void prefetch_row(const T* start, int64_t row, int64_t width, int64_t 
   const uintptr_t address = row_address(start, row, width);
   for (int64_t byte = 0; byte < bytes; byte += kCacheLine) prefetch(address + byte);
   // It may straddle one more line.
-  if (width * sizeof(T) % kCacheLine != 0)
-    prefetch(address + std::min<int64_t>(bytes, width * sizeof(T)) - 1);
+  const int64_t row_bytes = width * sizeof(T);
+  if (row_bytes % kCacheLine != 0 && (row_bytes & (row_bytes - 1)) != 0)
+    prefetch(address + std::min(bytes, row_bytes) - 1);
 }
 
 }  // namespace sl::cpu::SL_ISA
