@@ -1,5 +1,6 @@
 #include "cpu/copy.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "cpu/base/parallel.h"
@@ -35,10 +36,15 @@ void copy_and_validate(const Batch& source, const Batch& target, const Context& 
   const int64_t entry_bytes = size_of(source.indices.type) + size_of(source.values.type);
   const int threads = threads_for_copy(source.nnz() * entry_bytes, context);
   const auto take = [&](int64_t part) {
-    const Range entries = even_part(source.nnz(), part, threads);
-    copy_part(source.values, target.values.data, entries);
-    copy_part(source.indices, target.indices.data, entries);
-    return kernels().indices_in_range(target.indices, entries, target.features);
+    constexpr int64_t kChunk = 2048;  // is still in the L1 cache when it is checked
+    const Range own = even_part(source.nnz(), part, threads);
+    for (int64_t first = own.begin; first < own.end; first += kChunk) {
+      const Range entries{first, std::min(first + kChunk, own.end)};
+      copy_part(source.values, target.values.data, entries);
+      copy_part(source.indices, target.indices.data, entries);
+      if (!kernels().indices_in_range(target.indices, entries, target.features)) return false;
+    }
+    return true;
   };
   if (!parallel_all(threads, threads, take)) throw MalformedBatch();
 }

@@ -104,6 +104,40 @@ int64_t scatter_with_extras(const ScatterPlan& plan, Range columns, Range output
   return scatter_tile<T, Index, Extras{true, true}>(plan, columns, outputs, tile);
 }
 
+// A search of a long row would wait for line after line, often from another core. But a column is
+// about as far along in each row, so the first rows tell which few lines to fetch for the others.
+template <class Index>
+void find_first_entries(const Rows& x, int64_t column, int32_t* starts) {
+  constexpr int64_t kWindow = 64;
+  constexpr int64_t kRowsAhead = 8;
+  const auto* indices = x.indices.as<Index>();
+  const auto whole = [&](int64_t row) { return Range{x.offsets[row], x.offsets[row + 1]}; };
+  const int64_t searched = x.nnz() > kWindow * x.count ? std::min(kRowsAhead, x.count) : x.count;
+  int64_t before = 0;
+  for (int64_t row = 0; row < searched; ++row) {
+    starts[row] = static_cast<int32_t>(first_entry_from(indices, whole(row), column));
+    before += starts[row] - x.offsets[row];
+  }
+
+  const int64_t share = (before << 16) / std::max(x.offsets[searched], 1);
+  const auto window = [&](Range all) {
+    const int64_t guess = all.begin + (all.size() * share >> 16);
+    return Range{std::max(guess - kWindow / 2, all.begin), std::min(guess + kWindow / 2, all.end)};
+  };
+  for (int64_t row = searched; row < x.count; ++row) {
+    const Range later = window(whole(std::min(row + kRowsAhead, x.count - 1)));
+    SL_UNROLL
+    for (int64_t k = 0; k <= kWindow; k += kCacheLine / sizeof(Index))
+      prefetch(row_address(indices, std::min(later.begin + k, later.end), 1));
+    const Range all = whole(row);
+    const Range likely = window(all);
+    int64_t start = first_entry_from(indices, likely, column);
+    if ((start == likely.begin && start != all.begin) || (start == likely.end && start != all.end))
+      start = first_entry_from(indices, all, column);
+    starts[row] = static_cast<int32_t>(start);
+  }
+}
+
 }  // namespace
 
 int64_t scatter(const ScatterPlan& plan, Range columns) {
@@ -138,13 +172,12 @@ int64_t take_marks(uint64_t* marks, Range columns, int64_t* marked) {
 }
 
 void find_runs(const Rows& x, int64_t column, int32_t* starts) {
-  with_index_type(x.indices.type, [&]<class Index>(Index) {
-    for (int64_t row = 0; row < x.count; ++row) {
-      const Range all{x.offsets[row], x.offsets[row + 1]};
-      starts[row] = static_cast<int32_t>(
-          column == 0 ? all.begin : first_entry_from(x.indices.as<Index>(), all, column));
-    }
-  });
+  if (column == 0) {
+    std::copy_n(x.offsets, x.count, starts);
+    return;
+  }
+  with_index_type(x.indices.type,
+                  [&]<class Index>(Index) { find_first_entries<Index>(x, column, starts); });
 }
 
 // Every descent must be at the start of a row.
