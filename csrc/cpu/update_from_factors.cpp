@@ -1,6 +1,7 @@
 // A few rows of the gradient at a time are summed into the core's cache, and spent at once. The
 // sums and the rule are the kernels that the other paths use, so the bits are theirs too.
 #include <algorithm>
+#include <bit>
 #include <optional>
 
 #include "core/arithmetic.h"
@@ -40,6 +41,16 @@ void for_each_block(const Rows& x, int64_t block, int threads, const PerThread<i
   if (taken != x.nnz()) throw MalformedBatch();
 }
 
+// Whether a pass over all of a block's rows is cheaper than a visit to each that is marked.
+bool is_well_marked(const Update& op, const uint64_t* marks, int64_t rows) {
+  constexpr int64_t kElementsForAVisit = 12;
+  const int64_t width = op.tensors.weight.width;
+  if (width > kWidestMarkedRow || op.stamps != nullptr || op.rule.is_rowwise()) return false;
+  int64_t marked = 0;
+  for (int64_t word = 0; word < ceil_div(rows, 64); ++word) marked += std::popcount(marks[word]);
+  return kElementsForAVisit * marked > rows * width;
+}
+
 // For a batch that touches many of the rows. It is scattered into one block of them at a time. With
 // short rows, finding each block's entries is most of the work, so a thread may take only one.
 bool try_by_blocks(const Update& op, const Rows& x, const Strategy& strategy,
@@ -73,7 +84,8 @@ bool try_by_blocks(const Update& op, const Rows& x, const Strategy& strategy,
                                               .marks = marks},
                                              columns);
                    UpdatePlan step{with_rows(op, nullptr, weight.rows, sums.data), columns.begin};
-                   if (op.every_row) {
+                   if (op.every_row || is_well_marked(op, marks, columns.size())) {
+                     step.marks = marks;
                      update_part(step, columns, {});
                    } else {
                      const Range touched{0, kernels().take_marks(marks, columns, row_ids[thread])};

@@ -276,6 +276,33 @@ def test_every_strategy_agrees_for_each_rule_and_type(instruction_set, name, opt
     assert_every_strategy_agrees(name, options, batches, 131, dtype)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("width", [1, 2, 3, 7])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("AdamW", {"updates": "lazy", "amsgrad": True}),
+        ("SGD", {"updates": "lazy", "momentum": 0.9, "weight_decay": 0.1}),
+        ("Adagrad", {"updates": "lazy", "weight_decay": 0.1}),
+        ("FTRL", {"l1": 0.1}),
+    ],
+    ids=str,
+)
+def test_a_pass_over_narrow_rows_changes_only_the_touched(
+    instruction_set, name, options, width, dtype
+):
+    batches = unsorted_and_sorted([500, 0, 5, 400], 601)
+    assert_every_strategy_agrees(name, options, batches, width, dtype)
+
+
+def test_every_strategy_agrees_when_later_rows_have_other_columns_than_the_first():
+    spans = [(0, 2000)] * 9 + [(0, 400), (1600, 2000), (900, 1100), (0, 1200), (800, 2000)] * 3
+    columns = torch.cat([torch.randint(*span, (300,)).sort().values for span in spans])
+    x = batch_of([300] * len(spans), 2000, columns=columns)
+    batches = [x.with_values(torch.randn(x.nnz))]
+    assert_every_strategy_agrees("Adagrad", {}, batches, 2, torch.float32)
+
+
 def test_every_strategy_keeps_a_sum_s_denormal_terms(instruction_set):
     batches = unsorted_and_sorted([30] * 9, 40, scale=1e-38)
     assert_every_strategy_agrees("SGD", {"momentum": 0.9}, batches, 40, torch.float32)

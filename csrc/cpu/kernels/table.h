@@ -145,7 +145,11 @@ struct UpdatePlan : Update {
   // If given, each row is summed from these, and the gradient's values are room for just one.
   const Transpose* columns = nullptr;
   const FlushDenormals* flush = nullptr;
+  // If given, a bit for each row from `first_row` on. Only those whose bit is set are changed.
+  const uint64_t* marks = nullptr;
 };
+
+inline constexpr int64_t kWidestMarkedRow = 7;
 
 // Denormal numbers are slow, so a drift's number of less than this size becomes zero.
 inline constexpr double kTinyDrift = 1e-150;

@@ -19,6 +19,39 @@ SL_FLATTEN void update_stretch(const WeightAndMoments tensors, const Kind rule, 
                   [&](auto& x, auto read) { rule.step(x, read(gradient), SquareRoot{}); });
 }
 
+// For rows so narrow, and so often touched, that it is faster to step all of them in whole vectors
+// and keep the results of those that are marked.
+template <class T, class Kind>
+SL_FLATTEN void update_marked(const UpdatePlan& op, const Kind rule, Range rows) {
+  constexpr int64_t kGroup = 32;  // rows, whose marks fill a lane
+  constexpr int64_t kChunk = 8 * kGroup;
+  const Elements<T, Kind::kKeeps> elements(op.tensors, op.step);
+  const int64_t width = elements.width();
+  uint32_t bit_of_element[kGroup * kWidestMarkedRow];
+  for (int64_t i = 0; i < kGroup * width; ++i) bit_of_element[i] = uint32_t{1} << i / width;
+  for (int64_t done = 0; done < rows.size(); done += kChunk) {
+    const int64_t count = std::min(kChunk, rows.size() - done);
+    T is_marked[kChunk * kWidestMarkedRow];
+    for (int64_t row = 0; row < count; row += kGroup) {
+      const auto marks = static_cast<uint32_t>(op.marks[(done + row) / 64] >> row % 64);
+      for (int64_t i = 0; i < kGroup * width; ++i)
+        is_marked[row * width + i] = (marks & bit_of_element[i]) != 0 ? 1 : 0;
+    }
+    const T* gradient = op.gradient.values.row<T>(done);
+    const int64_t first = (rows.begin + done) * width;
+    elements.change(first, count * width, elements.later(first), [&](auto& x, auto read) {
+      const auto old = x;
+      rule.step(x, read(gradient), SquareRoot{});
+      const auto flags = read(is_marked);
+      const auto kept = [&](auto before, auto after) {
+        return if_equal(flags, decltype(flags){}, before, after);
+      };
+      x = {kept(old.weight, x.weight), kept(old.first, x.first), kept(old.second, x.second),
+           kept(old.largest, x.largest)};
+    });
+  }
+}
+
 // Updates the rows at some positions of the gradient.
 template <class T, bool kOneWide, class Kind>
 SL_FLATTEN void update_touched(const UpdatePlan& given, const Kind rule, Range positions) {
@@ -79,6 +112,9 @@ void update_typed(const UpdatePlan& op, const Kind<Sum<T>>& rule, Range part) {
       if (count > 0) update_stretch(op.tensors, rule, op.step, first, count, gradient);
     };
     const int64_t width = op.gradient.values.width;
+    if constexpr (std::is_floating_point_v<T>) {
+      if (op.marks != nullptr) return update_marked<T>(op, rule, part);
+    }
     if (op.has_every_row() && op.columns == nullptr) {
       const T* gradient = GradientRows<T>(op).at(part.begin, part.begin);
       stretch(part.begin * width, part.size() * width, gradient);
@@ -94,7 +130,8 @@ void update_typed(const UpdatePlan& op, const Kind<Sum<T>>& rule, Range part) {
 
 }  // namespace
 
-// `part` is of the weight's rows if the update is of every row, and otherwise of the gradient's.
+// `part` is of the weight's rows if the update is of every row or of marked ones, and otherwise of
+// the gradient's.
 void update(const UpdatePlan& op, Range part) {
   with_real_type(op.tensors.weight.type, [&]<class T>(T) {
     op.rule.visit<Sum<T>>([&](const auto& rule) { update_typed<T>(op, rule, part); });
