@@ -98,6 +98,10 @@ def copy_as_matrix(c):
     return [c.matrix(c.rows)]
 
 
+def copy_as_vector(c):
+    return [c.rng.choice([c.x.indices, c.matrix(c.rows)])]
+
+
 def device_if_fit(c):
     return [c.x, c.matrix(c.features), c.rng.choice([None, c.matrix(1)[0]]), 1.0, 1.0]
 
@@ -190,7 +194,8 @@ CALLS = {
         *(validate, validate_all, forward, weight_gradient, sparse_weight_gradient),
         *(values_gradient, bias_gradient, dropout_factors, gather_rows, is_ascending),
         *(update, fingerprint, read_count, count_columns, unit_rows, catch_up, quantized_forward),
-        *(checked_copies, copy_as_matrix, device_if_fit, product, transposed_product),
+        *(checked_copies, copy_as_matrix, copy_as_vector, device_if_fit),
+        *(product, transposed_product),
     )
 }
 

@@ -92,6 +92,17 @@ def test_the_padding_row_is_read_and_gets_no_gradient_even_a_nan():
     assert table.weight.grad.to_dense().tolist() == [[0, 0], [0, 0], [3, 4], [0, 0]]
 
 
+@pytest.mark.parametrize("kind", [sl.Embedding, sl.EmbeddingBag])
+def test_ids_may_lie_at_any_address_of_a_file_and_change_before_backward(kind):
+    ids = torch.frombuffer(bytearray(b"-" + IDS.numpy().tobytes()), dtype=IDS.dtype, offset=1)
+    table, stock = kind(40, 5), kind.__bases__[1](40, 5)
+    stock.load_state_dict(table.state_dict())
+    got, want = table(ids.view(2, 3)), stock(IDS.view(2, 3))
+    ids.untyped_storage().fill_(0)
+    torch.autograd.backward([got.sum(), want.sum()])
+    assert_close([got, table.weight.grad], [want, stock.weight.grad])
+
+
 @pytest.mark.parametrize("bad", [-1, 40, 2**32])
 @pytest.mark.parametrize("kind", ["one", "mean", "max"])
 def test_an_id_out_of_range_is_an_index_error(device, kind, bad):

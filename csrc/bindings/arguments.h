@@ -71,11 +71,14 @@ class Arguments {
     return require_form(matrix(object, name), name, type, rows, width);
   }
 
-  // One that a kernel only reads. If it is strided or negated, this object keeps a plain copy.
+  // One that a kernel only reads. If it is strided, negated or misaligned, this keeps a copy.
   Matrix input(handle object, const char* name) const {
     if (!dlpack::is_tensor(object) || !is_negated(object)) {
       const dlpack::Tensor tensor = dlpack::borrow(object);
-      if (is_contiguous(tensor)) return view_of(tensor, name);
+      if (is_contiguous(tensor)) {
+        if (is_aligned(tensor)) return view_of(tensor, name);
+        return matrix(copies_.emplace_back(object.attr("clone")()), name);
+      }
     }
     return matrix(copies_.emplace_back(object.attr("resolve_neg")().attr("contiguous")()), name);
   }
@@ -148,6 +151,11 @@ class Arguments {
   }
 
  private:
+  static bool is_aligned(const dlpack::Tensor& tensor) {
+    const uintptr_t address = reinterpret_cast<uintptr_t>(tensor.data) + tensor.byte_offset;
+    return (address & ((tensor.type_bits + 7U) / 8 - 1)) == 0;
+  }
+
   Matrix view_of(const dlpack::Tensor& tensor, const char* name) const {
     require(is_on_device(tensor.device), name, "be on the same device as the other tensors");
     require(tensor.dimensions > 0, name, "have a dimension");
@@ -159,7 +167,7 @@ class Arguments {
     require(is_contiguous(tensor), name, "be contiguous");
     require(tensor.data != nullptr, name, "have storage");
     view.data = static_cast<char*>(tensor.data) + tensor.byte_offset;
-    require(reinterpret_cast<uintptr_t>(view.data) % size_of(view.type) == 0, name, "be aligned");
+    require(is_aligned(tensor), name, "be aligned");
     return view;
   }
 

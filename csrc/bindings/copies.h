@@ -1,4 +1,4 @@
-// The copies that a gradient keeps, on the CPU's pool of memory.
+// The copies that a gradient keeps.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -77,9 +77,19 @@ inline pybind11::object copy_as_matrix(handle tensor) {
   return copy.tensor;
 }
 
+inline pybind11::object copy_as_vector(handle tensor) {
+  const CpuCall call;
+  const Matrix source = call.read.input(tensor, "tensor");
+  pybind11::object copy = new_result({source.type, {source.rows * source.width}});
+  void* const target = call.read.matrix(copy, "copy").data;
+  call.run([&](const auto& context) { cpu::copy(source, target, context); }, source.bytes());
+  return copy;
+}
+
 inline void bind_copies(pybind11::module_& module) {
   module.def("checked_copies", checked_copies);
   module.def("copy_as_matrix", copy_as_matrix);
+  module.def("copy_as_vector", copy_as_vector);
 }
 
 }  // namespace sl::bindings

@@ -27,7 +27,7 @@ _ORDINARY_OR_NONE = ORDINARY_TYPES | {type(None)}
 
 
 class NativeKernels(Kernels):
-    """Native code copies an input that is strided or negated, but no other argument."""
+    """Native code copies an input that is strided, negated or misaligned, but no other argument."""
 
     module: Any  # its operations are in csrc/bindings/operations.h
 
@@ -77,8 +77,10 @@ class CpuKernels(NativeKernels):
     def __init__(self) -> None:
         """A native function that takes a method's arguments is that method."""
         self.module = cpu_module
-        allocating = ("new_result", "new_gradient", "bias_gradient", "copy_as_matrix")
-        for name in (*allocating, "count_columns", "is_ascending", "update", "catch_up"):
+        for name in (
+            *("new_result", "new_gradient", "copy_as_matrix", "copy_as_vector", "bias_gradient"),
+            *("count_columns", "is_ascending", "update", "catch_up"),
+        ):
             setattr(self, name, getattr(cpu_module, name))
         self.forward = cpu_module.product  # type: ignore[method-assign, assignment]
         self.weight_gradient = cpu_module.transposed_product  # type: ignore[method-assign, assignment]

@@ -96,6 +96,9 @@ class Kernels:
         matrix = _as_matrix(tensor)
         return self.new_gradient(matrix, matrix.shape, False).copy_(matrix)
 
+    def copy_as_vector(self, tensor: Tensor) -> Tensor:
+        return tensor.clone(memory_format=torch.contiguous_format).view(-1)
+
     def count_columns(self, indices: Tensor, features: int, most: int) -> int:
         """How many are distinct. It may stop at `most`."""
         return len(indices.unique())

@@ -19,6 +19,7 @@ from sparse_linear._core.arguments import ORDINARY_TYPES, WEIGHT_TYPES
 from sparse_linear._core.coordinates import offsets_of_lengths, row_of_each_entry
 from sparse_linear._core.kernels import CpuKernels, by_device, kernels_for, traced_kernels
 from sparse_linear._core.private import not_compiled
+from sparse_linear._core.reference import REFERENCE
 from sparse_linear._core.slots import memory_of, settle, slot_of
 from sparse_linear._core.validation import MAX_EXTENT, check_indices, check_offsets
 from sparse_linear._ops import autograd, checks
@@ -118,8 +119,7 @@ def rows_of_ids(
         return torch.nested.nested_tensor_from_jagged(
             rows, nested.offsets(), nested.lengths(), *form
         )
-    is_flat = ids.ndim == 1
-    flat = ids.clone() if is_flat else ids.clone(memory_format=torch.contiguous_format).view(-1)
+    flat = _flat_copy(ids, product)
     out = _multiply(_counting(flat.numel() + 1, flat), flat, None, weight, sparse, product)
     if padding_idx is not None and out.grad_fn is not None:
         if product is not None:  # a change in place would bypass a view's hook
@@ -127,7 +127,13 @@ def rows_of_ids(
         assert out.grad_fn is not None
         is_padding = (flat == _row(padding_idx, weight))[:, None]
         out.grad_fn.register_prehook(functools.partial(_without_padding, is_padding))
-    return out if is_flat else out.view(*ids.shape, out.shape[1])
+    return out if ids.ndim == 1 else out.view(*ids.shape, out.shape[1])
+
+
+def _flat_copy(ids: Tensor, product: Product | None) -> Tensor:
+    """Nothing has checked a sharded table's ids yet."""
+    kernels = kernels_for(ids) if product is None and ids.ndim > 0 else REFERENCE
+    return kernels.copy_as_vector(ids)
 
 
 def _row(index: int, weight: Tensor) -> int:
@@ -163,7 +169,7 @@ def sums_of_bags(
     ):
         check_offsets(starts, len(ids))
     if padding_idx is None:
-        ids = ids.clone(memory_format=torch.contiguous_format)
+        ids = _flat_copy(ids, product)
         values = values if values is None else values.clone(memory_format=torch.contiguous_format)
     elif streams.is_capturing():  # dropping the padding would wait
         settle(weight, "a capture")

@@ -28,6 +28,11 @@ def forward(**changes):
     return arguments["out"]
 
 
+def misaligned(tensor):
+    data = bytearray(b"-" + tensor.numpy().tobytes())
+    return torch.frombuffer(data, dtype=tensor.dtype, offset=1).view(tensor.shape)
+
+
 def test_good_arguments_pass():
     assert forward().eq(2).all()
 
@@ -42,7 +47,8 @@ def test_good_arguments_pass():
         ("values", torch.ones(1)),
         ("values", torch.ones(2).half()),
         ("indices", torch.zeros(1, dtype=torch.int64).expand(2)),
-        ("values", torch.frombuffer(bytearray(9), dtype=torch.float32, offset=1)),
+        ("indices", misaligned(torch.tensor([0, 2]))),
+        ("out", misaligned(torch.empty(2, 4))),
         ("out", torch.empty(4, 2).T),
         ("weight", torch.ones(3, 4).int()),
         ("weight", torch.tensor(1.0)),
@@ -58,7 +64,8 @@ def test_bad_arguments_are_named(name, value):
 
 
 @pytest.mark.parametrize(("name", "shape"), [("values", (2,)), ("weight", (3, 4)), ("bias", (4,))])
-def test_a_strided_or_negated_input_is_read_as_it_looks(name, shape):
+def test_a_strided_negated_or_misaligned_input_is_read_as_it_looks(name, shape):
+    assert forward(**{name: misaligned(torch.ones(shape))}).eq(2).all()
     assert forward(**{name: torch.ones(1).expand(shape)}).eq(2).all()
     assert forward(**{name: torch._neg_view(-torch.ones(shape))}).eq(2).all()
 
