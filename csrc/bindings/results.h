@@ -35,7 +35,7 @@ inline void use_allocator(pybind11::function function) {
 class Form {
  public:
   Form(Type of_elements, std::initializer_list<int64_t> shape) : type(of_elements) {
-    for (auto size = std::rbegin(shape); size != std::rend(shape); ++size) add_in_front(*size);
+    for (size_t i = shape.size(); i-- > 0;) add_in_front(std::data(shape)[i]);
   }
 
   // The first `count` sizes of `shape` go in front.

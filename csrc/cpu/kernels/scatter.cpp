@@ -13,11 +13,28 @@ namespace {
 
 constexpr int kScatterVectors = 8;
 
-// What a loop may do besides adding. Asking at each entry would be half of a narrow row's work.
-struct Extras {
-  bool prefetches;
-  bool marks;
-};
+// What a loop does besides adding. Asking the plan at each entry is half of a narrow row's work.
+enum class Extra : uint8_t { kNothing, kMarks, kAsPlanned };
+
+// A column outside `columns` gives a place past their end.
+template <class Index>
+SL_INLINE uint64_t place_of(const Rows& x, int64_t k, Range columns) {
+  return static_cast<uint64_t>(column_at<Index>(x, k)) - columns.begin;
+}
+
+// Another thread's line must stay in its cache.
+template <int kCount, class Index, class T>
+SL_INLINE void prefetch_own(const ScatterPlan& plan, int64_t k, Range columns, const T* out,
+                            int64_t width, int64_t bytes) {
+  if (plan.prefetch_distance == 0) return;
+  const int64_t ahead = std::min(k + plan.prefetch_distance, plan.x.nnz() - kCount);
+  const auto last = static_cast<uint64_t>(columns.size() - 1);
+  SL_UNROLL
+  for (int j = 0; j < kCount; ++j) {
+    const uint64_t place = std::min(place_of<Index>(plan.x, ahead + j, columns), last);
+    prefetch_row(out, static_cast<int64_t>(place), width, bytes);
+  }
+}
 
 template <class T, class Shape>
 SL_INLINE void add_scaled(Shape tile, T* target, T scale, const typename Shape::Sums& row) {
@@ -41,17 +58,14 @@ SL_INLINE int64_t add_run(Range entries, const Add& add) {
   return k;
 }
 
-template <class T, class Index, Extras kExtras, class Shape>
+template <class T, class Index, Extra kExtra, class Shape>
 SL_APART int64_t scatter_tile(const ScatterPlan plan, Range columns, Range outputs, Shape tile) {
   const Rows& x = plan.x;
   const int64_t width = Shape::kElements == 1 ? 1 : plan.out.width;
   T* const out = plan.out.row<T>(0) + outputs.begin;
   const bool is_last_tile = outputs.end == width;
   const bool skips_entries = columns.size() < x.features;
-  const auto places_in_out = static_cast<uint64_t>(columns.size());
-  const auto place_of = [&](int64_t k) SL_ALWAYS_INLINE {
-    return static_cast<uint64_t>(column_at<Index>(x, k)) - columns.begin;
-  };
+  const bool marks = kExtra == Extra::kAsPlanned ? plan.marks != nullptr : kExtra == Extra::kMarks;
   typename Shape::Sums upstream;
 
   // A load may have to wait until each earlier store has its address, so several columns are read
@@ -60,23 +74,17 @@ SL_APART int64_t scatter_tile(const ScatterPlan plan, Range columns, Range outpu
     uint64_t places[kCount];
     SL_UNROLL
     for (int j = 0; j < kCount; ++j) {
-      places[j] = place_of(k + j);
-      if (places[j] >= places_in_out) [[unlikely]]
+      places[j] = place_of<Index>(x, k + j, columns);
+      if (places[j] >= static_cast<uint64_t>(columns.size())) [[unlikely]]
         return false;
     }
     SL_UNROLL
     for (int j = 0; j < kCount; ++j) {
-      if (kExtras.marks && (!kExtras.prefetches || plan.marks != nullptr)) plan.mark(places[j]);
+      if (marks) plan.mark(places[j]);
       add_scaled(tile, out + places[j] * width, x.values.as<T>()[k + j], upstream);
     }
-    if (kExtras.prefetches && plan.prefetch_distance > 0) {
-      const int64_t ahead = std::min(k + plan.prefetch_distance, x.nnz() - kCount);
-      SL_UNROLL
-      for (int j = 0; j < kCount; ++j) {  // another thread's line must stay in its cache
-        const auto own = static_cast<int64_t>(std::min(place_of(ahead + j), places_in_out - 1));
-        prefetch_row(out, own, width, Shape::kElements * sizeof(T));
-      }
-    }
+    if constexpr (kExtra == Extra::kAsPlanned)
+      prefetch_own<kCount, Index>(plan, k, columns, out, width, Shape::kElements * sizeof(T));
     return true;
   };
 
@@ -97,11 +105,11 @@ template <class T, class Index, class Shape>
 int64_t scatter_with_extras(const ScatterPlan& plan, Range columns, Range outputs, Shape tile) {
   if constexpr (Shape::kSize <= 2) {
     if (plan.prefetch_distance == 0 && plan.marks == nullptr)
-      return scatter_tile<T, Index, Extras{false, false}>(plan, columns, outputs, tile);
+      return scatter_tile<T, Index, Extra::kNothing>(plan, columns, outputs, tile);
     if (plan.prefetch_distance == 0)
-      return scatter_tile<T, Index, Extras{false, true}>(plan, columns, outputs, tile);
+      return scatter_tile<T, Index, Extra::kMarks>(plan, columns, outputs, tile);
   }
-  return scatter_tile<T, Index, Extras{true, true}>(plan, columns, outputs, tile);
+  return scatter_tile<T, Index, Extra::kAsPlanned>(plan, columns, outputs, tile);
 }
 
 // A search of a long row would wait for line after line, often from another core. But a column is
