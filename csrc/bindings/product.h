@@ -57,6 +57,7 @@ inline pybind11::object product(handle batch, handle weight, handle bias, double
                                 double beta) {
   const CpuCall call;
   const Parts x(batch);
+  require(dlpack::borrow(weight).dimensions == 2, "weight", "be a matrix");
   const Matrix view = call.read.real_input(weight, "weight");
   pybind11::object out =
       new_result(Form(view.type, {view.width}).add_in_front(x.shape, x.shape.size() - 1));

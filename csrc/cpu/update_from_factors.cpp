@@ -43,7 +43,7 @@ void for_each_block(const Rows& x, int64_t block, int threads, const PerThread<i
 
 // Whether a pass over all of a block's rows is cheaper than a visit to each that is marked.
 bool is_well_marked(const Update& op, const uint64_t* marks, int64_t rows) {
-  constexpr int64_t kElementsForAVisit = 12;
+  constexpr int64_t kElementsForAVisit = 8;
   const int64_t width = op.tensors.weight.width;
   if (width > kWidestMarkedRow || op.stamps != nullptr || op.rule.is_rowwise()) return false;
   int64_t marked = 0;

@@ -96,10 +96,12 @@ class CpuKernels(NativeKernels):
     def run(self, kernel: Callable[..., Any], x: Batch, *arguments: object) -> Any:
         try:
             return kernel(x.offsets, x.indices, *arguments)
-        except cpu_module.MalformedBatch as error:  # which says only that the batch is bad
-            unexplained = error
-        check_structure(x.offsets, x.indices, x.shape[-1])
-        raise unexplained
+        except cpu_module.MalformedBatch:  # which says only that the batch is bad
+            try:
+                check_structure(x.offsets, x.indices, x.shape[-1])
+            except (IndexError, ValueError) as explained:
+                raise explained from None
+            raise
 
 
 def on_huge_pages(unwritten: Tensor) -> Tensor:

@@ -24,8 +24,8 @@ def addmm(
     x: Input,
     weight: Tensor,
     *,
-    beta: float = 1.0,
-    alpha: float = 1.0,
+    beta: float = 1,
+    alpha: float = 1,
     sparse_grad: bool = False,
 ) -> Tensor:
     """Computes `beta * bias + alpha * (x @ weight)`, as `torch.addmm` does.

@@ -87,6 +87,12 @@ def test_threads_that_help_one_another_write_every_row(threads):
     assert forward(offsets=offsets, **entries, out=out).eq(lengths[:, None] + 1).all()
 
 
+@pytest.mark.parametrize("shape", [(4,), (3, 1, 4)])
+def test_a_product_needs_a_matrix(shape):
+    with pytest.raises(ValueError, match="weight must be a matrix"):
+        cpu_module.product(sl.one_hot([0], 3), torch.ones(shape), None, 1, 1)
+
+
 def test_a_result_has_at_most_64_dimensions():
     def batch(dimensions):
         return sl.SparseBatch([0, 1], [2], [5.0], (*[1] * (dimensions - 1), 3))

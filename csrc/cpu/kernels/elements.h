@@ -139,6 +139,27 @@ class Elements {
     write(first + last, at_end, Whole{});
   }
 
+  // As `change`, but the results go to the start of `target`, and are not rounded.
+  template <class Change>
+  SL_INLINE void change_into(const Elements& target, int64_t first, int64_t count,
+                             const Change& change) const {
+    const auto move = [&](int64_t i, auto way) {
+      auto x = read(first + i, way);
+      change(x, [&](const T* start) { return way.read(start + i); });
+      target.write(i, x, way);
+    };
+    int64_t i = 0;
+    for (; i + kLanes<T> <= count; i += kLanes<T>) {
+      if (i % kInALine == 0) fetch_once(later(first + i).soon);
+      move(i, Whole{});
+    }
+    for (; i < count; ++i) move(i, Single{});
+  }
+
+  SL_INLINE void copy_to(const Elements& target, int64_t from, int64_t to) const {
+    target.write(to, read(from, Single{}), Single{});
+  }
+
  private:
   static constexpr int64_t kBytesAhead = 2048;
   static constexpr int64_t kInALine = kCacheLine / sizeof(Sum<T>);

@@ -149,7 +149,7 @@ struct UpdatePlan : Update {
   const uint64_t* marks = nullptr;
 };
 
-inline constexpr int64_t kWidestMarkedRow = 7;
+inline constexpr int64_t kWidestMarkedRow = 3;
 
 // Denormal numbers are slow, so a drift's number of less than this size becomes zero.
 inline constexpr double kTinyDrift = 1e-150;

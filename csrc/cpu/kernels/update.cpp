@@ -1,5 +1,6 @@
 // Loops that carry a rule of core/optim/rule.h over rows of a weight and its moments.
 #include <algorithm>
+#include <bit>
 
 #include "cpu/base/range.h"
 #include "cpu/kernels/elements.h"
@@ -19,36 +20,32 @@ SL_FLATTEN void update_stretch(const WeightAndMoments tensors, const Kind rule, 
                   [&](auto& x, auto read) { rule.step(x, read(gradient), SquareRoot{}); });
 }
 
-// For rows so narrow, and so often touched, that it is faster to step all of them in whole vectors
-// and keep the results of those that are marked.
-template <class T, class Kind>
+// For rows so narrow, and so often touched, that it is faster to step a copy of them all in whole
+// vectors. Only the marked are written back, since another process may be stepping the others.
+template <class T, int kWidth, class Kind>
 SL_FLATTEN void update_marked(const UpdatePlan& op, const Kind rule, Range rows) {
-  constexpr int64_t kGroup = 32;  // rows, whose marks fill a lane
-  constexpr int64_t kChunk = 8 * kGroup;
-  const Elements<T, Kind::kKeeps> elements(op.tensors, op.step);
-  const int64_t width = elements.width();
-  uint32_t bit_of_element[kGroup * kWidestMarkedRow];
-  for (int64_t i = 0; i < kGroup * width; ++i) bit_of_element[i] = uint32_t{1} << i / width;
+  constexpr int64_t kChunk = 256;
+  T room[4][kChunk * kWidth];
+  WeightAndMoments copies = op.tensors;
+  copies.weight.data = room[0];
+  copies.first = copies.first != nullptr ? room[1] : nullptr;
+  copies.second = copies.second != nullptr ? room[2] : nullptr;
+  copies.largest = copies.largest != nullptr ? room[3] : nullptr;
+  const Elements<T, Kind::kKeeps> elements(op.tensors);
+  const Elements<T, Kind::kKeeps> stepped(copies);
   for (int64_t done = 0; done < rows.size(); done += kChunk) {
     const int64_t count = std::min(kChunk, rows.size() - done);
-    T is_marked[kChunk * kWidestMarkedRow];
-    for (int64_t row = 0; row < count; row += kGroup) {
-      const auto marks = static_cast<uint32_t>(op.marks[(done + row) / 64] >> row % 64);
-      for (int64_t i = 0; i < kGroup * width; ++i)
-        is_marked[row * width + i] = (marks & bit_of_element[i]) != 0 ? 1 : 0;
-    }
+    const int64_t first = (rows.begin + done) * kWidth;
     const T* gradient = op.gradient.values.row<T>(done);
-    const int64_t first = (rows.begin + done) * width;
-    elements.change(first, count * width, elements.later(first), [&](auto& x, auto read) {
-      const auto old = x;
-      rule.step(x, read(gradient), SquareRoot{});
-      const auto flags = read(is_marked);
-      const auto kept = [&](auto before, auto after) {
-        return if_equal(flags, decltype(flags){}, before, after);
-      };
-      x = {kept(old.weight, x.weight), kept(old.first, x.first), kept(old.second, x.second),
-           kept(old.largest, x.largest)};
-    });
+    elements.change_into(stepped, first, count * kWidth,
+                         [&](auto& x, auto read) { rule.step(x, read(gradient), SquareRoot{}); });
+    for (int64_t row = 0; row < count; row += 64) {
+      for (uint64_t marks = op.marks[(done + row) / 64]; marks != 0; marks &= marks - 1) {
+        const int64_t at = (row + std::countr_zero(marks)) * kWidth;
+        SL_UNROLL
+        for (int i = 0; i < kWidth; ++i) stepped.copy_to(elements, at + i, first + at + i);
+      }
+    }
   }
 }
 
@@ -113,7 +110,9 @@ void update_typed(const UpdatePlan& op, const Kind<Sum<T>>& rule, Range part) {
     };
     const int64_t width = op.gradient.values.width;
     if constexpr (std::is_floating_point_v<T>) {
-      if (op.marks != nullptr) return update_marked<T>(op, rule, part);
+      constexpr decltype(&update_marked<T, 1, Kind<T>>) kByWidth[kWidestMarkedRow] = {
+          update_marked<T, 1>, update_marked<T, 2>, update_marked<T, 3>};
+      if (op.marks != nullptr) return kByWidth[width - 1](op, rule, part);
     }
     if (op.has_every_row() && op.columns == nullptr) {
       const T* gradient = GradientRows<T>(op).at(part.begin, part.begin);
