@@ -1,10 +1,11 @@
 #include "cpu/forward.h"
 
-#include <algorithm>
+#include <deque>
 
 #include "core/arithmetic.h"
 #include "cpu/base/parallel.h"
 #include "cpu/operations.h"
+#include "cpu/relay.h"
 
 namespace sl::cpu {
 namespace {
@@ -14,34 +15,45 @@ bool has_whole_lines(const Matrix& out) {
          reinterpret_cast<uintptr_t>(out.data) % kCacheLine == 0;
 }
 
-Range outputs_of_slice(const Matrix& out, int64_t slice, int64_t slices) {
-  const int64_t in_a_line = kCacheLine / size_of(out.type);
-  const Range lines = even_part(ceil_div(out.width, in_a_line), slice, slices);
-  return {lines.begin * in_a_line, std::min(lines.end * in_a_line, out.width)};
+bool by_rows(ForwardPlan& plan, const Strategy& strategy, int threads) {
+  const int64_t row_bytes = plan.out.row_bytes();
+  const int64_t slices = slices_of_width(plan.x, plan.out, strategy.method, threads);
+  plan.prefetch_distance = prefetch_distance(strategy, row_bytes / slices);
+  plan.prefetches_near = prefetches_near(strategy);
+  const int64_t in_a_share =
+      tapered_parts_for(cost(plan.x) * ceil_div(row_bytes, kCacheLine), threads);
+  return parallel_all(threads * in_a_share, threads, [&](int64_t part) {
+    const Range share = tapered_part(cost(plan.x), part / slices, threads / slices, in_a_share);
+    return kernels().forward(plan, rows_of_share(plan.x, share),
+                             slice_of({0, plan.out.width}, plan.out.type, part % slices, slices));
+  });
+}
+
+// The more rows share a block, the more it saves, so each relay has a whole share of them.
+bool by_blocks(const ForwardPlan& plan, const Strategy& strategy, const Context& context) {
+  const int threads = threads_of(strategy, context);
+  const int runners = strategy.method == Method::kRelay && threads > 1 ? 2 : 1;
+  const int count = threads / runners;
+  const int64_t slices = slices_of_width(plan.x, plan.out, strategy.method, count);
+  std::deque<Relay> relays;
+  for (int64_t i = 0; i < count; ++i) {
+    relays.emplace_back(plan, rows_of_part(plan.x, i / slices, count / slices),
+                        slice_of({0, plan.out.width}, plan.out.type, i % slices, slices), strategy,
+                        runners, context);
+  }
+  return parallel_all(int64_t{count} * runners, count * runners,
+                      [&](int64_t runner) { return relays[runner / runners].run(); });
 }
 
 }  // namespace
 
 void run_forward(ForwardPlan plan, const Strategy& strategy, const Context& context) {
-  const int64_t row_bytes = plan.out.row_bytes();
-  const int threads = threads_of(strategy, context);
-  const int64_t slices = slices_of_width(plan.x, plan.out, strategy.method, threads);
-  const int64_t slice_bytes = row_bytes / slices;
   plan.method = strategy.method;
-  plan.prefetch_distance = prefetch_distance(strategy, slice_bytes);
-  plan.prefetches_near = prefetches_near(strategy);
-  plan.block_columns =
-      columns_in_a_block(strategy, std::min(slice_bytes, 16 * kCacheLine), context);
   plan.streams = strategy.streams && has_whole_lines(plan.out);
-  int64_t stretches = threads / slices;  // the more rows share a block, the more it saves
-  if (strategy.method != Method::kBlocks)
-    stretches = parts_for(cost(plan.x) * ceil_div(row_bytes, kCacheLine), threads) / slices;
-  const int64_t parts = stretches * slices;
-  const auto run = [&](int64_t part) {
-    return kernels().forward(plan, rows_of_part(plan.x, part / slices, stretches),
-                             outputs_of_slice(plan.out, part % slices, slices));
-  };
-  if (!parallel_all(parts, threads, run)) throw MalformedBatch();
+  const bool is_done = takes_blocks(strategy.method)
+                           ? by_blocks(plan, strategy, context)
+                           : by_rows(plan, strategy, threads_of(strategy, context));
+  if (!is_done) throw MalformedBatch();
 }
 
 void forward(const Forward& op, const Context& context) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <utility>
 
 #include "core/arithmetic.h"
@@ -72,16 +73,21 @@ Plan plan_forward(const Rows& x, const Matrix& weight, const Matrix& out, const 
   Candidates& candidates = plan.candidates;
   const bool is_wide = is_real(weight.type) && sum_bytes(out) > kInterleavedSumBytes;
   const bool misses = weight.bytes() > context.cache_bytes;
-  const int64_t tile_bytes = std::min(out.row_bytes(), 16 * kCacheLine);
+  const int64_t tile_bytes = std::min(out.row_bytes(), kWidestBlockBytes);
   const int64_t in_a_block = entries_in_a_block(x, tile_bytes, context);
   offer(candidates, Method::kRows, true, true);
-  offer(candidates, Method::kBlocks, is_wide, misses && x.nnz() > x.features && in_a_block >= 3);
+  const bool shares_blocks = misses && x.nnz() > x.features && in_a_block >= 3;
+  offer(candidates, Method::kBlocks, is_wide, shares_blocks);
+  offer(candidates, Method::kRelay, is_wide, shares_blocks && context.threads > 1);
   offer(candidates, Method::kSweeps, is_wide && out.row_bytes() >= 4 * kCacheLine,
         misses && x.nnz() >= 4 * x.count);
+  const bool fills_blocks = x.nnz() > 2 * x.features && in_a_block >= 8;
   const bool is_from_memory = weight.bytes() > 32 * context.cache_bytes;
-  guess_among(candidates, {{Method::kBlocks, x.nnz() > 2 * x.features && in_a_block >= 8},
-                           {Method::kSweeps, is_from_memory && out.row_bytes() > 8 * kCacheLine},
-                           {Method::kRows, true}});
+  guess_among(candidates,
+              {{Method::kRelay, fills_blocks && is_from_memory && context.threads % 2 == 0},
+               {Method::kBlocks, fills_blocks},
+               {Method::kSweeps, is_from_memory && out.row_bytes() > 8 * kCacheLine},
+               {Method::kRows, true}});
   candidates.with_reach = candidates.runnable;
   candidates.guess.reach = int{misses};
   offer_streaming(candidates, x.count * out.row_bytes(), context);
@@ -229,6 +235,12 @@ int64_t parts_for(int64_t cache_lines, int threads) {
   return threads * std::clamp<int64_t>(cache_lines / (threads * kLinesInAPart), 1, 24);
 }
 
+int64_t tapered_parts_for(int64_t cache_lines, int threads) {
+  constexpr double kLinesInTheLastPart = 1024;
+  const double parts = std::sqrt(static_cast<double>(cache_lines) / threads / kLinesInTheLastPart);
+  return threads == 1 ? 1 : static_cast<int64_t>(std::clamp(parts, 1.0, 16.0));
+}
+
 // Threads mostly share out the rows. They share out the width where each can then keep its own
 // weights in its cache, or where one row is much of the work.
 int64_t slices_of_width(const Rows& x, const Matrix& out, Method method, int threads) {
@@ -241,9 +253,16 @@ int64_t slices_of_width(const Rows& x, const Matrix& out, Method method, int thr
     return false;
   };
   int64_t slices = std::clamp<int64_t>(out.row_bytes() / kLeastSliceBytes, 1, threads);
-  if (slices == 1 || (method != Method::kBlocks && !has_a_long_row())) return 1;
+  if (slices == 1 || (!takes_blocks(method) && !has_a_long_row())) return 1;
   while (threads % slices != 0) --slices;
   return slices;
+}
+
+Range slice_of(Range outputs, Type type, int64_t slice, int64_t slices) {
+  const int64_t in_a_line = kCacheLine / size_of(type);
+  const Range lines = even_part(ceil_div(outputs.size(), in_a_line), slice, slices);
+  return {outputs.begin + lines.begin * in_a_line,
+          std::min(outputs.begin + lines.end * in_a_line, outputs.end)};
 }
 
 int threads_for_rows(int64_t rows, const Matrix& weight, int threads) {

@@ -19,6 +19,8 @@ inline constexpr int64_t kNarrowSumBytes = 128;
 inline constexpr int64_t kRangeSumBytes = 64;
 // sieve takes rows of at most this many bytes.
 inline constexpr int64_t kSievedBytes = 64;
+// A block of the forward pass has at most this many bytes of each row of the weight.
+inline constexpr int64_t kWidestBlockBytes = 1024;
 // A bitmap of one bucket's columns must fit on the stack.
 inline constexpr int kMostBitmapShift = 18;
 
@@ -52,8 +54,14 @@ int64_t rows_in_a_chunk(const Strategy& strategy, int64_t row_bytes);
 // A thread that is done takes parts from the others. A part is large enough to repay the asking.
 int64_t parts_for(int64_t cache_lines, int threads);
 
+// The same for parts that taper, as `tapered_part` cuts them. It is the number for each thread.
+int64_t tapered_parts_for(int64_t cache_lines, int threads);
+
 // Into how many slices the forward pass cuts the width.
 int64_t slices_of_width(const Rows& x, const Matrix& out, Method method, int threads);
+
+// The slices of some outputs meet at cache lines.
+Range slice_of(Range outputs, Type type, int64_t slice, int64_t slices);
 
 // For an update or a catch-up of that many rows.
 int threads_for_rows(int64_t rows, const Matrix& weight, int threads);

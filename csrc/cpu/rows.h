@@ -48,8 +48,8 @@ inline constexpr int64_t kEntriesPerRow = 4;
 
 inline int64_t cost(const Rows& x) { return x.nnz() + kEntriesPerRow * x.count; }
 
-// The rows of one of `parts` stretches that cost about the same.
-inline Range rows_of_part(const Rows& x, int64_t part, int64_t parts) {
+// The rows that make up a stretch of the cost.
+inline Range rows_of_share(const Rows& x, Range share) {
   const auto cost_before = [&](const int32_t& offset) {
     return offset + kEntriesPerRow * (&offset - x.offsets);
   };
@@ -60,8 +60,11 @@ inline Range rows_of_part(const Rows& x, int64_t part, int64_t parts) {
     };
     return std::partition_point(x.offsets, x.offsets + x.count, is_before) - x.offsets;
   };
-  const Range share = even_part(cost(x), part, parts);
   return {first_row_from(share.begin), first_row_from(share.end)};
+}
+
+inline Range rows_of_part(const Rows& x, int64_t part, int64_t parts) {
+  return rows_of_share(x, even_part(cost(x), part, parts));
 }
 
 }  // namespace sl::cpu

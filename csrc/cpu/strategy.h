@@ -28,13 +28,18 @@ enum class Method : uint8_t {
   kSweeps,      // several entries at a time, along the whole width, with the sums in the L1 cache
   kSieves,      // each thread sieves out the entries of its own columns, and then adds them
   kColumns,     // a block of columns at a time is transposed, straight from the sorted rows
+  kRelay,       // as kBlocks, but two threads take the blocks in turns
 };
-inline constexpr const char* kMethodNames[] = {"rows",       "blocks", "ranges", "buckets",
-                                               "transposed", "sweeps", "sieves", "columns"};
+inline constexpr const char* kMethodNames[] = {
+    "rows", "blocks", "ranges", "buckets", "transposed", "sweeps", "sieves", "columns", "relay"};
 
 // These add each entry into a dense gradient, or into a block of one.
 constexpr bool scatters(Method method) {
   return method == Method::kRows || method == Method::kBlocks || method == Method::kSieves;
+}
+
+constexpr bool takes_blocks(Method method) {
+  return method == Method::kBlocks || method == Method::kRelay;
 }
 
 class Methods {

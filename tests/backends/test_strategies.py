@@ -56,6 +56,29 @@ def test_one_unsorted_row_after_many_sorted_ones(width, disorder):
         assert_equal(computed(*arguments).of_weight, want, pin)
 
 
+@pytest.mark.parametrize("threads", [2, 3, 8])
+@pytest.mark.parametrize(
+    ("width", "dtype"), [(17, torch.float32), (300, torch.float32), (600, torch.bfloat16)], ids=str
+)
+@pytest.mark.parametrize("rows", [1, 2, 515])
+@pytest.mark.parametrize("method", ["blocks", "relay"])
+def test_sums_that_cross_blocks_groups_and_threads(
+    instruction_set, method, rows, width, dtype, threads
+):
+    torch.set_num_threads(threads)
+    x = batch_of([60] * rows, 5000, dtype=dtype).coalesce()
+    x = x.with_values(torch.randn(x.nnz).to(dtype))
+    weight, bias = torch.randn(5000, width).to(dtype), torch.randn(rows, width).to(dtype)
+    strategies.pin(cpu_module, "rows,serial")
+    want = sl.addmm(bias, x, weight, alpha=3)
+    strategies.pin(cpu_module, f"{method},parallel,reach=0")
+    assert_equal(sl.addmm(bias, x, weight, alpha=3), want)
+    assert cpu_module.chosen_strategies()[0][8] == method
+    x.indices.data[x.nnz // 2] = 5000
+    with pytest.raises(IndexError, match="column 5000"):
+        sl.addmm(bias, x, weight)
+
+
 @pytest.mark.parametrize("width", [1, 5, 50, 300])
 def test_the_int8_product_has_the_same_bits_under_each(instruction_set, width):
     layer = sl.QuantizedSparseLinear.from_float(sl.SparseLinear(900, width))

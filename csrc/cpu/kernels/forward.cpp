@@ -12,10 +12,9 @@ namespace {
 // The loops prefetch for later entries only, which in a small batch leaves out too many.
 template <class Weight>
 void prefetch_first_entries(const ForwardPlan& plan, Range rows, Range outputs) {
+  if (plan.x.nnz() > 32 * plan.prefetch_distance) return;
   const int64_t first = plan.x.offsets[rows.begin];
-  const int64_t entries = plan.x.offsets[rows.end] - first;
-  if (entries > 16 * plan.prefetch_distance) return;
-  const int64_t end = first + std::min(entries, plan.prefetch_distance);
+  const int64_t end = std::min<int64_t>(plan.x.offsets[rows.end], first + plan.prefetch_distance);
   for (int64_t k = first; k < end; ++k) {
     prefetch_row(plan.weight.row<Weight>(0) + outputs.begin, column_at<AnyIndex>(plan.x, k),
                  plan.weight.width, outputs.size() * sizeof(Weight));
@@ -26,20 +25,6 @@ void prefetch_first_entries(const ForwardPlan& plan, Range rows, Range outputs) 
 template <class Kernel, class Shape>
 SL_APART bool forward_rows(const ForwardPlan& plan, Range rows, Range outputs, Shape tile) {
   return Kernel(plan, outputs, tile).whole_rows(rows);
-}
-
-template <class Kernel, class Shape>
-SL_APART bool forward_blocks(const ForwardPlan& plan, Range rows, Range outputs, Shape tile) {
-  return Kernel(plan, outputs, tile).by_column_blocks(rows, plan.block_columns);
-}
-
-template <class T, class Index, class Weight, class Shape>
-SL_INLINE bool forward_tile(const ForwardPlan& plan, Range rows, Range outputs, Shape tile) {
-  using Kernel = ForwardTile<T, Index, Shape, Weight>;
-  if constexpr (std::is_same_v<T, Weight> && Kernel::kTurns == 1) {
-    if (plan.method == Method::kBlocks) return forward_blocks<Kernel>(plan, rows, outputs, tile);
-  }
-  return forward_rows<Kernel>(plan, rows, outputs, tile);
 }
 
 template <class T>
@@ -65,20 +50,13 @@ bool forward_typed(const ForwardPlan& plan, Range rows, Range outputs) {
   if constexpr (std::is_same_v<T, Weight>) {
     if (plan.method == Method::kSweeps) return forward_sweeps<T>(plan, rows, outputs);
   }
-  const Stretches<T, kWidestTile<T>> tiles(outputs);
-  const bool takes_groups = tiles.count() > 1 && plan.method != Method::kBlocks;
+  const bool takes_groups = outputs.size() > kWidestTile<T> * kLanes<T>;
   for (Range group{rows.begin, rows.begin}; group.end < rows.end;) {
     group = takes_groups ? group_from(group.end, rows.end, plan.x.offsets) : rows;
-    for (int64_t i = 0; i < tiles.count(); ++i) {
-      const Range own = tiles[i];
-      const auto run = [&]<class Shape>(Shape tile) {
-        constexpr int kMostVectorsApart = std::is_same_v<Weight, float> ? 448 / sizeof(Floats) : 2;
-        return with_index_for<Shape, kMostVectorsApart>(plan.x, [&]<class Index>(Index) {
-          return forward_tile<T, Index, Weight>(plan, group, own, tile);
-        });
-      };
-      if (!with_tile<T, kWidestTile<T>, Weight>(own.size(), run)) return false;
-    }
+    const auto run = [&]<class Index, class Shape>(Index, Range own, Shape tile) {
+      return forward_rows<ForwardTile<T, Index, Shape, Weight>>(plan, group, own, tile);
+    };
+    if (!for_each_tile<T, Weight>(plan.x, outputs, run)) return false;
   }
   return true;
 }

@@ -59,37 +59,39 @@ class ForwardTile {
     return true;
   }
 
-  // Long rows share many columns. A group of rows takes one block of columns at a time, so that
-  // the block's weights stay in the core's cache. An unsorted row just waits for later blocks.
-  SL_INLINE bool by_column_blocks(Range rows, int64_t block_columns) const {
-    constexpr int64_t kMostInAGroup = std::min<int64_t>(256, (128 << 10) / sizeof(Sums));
-    const int64_t groups = ceil_div(rows.size(), kMostInAGroup);
-    const int32_t* offsets = x_.offsets + rows.begin;
-    Sums partial[kMostInAGroup];
-    int64_t next[kMostInAGroup];
-    for (int64_t group = 0; group < groups; ++group) {
-      const auto [first, end] = even_part(rows.size(), group, groups);
-      const int64_t count = end - first;
-      std::fill_n(partial, count, Sums{});
-      std::copy_n(offsets + first, count, next);
-      const int64_t fetched_by_a_row = ceil_div(block_columns, count);
-      for (int64_t limit = 0; limit < x_.features;) {
-        limit = std::min(limit + block_columns, x_.features);
-        for (int64_t i = 0; i < count; ++i) {
-          for (int64_t j = 0; j < fetched_by_a_row; ++j)
-            prefetch_weights<Fetch::kFar>(limit + i * fetched_by_a_row + j);
-          prefetch_entries<T>(x_, next[i + 2 < count ? i + 2 : 0]);
-          Total total{partial[i], 0};
-          int64_t k = next[i];
-          for (const int64_t last = offsets[first + i + 1]; k < last && add(total, k, limit);) ++k;
-          next[i] = k;
-          partial[i] = total.sums;
-        }
-      }
-      for (int64_t i = 0; i < count; ++i) {
-        if (next[i] != offsets[first + i + 1]) return false;
-        result_.write(rows.begin + first + i, 0, tile_, partial[i].v);
-      }
+  // Adds each row's entries in the block to its sums, from output `at` of those on. The last block
+  // writes them out. An unsorted row just waits for later blocks.
+  SL_INLINE bool add_block(const ColumnBlock& block, Range rows, int64_t at,
+                           bool is_last_tile) const {
+    const int64_t count = block.group.size();
+    const int64_t limit = block.end;
+    const int32_t* const ends = x_.offsets + block.group.begin + 1;
+    const auto sums_of = [first = block.sums + at * sizeof(Sum<T>),
+                          stride = block.row_bytes](int64_t i) SL_ALWAYS_INLINE {
+      return reinterpret_cast<typename Shape::Value*>(first + i * stride);
+    };
+    std::atomic<int32_t>* const next = block.next;
+    const Helpings helpings = helpings_of(block.fetched, count);
+    for (int64_t i = rows.begin; i < rows.end; ++i) {
+      prefetch_helping(helpings, i);
+      const int64_t later = i + 2 < count ? i + 2 : 0;
+      SL_UNROLL
+      for (size_t byte = 0; byte < sizeof(Sums); byte += kCacheLine)
+        prefetch_to_write(reinterpret_cast<uintptr_t>(sums_of(later)) + byte);
+      prefetch_entries<T>(x_, next[later].load(std::memory_order_relaxed));
+
+      Total total{};
+      SL_UNROLL
+      for (int j = 0; j < Shape::kSize; ++j) total.sums.v[j] = sums_of(i)[j];
+      int64_t k = next[i].load(std::memory_order_relaxed);
+      for (const int64_t end = ends[i]; k < end && add(total, k, limit);) ++k;
+      SL_UNROLL
+      for (int j = 0; j < Shape::kSize; ++j) sums_of(i)[j] = total.sums.v[j];
+      if (is_last_tile) next[i].store(static_cast<int32_t>(k), std::memory_order_relaxed);
+    }
+    for (int64_t i = rows.begin; limit == x_.features && i < rows.end; ++i) {
+      if (is_last_tile && next[i].load(std::memory_order_relaxed) != ends[i]) return false;
+      result_.write(block.group.begin + i, 0, tile_, sums_of(i));
     }
     return true;
   }
@@ -121,6 +123,31 @@ class ForwardTile {
     for (int64_t byte = 0; byte < kBytes; byte += kCacheLine) fetch(byte);
     if (Shape::kElements > 1 && straddles_) fetch(last_byte_);
     if constexpr (kIsQuantized) fetch(rest_of_row_ - 1);
+  }
+
+  // The weights of some columns, to be prefetched in equal parts. Whole rows go line after line,
+  // since the processor then helps.
+  struct Helpings {
+    int64_t first_column;
+    bool are_lines;
+    int64_t size;
+  };
+
+  SL_INLINE Helpings helpings_of(Range columns, int64_t count) const {
+    const int64_t row_bytes = width_ * sizeof(Weight);
+    if (last_byte_ + 1 < row_bytes) return {columns.begin, false, ceil_div(columns.size(), count)};
+    return {columns.begin, true, ceil_div(columns.size() * row_bytes, count * kCacheLine)};
+  }
+
+  SL_INLINE void prefetch_helping(const Helpings& helpings, int64_t number) const {
+    const Range own{number * helpings.size, (number + 1) * helpings.size};
+    if (helpings.are_lines) {
+      const uintptr_t first = row_address(weight_, helpings.first_column, width_);
+      for (int64_t line = own.begin; line < own.end; ++line) prefetch(first + line * kCacheLine);
+    } else {
+      for (int64_t i = own.begin; i < own.end; ++i)
+        prefetch_weights<Fetch::kFar>(helpings.first_column + i);
+    }
   }
 
   // Returns false, having added nothing, unless the entry's column is in [0, limit).
@@ -229,5 +256,21 @@ class ForwardTile {
   Result<T> result_;
   Shape tile_;
 };
+
+// Calls body(index, its outputs, tile) for each tile of `outputs`, until one returns false.
+template <class T, class Weight, class Body>
+SL_INLINE bool for_each_tile(const Rows& x, Range outputs, const Body& body) {
+  constexpr int kMostVectorsApart = std::is_same_v<Weight, float> ? 448 / sizeof(Floats) : 2;
+  const Stretches<T, kWidestTile<T>> tiles(outputs);
+  for (int64_t i = 0; i < tiles.count(); ++i) {
+    const Range own = tiles[i];
+    const auto run = [&]<class Shape>(Shape tile) {
+      return with_index_for<Shape, kMostVectorsApart>(
+          x, [&](auto index) { return body(index, own, tile); });
+    };
+    if (!with_tile<T, kWidestTile<T>, Weight>(own.size(), run)) return false;
+  }
+  return true;
+}
 
 }  // namespace sl::cpu::SL_ISA

@@ -3,6 +3,7 @@
 // returns false, with its output unfinished, on meeting an index that is out of range.
 #pragma once
 
+#include <atomic>
 #include <bit>
 #include <cstdint>
 
@@ -24,8 +25,17 @@ struct ForwardPlan {
   Method method = Method::kRows;
   int64_t prefetch_distance = 0;  // in entries
   bool prefetches_near = false;   // into the L1 cache
-  int64_t block_columns = 0;
-  bool streams = false;  // only if the output's rows are whole cache lines
+  bool streams = false;           // only if the output's rows are whole cache lines
+};
+
+// A block of columns for a group of rows, which have come through the blocks before it.
+struct ColumnBlock {
+  Range group;
+  int64_t end;      // of the columns
+  Range fetched;    // the columns whose weights are prefetched meanwhile
+  std::byte* sums;  // of each row, so far
+  int64_t row_bytes;
+  std::atomic<int32_t>* next;  // in each row, the first entry that is not in its sums
 };
 
 struct ScatterPlan {
@@ -169,33 +179,35 @@ struct MovingDrifts {
 };
 
 // Each kernel's name, result and parameters.
-#define SL_EACH_KERNEL(X)                                                          \
-  X(copy_offsets, bool, const Array& offsets, int64_t nnz, int32_t* copy)          \
-  X(indices_in_range, bool, const Array& indices, Range entries, int64_t features) \
-  X(do_columns_ascend, bool, const Rows& x, Range rows)                            \
-  X(forward, bool, const ForwardPlan& plan, Range rows, Range outputs)             \
-  X(zero_rows, void, const Matrix& out, Range rows, bool streams)                  \
-  X(stream_rows, void, const Matrix& staged, const Matrix& out, Range rows)        \
-  X(find_runs, void, const Rows& x, int64_t column, int32_t* starts)               \
-  X(scatter, int64_t, const ScatterPlan& plan, Range columns)                      \
-  X(sieve, int64_t, const ScatterPlan& plan, Range columns)                        \
-  X(take_marks, int64_t, uint64_t* marks, Range columns, int64_t* marked)          \
-  X(values_gradient, bool, const ValuesGradientPlan& plan, Range entries)          \
-  X(sum_rows, void, const Matrix& matrix, Range rows, void* sums)                  \
-  X(count_by_bucket, bool, const Distribution& given, Range entries)               \
-  X(move_to_buckets, bool, const Distribution& plan, Range entries)                \
-  X(rank, int64_t, const Bucket& bucket, int shift)                                \
-  X(sum_bucket, void, const BucketSums& plan, const Bucket& bucket)                \
-  X(mark_range, int64_t, const ColumnRange& own)                                   \
-  X(mark_sieved_range, int64_t, const ColumnRange& given)                          \
-  X(count_marks, int64_t, const ColumnRange& own)                                  \
-  X(sum_sieved_range, int64_t, const ColumnRange& own, const RangeSums& plan)      \
-  X(sum_range, int64_t, const ColumnRange& own, const RangeSums& plan)             \
-  X(count_runs, int64_t, const BlockOfRuns& own)                                   \
-  X(transpose_runs, int64_t, const BlockOfRuns& own, const Transpose& out)         \
-  X(update, void, const UpdatePlan& op, Range part)                                \
-  X(catch_up, void, const CatchUp& op, int part, int parts)                        \
-  X(advance_drifts, void, const MovingDrifts& given, const Adam<double>& rule)     \
+#define SL_EACH_KERNEL(X)                                                               \
+  X(copy_offsets, bool, const Array& offsets, int64_t nnz, int32_t* copy)               \
+  X(indices_in_range, bool, const Array& indices, Range entries, int64_t features)      \
+  X(do_columns_ascend, bool, const Rows& x, Range rows)                                 \
+  X(forward, bool, const ForwardPlan& plan, Range rows, Range outputs)                  \
+  X(forward_block, bool, const ForwardPlan& plan, const ColumnBlock& block, Range rows, \
+    Range outputs)                                                                      \
+  X(zero_rows, void, const Matrix& out, Range rows, bool streams)                       \
+  X(stream_rows, void, const Matrix& staged, const Matrix& out, Range rows)             \
+  X(find_runs, void, const Rows& x, int64_t column, int32_t* starts)                    \
+  X(scatter, int64_t, const ScatterPlan& plan, Range columns)                           \
+  X(sieve, int64_t, const ScatterPlan& plan, Range columns)                             \
+  X(take_marks, int64_t, uint64_t* marks, Range columns, int64_t* marked)               \
+  X(values_gradient, bool, const ValuesGradientPlan& plan, Range entries)               \
+  X(sum_rows, void, const Matrix& matrix, Range rows, void* sums)                       \
+  X(count_by_bucket, bool, const Distribution& given, Range entries)                    \
+  X(move_to_buckets, bool, const Distribution& plan, Range entries)                     \
+  X(rank, int64_t, const Bucket& bucket, int shift)                                     \
+  X(sum_bucket, void, const BucketSums& plan, const Bucket& bucket)                     \
+  X(mark_range, int64_t, const ColumnRange& own)                                        \
+  X(mark_sieved_range, int64_t, const ColumnRange& given)                               \
+  X(count_marks, int64_t, const ColumnRange& own)                                       \
+  X(sum_sieved_range, int64_t, const ColumnRange& own, const RangeSums& plan)           \
+  X(sum_range, int64_t, const ColumnRange& own, const RangeSums& plan)                  \
+  X(count_runs, int64_t, const BlockOfRuns& own)                                        \
+  X(transpose_runs, int64_t, const BlockOfRuns& own, const Transpose& out)              \
+  X(update, void, const UpdatePlan& op, Range part)                                     \
+  X(catch_up, void, const CatchUp& op, int part, int parts)                             \
+  X(advance_drifts, void, const MovingDrifts& given, const Adam<double>& rule)          \
   X(scale_drifts, void, Drift<double>* drifts, int64_t count, const Drift<double>& factors)
 
 struct Kernels {

@@ -1,0 +1,49 @@
+// A forward pass that takes one block of columns at a time, so that the block's weights stay in the
+// core's cache while a group of long rows reads them.
+//
+// Two threads may run one relay. They take blocks in turns and hand each other the unfinished sums,
+// so each row of the weight is read by one core, and the terms are still added in order.
+#pragma once
+
+#include <array>
+#include <atomic>
+
+#include "cpu/context.h"
+#include "cpu/kernels/table.h"
+
+namespace sl::cpu {
+
+class Relay {
+ public:
+  Relay(const ForwardPlan& plan, Range rows, Range outputs, const Strategy& strategy, int runners,
+        const Context& context);
+
+  // For each runner. One that comes late, or never, is not waited for. Returns false on meeting an
+  // index that is out of range.
+  bool run();
+
+ private:
+  static constexpr int64_t kMostRows = 256;  // in a group
+  // A group's rows are handed over in this many parts, which leaves the runners some slack.
+  static constexpr int kMostBatons = 3;
+
+  struct alignas(kCacheLine) Counter {
+    std::atomic<int64_t> legs{0};
+  };
+
+  bool run_leg(int64_t leg, bool& was_held_up);
+
+  const ForwardPlan& plan_;
+  const Range rows_, outputs_;
+  const int runners_;
+  const int64_t slices_, sum_bytes_;
+  const int64_t groups_, most_rows_;
+  const int64_t block_columns_, blocks_;
+  const Scratch<std::byte> sums_;
+  std::atomic<bool> has_lost_a_runner_{false};
+  Counter taken_;
+  std::array<Counter, kMostBatons> done_;
+  std::array<std::atomic<int32_t>, kMostRows> next_;
+};
+
+}  // namespace sl::cpu
