@@ -75,12 +75,11 @@ class Arguments {
   Matrix input(handle object, const char* name) const {
     if (!dlpack::is_tensor(object) || !is_negated(object)) {
       const dlpack::Tensor tensor = dlpack::borrow(object);
-      if (is_contiguous(tensor)) {
-        if (is_aligned(tensor)) return view_of(tensor, name);
-        return matrix(copies_.emplace_back(object.attr("clone")()), name);
-      }
+      if (is_contiguous(tensor) && is_aligned(tensor)) return view_of(tensor, name);
     }
-    return matrix(copies_.emplace_back(object.attr("resolve_neg")().attr("contiguous")()), name);
+    const auto in_order = pybind11::module_::import("torch").attr("contiguous_format");
+    const auto copy = object.attr("clone")(pybind11::arg("memory_format") = in_order);
+    return matrix(copies_.emplace_back(copy), name);
   }
 
   Matrix real_input(handle object, const char* name) const {

@@ -41,8 +41,9 @@ bool by_blocks(const ForwardPlan& plan, const Strategy& strategy, const Context&
                         slice_of({0, plan.out.width}, plan.out.type, i % slices, slices), strategy,
                         runners, context);
   }
-  return parallel_all(int64_t{count} * runners, count * runners,
-                      [&](int64_t runner) { return relays[runner / runners].run(); });
+  return parallel_all(int64_t{count} * runners, count * runners, [&](int64_t runner) {
+    return relays[runner / runners].run(static_cast<int>(runner));
+  });
 }
 
 }  // namespace

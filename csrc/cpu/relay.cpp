@@ -18,20 +18,6 @@ int64_t sum_bytes_of(Range outputs, Type type, int64_t slices) {
   return ceil_div(outputs.size(), slices * in_a_line) * in_a_line * size_of(sum_type(type));
 }
 
-// Returns whether that took so long that the other runner must have lost its core.
-bool wait_until(const std::atomic<int64_t>& legs, int64_t count) {
-  using Clock = std::chrono::steady_clock;
-  const auto has_come = [&] { return legs.load(std::memory_order_acquire) >= count; };
-  if (has_come()) return false;
-  const auto patience = Clock::now() + std::chrono::microseconds(200);
-  bool is_late = false;
-  while (!has_come()) {
-    is_late = Clock::now() > patience;
-    if (is_late) std::this_thread::yield();
-  }
-  return is_late;
-}
-
 }  // namespace
 
 // Handing over costs time at each block, so two runners take blocks of twice the size.
@@ -51,19 +37,32 @@ Relay::Relay(const ForwardPlan& plan, Range rows, Range outputs, const Strategy&
       blocks_(std::max<int64_t>(ceil_div(plan.x.features, block_columns_), 1)),
       sums_(most_rows_ * sum_bytes_) {}
 
-bool Relay::run() {
+bool Relay::run(int runner) {
   bool is_sound = true;
-  for (int64_t leg = taken_.legs++; leg < slices_ * groups_ * blocks_; leg = taken_.legs++) {
-    bool was_held_up = false;
-    is_sound &= run_leg(leg, was_held_up);
-    // Two that seldom run at the same moment would wait for each other at every leg.
-    if (was_held_up && !has_lost_a_runner_.exchange(true)) break;
+  for (int alone = kNobody; alone == kNobody || alone == runner; alone = alone_) {
+    const int64_t leg = taken_.legs++;
+    if (leg >= slices_ * groups_ * blocks_) break;
+    is_sound &= run_leg(leg, runner);
   }
   return is_sound;
 }
 
+// A long wait means that the other runner has lost its core. Two that seldom run at the same moment
+// would wait like that at every leg, so the first to notice goes on alone.
+void Relay::wait_for(const Counter& done, int64_t legs, int runner) {
+  using Clock = std::chrono::steady_clock;
+  const auto has_come = [&] { return done.legs.load(std::memory_order_acquire) >= legs; };
+  if (has_come()) return;
+  for (const auto patience = Clock::now() + std::chrono::microseconds(200); !has_come();) {
+    if (Clock::now() < patience) continue;
+    int expected = kNobody;
+    alone_.compare_exchange_strong(expected, runner);
+    std::this_thread::yield();
+  }
+}
+
 // A leg is one block of columns, for one group of rows and one slice of the outputs.
-bool Relay::run_leg(int64_t leg, bool& was_held_up) {
+bool Relay::run_leg(int64_t leg, int runner) {
   const int64_t first_column = leg % blocks_ * block_columns_;
   const Range group = even_part(rows_.size(), leg / blocks_ % groups_, groups_);
   const Range outputs = slice_of(outputs_, plan_.out.type, leg / blocks_ / groups_, slices_);
@@ -80,7 +79,7 @@ bool Relay::run_leg(int64_t leg, bool& was_held_up) {
   for (int baton = 0; baton < batons; ++baton) {
     const auto [begin, most_end] = even_part(most_rows_, baton, batons);
     const int64_t end = std::clamp(group.size(), begin, most_end);
-    was_held_up |= wait_until(done_[baton].legs, leg);
+    wait_for(done_[baton], leg, runner);
     prefetch_near(reinterpret_cast<uintptr_t>(&done_[(baton + 1) % batons]));
     if (first_column == 0) {
       std::memset(block.sums + begin * sum_bytes_, 0, (end - begin) * sum_bytes_);

@@ -20,18 +20,20 @@ class Relay {
 
   // For each runner. One that comes late, or never, is not waited for. Returns false on meeting an
   // index that is out of range.
-  bool run();
+  bool run(int runner);
 
  private:
   static constexpr int64_t kMostRows = 256;  // in a group
   // A group's rows are handed over in this many parts, which leaves the runners some slack.
   static constexpr int kMostBatons = 3;
+  static constexpr int kNobody = -1;
 
   struct alignas(kCacheLine) Counter {
     std::atomic<int64_t> legs{0};
   };
 
-  bool run_leg(int64_t leg, bool& was_held_up);
+  void wait_for(const Counter& done, int64_t legs, int runner);
+  bool run_leg(int64_t leg, int runner);
 
   const ForwardPlan& plan_;
   const Range rows_, outputs_;
@@ -40,7 +42,7 @@ class Relay {
   const int64_t groups_, most_rows_;
   const int64_t block_columns_, blocks_;
   const Scratch<std::byte> sums_;
-  std::atomic<bool> has_lost_a_runner_{false};
+  std::atomic<int> alone_{kNobody};  // the runner that takes all further legs
   Counter taken_;
   std::array<Counter, kMostBatons> done_;
   std::array<std::atomic<int32_t>, kMostRows> next_;

@@ -131,7 +131,7 @@ def rows_of_ids(
 
 
 def _flat_copy(ids: Tensor, product: Product | None) -> Tensor:
-    """Nothing has checked a sharded table's ids yet."""
+    """Native code needs a dimension, and nothing has checked a sharded table's ids yet."""
     kernels = kernels_for(ids) if product is None and ids.ndim > 0 else REFERENCE
     return kernels.copy_as_vector(ids)
 

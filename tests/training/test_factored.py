@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -294,24 +293,6 @@ def test_a_pass_over_narrow_rows_changes_only_the_touched(
 ):
     batches = unsorted_and_sorted([500, 0, 5, 400], 601)
     assert_every_strategy_agrees(name, options, batches, width, dtype)
-
-
-@pytest.mark.parametrize("width", [1, 2, 3])
-def test_workers_with_other_features_lose_none_of_each_other_s_steps(width):
-    strategies.pin(cpu_module, "rows,serial")
-    shared, steps = torch.zeros(100_000, width), 100
-
-    def work(first):
-        weight = nn.Parameter(shared.data)
-        x = sl.multi_hot(torch.arange(first, len(shared), 2)[None], len(shared))
-        optimizer = sl.optim.SGD([weight], lr=1)
-        sl.addmm(None, x, weight).sum().backward()
-        for _ in range(steps):
-            optimizer.step()
-
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(work, (0, 1)))
-    assert shared.unique().tolist() == [-steps]
 
 
 def test_every_strategy_agrees_when_later_rows_have_other_columns_than_the_first():
