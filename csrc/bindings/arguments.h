@@ -77,7 +77,7 @@ class Arguments {
       const dlpack::Tensor tensor = dlpack::borrow(object);
       if (is_contiguous(tensor) && is_aligned(tensor)) return view_of(tensor, name);
     }
-    const auto in_order = pybind11::module_::import("torch").attr("contiguous_format");
+    const pybind11::object in_order = pybind11::module_::import("torch").attr("contiguous_format");
     const auto copy = object.attr("clone")(pybind11::arg("memory_format") = in_order);
     return matrix(copies_.emplace_back(copy), name);
   }

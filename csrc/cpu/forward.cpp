@@ -23,9 +23,11 @@ bool by_rows(ForwardPlan& plan, const Strategy& strategy, int threads) {
   const int64_t in_a_share =
       tapered_parts_for(cost(plan.x) * ceil_div(row_bytes, kCacheLine), threads);
   return parallel_all(threads * in_a_share, threads, [&](int64_t part) {
-    const Range share = tapered_part(cost(plan.x), part / slices, threads / slices, in_a_share);
-    return kernels().forward(plan, rows_of_share(plan.x, share),
-                             slice_of({0, plan.out.width}, plan.out.type, part % slices, slices));
+    const int64_t owner = part / in_a_share;
+    const Range share = even_part(cost(plan.x), owner / slices, threads / slices);
+    return kernels().forward(
+        plan, rows_of_share(plan.x, tapered_part(share, part % in_a_share, in_a_share)),
+        slice_of({0, plan.out.width}, plan.out.type, owner % slices, slices));
   });
 }
 

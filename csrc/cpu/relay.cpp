@@ -1,7 +1,6 @@
 #include "cpu/relay.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cstring>
 #include <thread>
 
@@ -37,32 +36,35 @@ Relay::Relay(const ForwardPlan& plan, Range rows, Range outputs, const Strategy&
       blocks_(std::max<int64_t>(ceil_div(plan.x.features, block_columns_), 1)),
       sums_(most_rows_ * sum_bytes_) {}
 
-bool Relay::run(int runner) {
+bool Relay::run(int number) {
+  Runner runner{number, Clock::duration::max()};
   bool is_sound = true;
-  for (int alone = kNobody; alone == kNobody || alone == runner; alone = alone_) {
+  for (int alone = kNobody; alone == kNobody || alone == number; alone = alone_) {
     const int64_t leg = taken_.legs++;
     if (leg >= slices_ * groups_ * blocks_) break;
+    const auto start = Clock::now();
     is_sound &= run_leg(leg, runner);
+    runner.last_leg = Clock::now() - start;
   }
   return is_sound;
 }
 
-// A long wait means that the other runner has lost its core. Two that seldom run at the same moment
-// would wait like that at every leg, so the first to notice goes on alone.
-void Relay::wait_for(const Counter& done, int64_t legs, int runner) {
-  using Clock = std::chrono::steady_clock;
+// A wait much longer than a leg means that the other runner has lost its core. Two that seldom run
+// at the same moment would wait like that at every leg, so the first to notice goes on alone.
+void Relay::wait_for(const Counter& done, int64_t legs, const Runner& runner) {
+  constexpr std::chrono::microseconds kSpin(200);
   const auto has_come = [&] { return done.legs.load(std::memory_order_acquire) >= legs; };
   if (has_come()) return;
-  for (const auto patience = Clock::now() + std::chrono::microseconds(200); !has_come();) {
-    if (Clock::now() < patience) continue;
-    int expected = kNobody;
-    alone_.compare_exchange_strong(expected, runner);
-    std::this_thread::yield();
+  for (const auto end_of_spin = Clock::now() + kSpin; !has_come();) {
+    const auto overdue = Clock::now() - end_of_spin;
+    if (int expected = kNobody; overdue > runner.last_leg)
+      alone_.compare_exchange_strong(expected, runner.number);
+    if (overdue.count() > 0) std::this_thread::yield();
   }
 }
 
 // A leg is one block of columns, for one group of rows and one slice of the outputs.
-bool Relay::run_leg(int64_t leg, int runner) {
+bool Relay::run_leg(int64_t leg, const Runner& runner) {
   const int64_t first_column = leg % blocks_ * block_columns_;
   const Range group = even_part(rows_.size(), leg / blocks_ % groups_, groups_);
   const Range outputs = slice_of(outputs_, plan_.out.type, leg / blocks_ / groups_, slices_);

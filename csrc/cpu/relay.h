@@ -7,6 +7,7 @@
 
 #include <array>
 #include <atomic>
+#include <chrono>
 
 #include "cpu/context.h"
 #include "cpu/kernels/table.h"
@@ -20,20 +21,27 @@ class Relay {
 
   // For each runner. One that comes late, or never, is not waited for. Returns false on meeting an
   // index that is out of range.
-  bool run(int runner);
+  bool run(int number);
 
  private:
+  using Clock = std::chrono::steady_clock;
+
   static constexpr int64_t kMostRows = 256;  // in a group
   // A group's rows are handed over in this many parts, which leaves the runners some slack.
   static constexpr int kMostBatons = 3;
   static constexpr int kNobody = -1;
 
+  struct Runner {
+    int number;
+    Clock::duration last_leg;
+  };
+
   struct alignas(kCacheLine) Counter {
     std::atomic<int64_t> legs{0};
   };
 
-  void wait_for(const Counter& done, int64_t legs, int runner);
-  bool run_leg(int64_t leg, int runner);
+  void wait_for(const Counter& done, int64_t legs, const Runner& runner);
+  bool run_leg(int64_t leg, const Runner& runner);
 
   const ForwardPlan& plan_;
   const Range rows_, outputs_;

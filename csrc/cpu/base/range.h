@@ -20,14 +20,13 @@ inline Range even_part(int64_t size, int64_t part, int64_t parts) {
   return {size * part / parts, size * (part + 1) / parts};
 }
 
-// Each thread has an even share, which is cut into `parts` that get smaller. A thread that helps
-// another with the last of them is then done at about the same time.
-inline Range tapered_part(int64_t size, int64_t part, int64_t threads, int64_t parts) {
-  const Range share = even_part(size, part / parts, threads);
-  const auto before = [&](int64_t left) {
-    return share.end - share.size() * left * left / (parts * parts);
+// Cuts a thread's share into parts that get smaller. Another thread that helps with the last of
+// them is then done at about the same time.
+inline Range tapered_part(Range share, int64_t part, int64_t parts) {
+  const auto before_the_last = [&](int64_t count) {
+    return share.end - share.size() * count * count / (parts * parts);
   };
-  return {before(parts - part % parts), before(parts - part % parts - 1)};
+  return {before_the_last(parts - part), before_the_last(parts - part - 1)};
 }
 
 }  // namespace sl::cpu
