@@ -177,8 +177,10 @@ Plan plan_update(const Rows& x, const Matrix& upstream, bool every_row, const Co
   const bool fits_a_block = x.features <= columns_in_a_block({.reach = 3}, row_bytes, context);
   const int64_t in_a_block = entries_in_a_block(x, row_bytes, context);
   const bool is_filled = every_row || 2 * x.nnz() > x.features;
+  // Narrow rows share cache lines, so a few entries touch most of those.
+  const bool fills_lines = is_filled || 2 * x.nnz() > x.features * row_bytes / kCacheLine;
   offer(candidates, Method::kBlocks, upstream.type == sum_type(upstream.type),
-        fits_a_block || (in_a_block >= 2 && (every_row || 8 * x.nnz() > x.features)));
+        fits_a_block || (in_a_block >= 2 && (fills_lines || 8 * x.nnz() > x.features)));
   // Its sums take as much memory as a dense gradient, so that must be small.
   const bool is_small = x.features * row_bytes <= kMostDenseSumBytes;
   offer(candidates, Method::kRows, is_small && upstream.type == sum_type(upstream.type),
@@ -190,11 +192,12 @@ Plan plan_update(const Rows& x, const Matrix& upstream, bool every_row, const Co
   offer(candidates, Method::kColumns, sum_bytes(upstream) > kInterleavedSumBytes,
         x.features < 8 * x.nnz() && 2 * transposes * x.count <= x.nnz());
   const bool has_long_sums = row_bytes > 4 * kCacheLine && x.nnz() > x.features && !fits_a_block;
-  guess_among(candidates, {{Method::kColumns, has_long_sums},
-                           {Method::kBlocks, is_filled && (fits_a_block || in_a_block >= 6)},
-                           {Method::kSieves, gains_by_sieving(x)},
-                           {Method::kRows, 16 * x.nnz() > x.features},
-                           {of_rows.guess.method, true}});
+  guess_among(candidates,
+              {{Method::kColumns, has_long_sums},
+               {Method::kBlocks, fits_a_block ? is_filled : fills_lines && in_a_block >= 6},
+               {Method::kSieves, gains_by_sieving(x)},
+               {Method::kRows, 16 * x.nnz() > x.features},
+               {of_rows.guess.method, true}});
   candidates.with_reach.add_if(true, Method::kBlocks).add_if(true, Method::kColumns);
   candidates.guess.reach = fits_a_block ? 3 : 2;
   return plan;
