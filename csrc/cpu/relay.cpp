@@ -42,9 +42,7 @@ bool Relay::run(int number) {
   for (int alone = kNobody; alone == kNobody || alone == number; alone = alone_) {
     const int64_t leg = taken_.legs++;
     if (leg >= slices_ * groups_ * blocks_) break;
-    const auto start = Clock::now();
     is_sound &= run_leg(leg, runner);
-    runner.last_leg = Clock::now() - start;
   }
   return is_sound;
 }
@@ -55,16 +53,16 @@ void Relay::wait_for(const Counter& done, int64_t legs, const Runner& runner) {
   constexpr std::chrono::microseconds kSpin(200);
   const auto has_come = [&] { return done.legs.load(std::memory_order_acquire) >= legs; };
   if (has_come()) return;
-  for (const auto end_of_spin = Clock::now() + kSpin; !has_come();) {
-    const auto overdue = Clock::now() - end_of_spin;
-    if (int expected = kNobody; overdue > runner.last_leg)
-      alone_.compare_exchange_strong(expected, runner.number);
-    if (overdue.count() > 0) std::this_thread::yield();
+  const auto end_of_spin = Clock::now() + kSpin;
+  while (!has_come()) {
+    if (Clock::now() > end_of_spin) std::this_thread::yield();
   }
+  if (int expected = kNobody; Clock::now() - end_of_spin > runner.last_leg)
+    alone_.compare_exchange_strong(expected, runner.number);
 }
 
 // A leg is one block of columns, for one group of rows and one slice of the outputs.
-bool Relay::run_leg(int64_t leg, const Runner& runner) {
+bool Relay::run_leg(int64_t leg, Runner& runner) {
   const int64_t first_column = leg % blocks_ * block_columns_;
   const Range group = even_part(rows_.size(), leg / blocks_ % groups_, groups_);
   const Range outputs = slice_of(outputs_, plan_.out.type, leg / blocks_ / groups_, slices_);
@@ -77,11 +75,13 @@ bool Relay::run_leg(int64_t leg, const Runner& runner) {
                           .row_bytes = sum_bytes_,
                           .next = next_.data()};
   const int batons = runners_ > 1 ? kMostBatons : 1;
+  Clock::duration work{};
   bool is_sound = true;
   for (int baton = 0; baton < batons; ++baton) {
     const auto [begin, most_end] = even_part(most_rows_, baton, batons);
     const int64_t end = std::clamp(group.size(), begin, most_end);
     wait_for(done_[baton], leg, runner);
+    const auto start = Clock::now();
     prefetch_near(reinterpret_cast<uintptr_t>(&done_[(baton + 1) % batons]));
     if (first_column == 0) {
       std::memset(block.sums + begin * sum_bytes_, 0, (end - begin) * sum_bytes_);
@@ -90,7 +90,9 @@ bool Relay::run_leg(int64_t leg, const Runner& runner) {
     }
     if (begin < end) is_sound &= kernels().forward_block(plan_, block, {begin, end}, outputs);
     done_[baton].legs.store(leg + 1, std::memory_order_release);
+    work += Clock::now() - start;
   }
+  runner.last_leg = work;
   return is_sound;
 }
 

@@ -33,7 +33,7 @@ class Relay {
 
   struct Runner {
     int number;
-    Clock::duration last_leg;
+    Clock::duration last_leg;  // without its waits
   };
 
   struct alignas(kCacheLine) Counter {
@@ -41,7 +41,7 @@ class Relay {
   };
 
   void wait_for(const Counter& done, int64_t legs, const Runner& runner);
-  bool run_leg(int64_t leg, const Runner& runner);
+  bool run_leg(int64_t leg, Runner& runner);
 
   const ForwardPlan& plan_;
   const Range rows_, outputs_;
