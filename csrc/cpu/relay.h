@@ -19,8 +19,8 @@ class Relay {
   Relay(const ForwardPlan& plan, Range rows, Range outputs, const Strategy& strategy, int runners,
         const Context& context);
 
-  // For each runner. One that comes late, or never, is not waited for. Returns false on meeting an
-  // index that is out of range.
+  // For each runner, with a number of its own. One that comes late, or never, is not waited for.
+  // Returns false on meeting an index that is out of range.
   bool run(int number);
 
  private:

@@ -64,7 +64,8 @@ def addmm(
         batch, bias, beta, alpha = _fitted(batch if owns else x, x, bias, like, beta, alpha)
         if isinstance(batch, Tensor):
             return _dense_addmm(bias, batch, weight, beta, alpha)
-        kernels, device = kernels_for(like, batch.values, bias), CPU if like.is_cpu else None
+        kernels = kernels_for(like, batch.values, bias)
+        device = CPU if like.is_cpu else like.device
 
     may_cast = device is not CPU or is_autocast_enabled("cpu")
     out = autograd.product(kernels, batch, weight, bias, alpha, beta, sparse_grad, slot, owns)

@@ -3,7 +3,7 @@
 import operator
 import warnings
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, TypeAlias
 
 import torch
@@ -170,14 +170,14 @@ class Optimizer(torch.optim.Optimizer):
 
     def _checked(self, group: Group) -> tuple[Settings, Rules]:
         """Checks the options, unless they are the very objects that passed last time."""
-        options, decided = self._checked_groups.get(id(group), ((), None))
-        if len(options) == len(group) and all(map(operator.is_, options, group.values())):
-            return decided  # type: ignore[no-any-return]
+        identity, known = [*map(id, group.values())], self._checked_groups.get(id(group))
+        if known is not None and known[0] == identity:
+            return known[1]
         check_mode(group)
         check_numbers(group)
         decided = self._read_settings(group), self._rules(group)
         if not can_change_unseen(group):
-            self._checked_groups[id(group)] = [*group.values()], decided
+            self._checked_groups[id(group)] = identity, decided, [*group.values()]  # holds the ids
         return decided
 
     def _read_settings(self, group: Group) -> Settings:
@@ -224,7 +224,7 @@ class Optimizer(torch.optim.Optimizer):
     def _hold_parameters(self) -> None:
         """Called whenever the groups or their parameters have changed."""
         self._slots = {p: slots.setdefault(id(p), Slot()) for p in self._parameters()}
-        self._checked_groups: dict[int, tuple[Sequence[object], Any]] = {}
+        self._checked_groups: dict[int, tuple[object, tuple[Settings, Rules], object]] = {}
         for group in self.param_groups:
             for parameter in group["params"]:
                 self._slots[parameter].needs_rows = group.get("updates", "dense") != "dense"

@@ -19,10 +19,10 @@ SL_APART bool add_to_tile(const ForwardPlan& plan, const ColumnBlock& block, Ran
 }  // namespace
 
 // `rows` count from the first of the block's group.
-bool forward_block(const ForwardPlan& plan, const ColumnBlock& block, Range rows, Range outputs) {
+bool forward_block(const ForwardPlan& plan, const ColumnBlock& block, Range rows, Range slice) {
   const bool is_done = with_real_type(plan.out.type, [&]<class T>(T) {
-    return for_each_tile<T, T>(plan.x, outputs, [&]<class Index>(Index, Range own, auto tile) {
-      return add_to_tile<T, Index>(plan, block, rows, outputs, own, tile);
+    return for_each_tile<T, T>(plan.x, slice, [&]<class Index>(Index, Range outputs, auto tile) {
+      return add_to_tile<T, Index>(plan, block, rows, slice, outputs, tile);
     });
   });
   if (plan.streams && block.end == plan.x.features) finish_streaming();

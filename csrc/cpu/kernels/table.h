@@ -185,7 +185,7 @@ struct MovingDrifts {
   X(do_columns_ascend, bool, const Rows& x, Range rows)                                 \
   X(forward, bool, const ForwardPlan& plan, Range rows, Range outputs)                  \
   X(forward_block, bool, const ForwardPlan& plan, const ColumnBlock& block, Range rows, \
-    Range outputs)                                                                      \
+    Range slice)                                                                        \
   X(zero_rows, void, const Matrix& out, Range rows, bool streams)                       \
   X(stream_rows, void, const Matrix& staged, const Matrix& out, Range rows)             \
   X(find_runs, void, const Rows& x, int64_t column, int32_t* starts)                    \
