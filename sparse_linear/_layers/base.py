@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -15,34 +15,12 @@ from sparse_linear._core.slots import settle, state_dict_entries
 from sparse_linear._core.validation import TRACING_ADVICE
 from sparse_linear._ops.checks import check_dtype
 
-_STOCK_GETATTR = nn.Module.__getattr__  # torch.fx replaces it while it traces
-
-
-class _Registered:
-    """Finds a parameter as nn.Module does, but without first raising and catching an error.
-
-    It ends with Python 3.12, which raises none. An instance's own attribute still comes first.
-    """
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __get__(self, module: nn.Module | None, owner: Any) -> Any:
-        if module is None:
-            return self
-        if owner.__getattr__ is _STOCK_GETATTR and self._name in (found := module._parameters):
-            return found[self._name]
-        return module.__getattr__(self._name)
-
 
 class RowSparseModule(nn.Module):
     _ROW_SPARSE: ClassVar[tuple[str, ...]]  # the parameters of which a batch touches only some rows
 
     weight: Tensor
     _last_call: Any = None  # `sl.distributed.shard` sets it, and it then does the work
-
-    if not TYPE_CHECKING:
-        weight = _Registered("weight")
 
     def _initialize_rows(self, rows: Tensor, generator: torch.Generator | None = None) -> None:
         raise NotImplementedError
@@ -92,9 +70,6 @@ class Layer(RowSparseModule):
 
     weight: nn.Parameter
     bias: nn.Parameter | None
-
-    if not TYPE_CHECKING:
-        bias = _Registered("bias")
 
     def __init__(self, in_features: int, out_features: int, sparse_grad: bool) -> None:
         super().__init__()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING, Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
@@ -14,6 +16,25 @@ from sparse_linear._layers.transposed import MARKER, TransposedWeight
 from sparse_linear._ops.addmm import addmm
 
 torch.fx.wrap("addmm")  # torch.fx.symbolic_trace then records the call, whatever its input
+
+_STOCK_GETATTR = nn.Module.__getattr__  # torch.fx replaces it while it traces
+
+
+class _Registered:
+    """Finds a parameter as nn.Module does, but without first raising and catching an error.
+
+    It ends with Python 3.12, which raises none. An instance's own attribute still comes first.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, module: nn.Module | None, owner: Any) -> Any:
+        if module is None:
+            return self
+        if owner.__getattr__ is _STOCK_GETATTR and self._name in (found := module._parameters):
+            return found[self._name]
+        return module.__getattr__(self._name)
 
 
 class SparseLinear(TransposedWeight):
@@ -42,6 +63,9 @@ class SparseLinear(TransposedWeight):
     """
 
     _ROW_SPARSE = ("weight",)
+
+    if not TYPE_CHECKING:
+        weight, bias = _Registered("weight"), _Registered("bias")
 
     def __init__(
         self,
