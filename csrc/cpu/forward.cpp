@@ -20,14 +20,14 @@ bool by_rows(ForwardPlan& plan, const Strategy& strategy, int threads) {
   const int64_t slices = slices_of_width(plan.x, plan.out, strategy.method, threads);
   plan.prefetch_distance = prefetch_distance(strategy, row_bytes / slices);
   plan.prefetches_near = prefetches_near(strategy);
-  const int64_t in_a_share =
-      tapered_parts_for(cost(plan.x) * ceil_div(row_bytes, kCacheLine), threads);
-  return parallel_all(threads * in_a_share, threads, [&](int64_t part) {
-    const int64_t owner = part / in_a_share;
-    const Range share = even_part(cost(plan.x), owner / slices, threads / slices);
-    return kernels().forward(
-        plan, rows_of_share(plan.x, tapered_part(share, part % in_a_share, in_a_share)),
-        slice_of({0, plan.out.width}, plan.out.type, owner % slices, slices));
+  // The slices follow one another. Their number divides the threads, so no stretch is in two.
+  const int64_t each = cost(plan.x);
+  const int64_t lines = each * ceil_div(row_bytes, kCacheLine);
+  return parallel_stretches(slices * each, lines, threads, [&](Range stretch) {
+    const int64_t slice = stretch.begin / each;
+    const Range share{stretch.begin - slice * each, stretch.end - slice * each};
+    return kernels().forward(plan, rows_of_share(plan.x, share),
+                             slice_of({0, plan.out.width}, plan.out.type, slice, slices));
   });
 }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cmath>
 #include <utility>
 
 #include "core/arithmetic.h"
@@ -232,16 +231,10 @@ int64_t columns_in_a_transpose(const Strategy& strategy, const Rows& x, int thre
   return std::min({columns, kMostColumns, ceil_div(x.features, threads)});
 }
 
-int64_t parts_for(int64_t cache_lines, int threads) {
-  constexpr int64_t kLinesInAPart = 6144;
+int64_t least_buckets(int64_t cache_lines, int threads) {
+  constexpr int64_t kLinesInABucket = 6144;
   if (threads == 1) return 1;
-  return threads * std::clamp<int64_t>(cache_lines / (threads * kLinesInAPart), 1, 24);
-}
-
-int64_t tapered_parts_for(int64_t cache_lines, int threads) {
-  constexpr double kLinesInTheLastPart = 1024;
-  const double parts = std::sqrt(static_cast<double>(cache_lines) / threads / kLinesInTheLastPart);
-  return threads == 1 ? 1 : static_cast<int64_t>(std::clamp(parts, 1.0, 16.0));
+  return threads * std::clamp<int64_t>(cache_lines / (threads * kLinesInABucket), 1, 24);
 }
 
 // Threads mostly share out the rows. They share out the width where each can then keep its own

@@ -51,11 +51,8 @@ int64_t columns_in_a_transpose(const Strategy& strategy, const Rows& x, int thre
 // How many rows of a gradient are summed before they are streamed out.
 int64_t rows_in_a_chunk(const Strategy& strategy, int64_t row_bytes);
 
-// A thread that is done takes parts from the others. A part is large enough to repay the asking.
-int64_t parts_for(int64_t cache_lines, int threads);
-
-// The same for parts that taper, as `tapered_part` cuts them. It is the number for each thread.
-int64_t tapered_parts_for(int64_t cache_lines, int threads);
+// A thread that is done takes buckets from the others. Each is large enough to repay the asking.
+int64_t least_buckets(int64_t cache_lines, int threads);
 
 // Into how many slices the forward pass cuts the width.
 int64_t slices_of_width(const Rows& x, const Matrix& out, Method method, int threads);

@@ -162,7 +162,7 @@ void by_buckets(const Update& op, const Rows& x, const Strategy& strategy, const
   const int threads = threads_of(strategy, context);
   const int64_t most_rows = op.every_row ? x.features : x.nnz();
   const Buckets buckets(
-      x, threads, parts_for(6 * most_rows * ceil_div(weight.row_bytes(), kCacheLine), threads));
+      x, threads, least_buckets(6 * most_rows * ceil_div(weight.row_bytes(), kCacheLine), threads));
   const int64_t most = buckets.most_columns();
   const PerThread<std::byte> values(buckets.parts(),
                                     (is_transposed ? 1 : most) * weight.row_bytes());

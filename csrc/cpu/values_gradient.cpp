@@ -10,15 +10,13 @@ void values_gradient(const ValuesGradient& op, const Context& context) {
   if (nnz == 0) return;
   const Plan plan = plan_values_gradient(x.rows(), op.weight, context);
   run_measured(plan, [&](const Strategy& strategy) {
-    const int threads = threads_of(strategy, context);
-    const int64_t parts = parts_for(plan.work, threads);
     const int64_t distance = prefetch_distance(strategy, op.weight.row_bytes());
-    const auto run = [&](int64_t part) {
+    const auto run = [&](Range entries) {
       return kernels().values_gradient(
-          {x.rows(), op.upstream, op.weight, op.bias, op.out, op.alpha, distance},
-          even_part(nnz, part, parts));
+          {x.rows(), op.upstream, op.weight, op.bias, op.out, op.alpha, distance}, entries);
     };
-    if (!parallel_all(parts, threads, run)) throw MalformedBatch();
+    if (!parallel_stretches(nnz, plan.work, threads_of(strategy, context), run))
+      throw MalformedBatch();
   });
 }
 

@@ -123,7 +123,7 @@ void weight_gradient(const WeightGradient& op, const Matrix& out, const Context&
     if (scatters(strategy.method)) return scatter(x.rows(), op.upstream, out, strategy, context);
     const int threads = threads_of(strategy, context);
     if (strategy.method == Method::kTransposed && strategy.streams) {
-      const Buckets buckets(x.rows(), threads, parts_for(out.bytes() / kCacheLine, threads));
+      const Buckets buckets(x.rows(), threads, least_buckets(out.bytes() / kCacheLine, threads));
       return stream_transposed(op, buckets, out, strategy, context);
     }
     const RankedBuckets buckets(x.rows(), threads);

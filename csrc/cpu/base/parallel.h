@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <cstdint>
 #include <functional>
 #include <vector>
@@ -55,6 +57,25 @@ bool parallel_all(int64_t parts, int threads, const Body& body) {
     if (!body(part)) all = false;
   });
   return all;
+}
+
+// As parallel_all, for work that can be cut anywhere: body(stretch) takes some of [0, size), within
+// one thread's even share. A share's stretches get smaller, so that a thread that helps with the
+// last of them is done at about the same time as their owner.
+template <class Body>
+bool parallel_stretches(int64_t size, int64_t cache_lines, int threads, const Body& body) {
+  constexpr double kLinesInTheLast = 1024;
+  const double wanted = std::sqrt(static_cast<double>(cache_lines) / threads / kLinesInTheLast);
+  const auto in_a_share = threads == 1 ? 1 : static_cast<int64_t>(std::clamp(wanted, 1.0, 16.0));
+  return parallel_all(threads * in_a_share, threads, [&](int64_t part) {
+    const Range share = even_part(size, part / in_a_share, threads);
+    const auto before_the_last = [&](int64_t count) {
+      return share.end - share.size() * count * count / (in_a_share * in_a_share);
+    };
+    const int64_t left = in_a_share - part % in_a_share;
+    const Range stretch{before_the_last(left), before_the_last(left - 1)};
+    return stretch.size() == 0 || body(stretch);
+  });
 }
 
 }  // namespace sl::cpu

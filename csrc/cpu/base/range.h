@@ -20,13 +20,4 @@ inline Range even_part(int64_t size, int64_t part, int64_t parts) {
   return {size * part / parts, size * (part + 1) / parts};
 }
 
-// Cuts a thread's share into parts that get smaller. Another thread that helps with the last of
-// them is then done at about the same time.
-inline Range tapered_part(Range share, int64_t part, int64_t parts) {
-  const auto before_the_last = [&](int64_t count) {
-    return share.end - share.size() * count * count / (parts * parts);
-  };
-  return {before_the_last(parts - part), before_the_last(parts - part - 1)};
-}
-
 }  // namespace sl::cpu

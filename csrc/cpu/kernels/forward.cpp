@@ -50,7 +50,7 @@ bool forward_typed(const ForwardPlan& plan, Range rows, Range outputs) {
   if constexpr (std::is_same_v<T, Weight>) {
     if (plan.method == Method::kSweeps) return forward_sweeps<T>(plan, rows, outputs);
   }
-  const bool takes_groups = outputs.size() > kWidestTile<T> * kLanes<T>;
+  const bool takes_groups = Stretches<T, kWidestTile<T>>(outputs).count() > 1;
   for (Range group{rows.begin, rows.begin}; group.end < rows.end;) {
     group = takes_groups ? group_from(group.end, rows.end, plan.x.offsets) : rows;
     const auto run = [&]<class Index, class Shape>(Index, Range own, Shape tile) {
