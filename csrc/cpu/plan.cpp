@@ -25,7 +25,7 @@ Plan plan_of(Operation operation, const Rows& x, const Matrix& dense, int64_t ca
             {},
             cache_lines};
   plan.candidates.guess.is_parallel = threads_for(cache_lines, context.threads) > 1;
-  plan.candidates.tries_threading = threads_for(cache_lines * 8, context.threads) !=
+  plan.candidates.tries_threading = threads_for(cache_lines * 4, context.threads) !=
                                     threads_for(cache_lines / 16, context.threads);
   return plan;
 }
