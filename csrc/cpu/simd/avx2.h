@@ -74,12 +74,6 @@ SL_INLINE Floats unpack(int8_t /*type*/, __m128i bytes) {
 SL_INLINE Floats load(const int8_t* p) {
   return unpack(int8_t{}, _mm_loadl_epi64(reinterpret_cast<const __m128i*>(p)));
 }
-SL_INLINE Floats load(const int8_t* p, const FirstLanes& lanes) {
-  if (lanes.count == 8) return load(p);
-  int64_t bytes = 0;
-  for (int i = lanes.count - 1; i >= 0; --i) bytes = bytes << 8 | static_cast<uint8_t>(p[i]);
-  return unpack(int8_t{}, _mm_cvtsi64_si128(bytes));
-}
 
 SL_INLINE void store(float* p, Floats v) { _mm256_storeu_ps(p, v); }
 SL_INLINE void store(double* p, Doubles v) { _mm256_storeu_pd(p, v); }
