@@ -41,15 +41,12 @@ class Buckets {
   void for_each_as_threads_come_free(const Body& body) const {
     RoomForJobs<int32_t> slots(threads_, kUsualSize, entries());
     RoomForJobs<int32_t> columns(threads_, kUsualSize, entries());
-    std::atomic<int64_t> next{0};
-    parallel_for(threads_, threads_, [&](int64_t thread) {
-      for (int64_t number = next++; number < count_; number = next++) {
-        Bucket bucket = at(number);
-        bucket.slots = slots.take(thread, bucket.size);
-        bucket.columns = columns.take(thread, bucket.size);
-        bucket.distinct = rank(bucket);
-        body(bucket, thread);
-      }
+    share_out(count_, threads_, [&](int64_t number, int64_t thread) {
+      Bucket bucket = at(number);
+      bucket.slots = slots.take(thread, bucket.size);
+      bucket.columns = columns.take(thread, bucket.size);
+      bucket.distinct = rank(bucket);
+      body(bucket, thread);
     });
   }
 

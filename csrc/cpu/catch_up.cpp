@@ -1,15 +1,37 @@
+#include <algorithm>
+#include <vector>
+
 #include "cpu/base/parallel.h"
 #include "cpu/kernels/table.h"
 #include "cpu/operations.h"
+#include "cpu/sample.h"
 
 namespace sl::cpu {
+namespace {
+
+// The step gives each thread a stretch of the rows. Catching up the same stretch leaves them in
+// that thread's cache, but a vocabulary that has its common words first must be scrambled.
+uint32_t hash_factor(const CatchUp& op, int threads) {
+  constexpr int64_t kSamplesOfAThread = 32;
+  if (threads == 1 || op.are_distinct || op.indices.data == nullptr) return kGoldenFraction;
+  const int64_t rows = op.tensors.weight.rows;
+  std::vector<int64_t> counts(threads);
+  for (const int64_t row : sample_of(op.indices, kSamplesOfAThread * threads)) {
+    if (in_range(row, rows)) ++counts[row * threads / rows];
+  }
+  if (std::ranges::max(counts) > kSamplesOfAThread * 3 / 2) return kGoldenFraction;
+  return static_cast<uint32_t>(UINT32_MAX / ((rows >> kRowsTogetherShift) + 1));
+}
+
+}  // namespace
 
 void catch_up(const CatchUp& op, const Context& context) {
   if (op.tensors.weight.bytes() == 0) return;
   const int threads = threads_for_rows(op.indices.size, op.tensors.weight, context.threads);
+  const uint32_t factor = hash_factor(op, threads);
   parallel_for(threads, threads, [&](int64_t part) {
     const FlushDenormals flush(true);
-    kernels().catch_up(op, static_cast<int>(part), threads);
+    kernels().catch_up(op, factor, static_cast<int>(part), threads);
   });
 }
 

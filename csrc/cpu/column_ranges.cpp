@@ -1,13 +1,13 @@
 #include "cpu/column_ranges.h"
 
 #include <algorithm>
-#include <array>
 #include <numeric>
 #include <vector>
 
 #include "core/arithmetic.h"
 #include "cpu/base/parallel.h"
 #include "cpu/kernels/table.h"
+#include "cpu/sample.h"
 
 namespace sl::cpu {
 
@@ -15,15 +15,7 @@ std::vector<int64_t> first_words(const Rows& x, int threads) {
   std::vector<int64_t> starts(threads + 1);
   starts.back() = ceil_div(x.features, 64);
   if (threads == 1 || x.nnz() == 0) return starts;
-  std::array<int64_t, 128> sample{};
-  with_index_type(x.indices.type, [&]<class Index>(Index) {
-    // The golden ratio spreads them evenly, where a stride could keep to one field of each row.
-    uint32_t fraction = 0;
-    for (int64_t& column : sample) {
-      column = read_once(x.indices.as<Index>()[fraction * x.nnz() >> 32]);
-      fraction += 2654435769U;
-    }
-  });
+  std::vector<int64_t> sample = sample_of(x.indices, 128);
   int64_t* last_cut = sample.data();
   for (int part = 1; part < threads; ++part) {
     int64_t* const cut = sample.data() + sample.size() * part / threads;

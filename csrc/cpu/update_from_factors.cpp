@@ -26,17 +26,14 @@ void for_each_block(const Rows& x, int64_t block, int threads, const PerThread<i
                     const Body& body) {
   // Each part searches every row, so there are only enough to even out the work.
   const int64_t parts = threads * std::clamp<int64_t>(x.features / (4 * block * threads), 1, 4);
-  std::atomic<int64_t> next_part{0};
   std::atomic<int64_t> taken{0};
-  parallel_for(threads, threads, [&](int64_t thread) {
-    for (int64_t part = thread; part < parts; part = threads + next_part++) {
-      const Range own = even_part(x.features, part, parts);
-      if (cursors != nullptr) kernels().find_runs(x, own.begin, (*cursors)[thread]);
-      int64_t entries = 0;
-      for (int64_t first = own.begin; first < own.end; first += block)
-        entries += body(Range{first, std::min(first + block, own.end)}, thread);
-      taken += entries;
-    }
+  share_out(parts, threads, [&](int64_t part, int64_t thread) {
+    const Range own = even_part(x.features, part, parts);
+    if (cursors != nullptr) kernels().find_runs(x, own.begin, (*cursors)[thread]);
+    int64_t entries = 0;
+    for (int64_t first = own.begin; first < own.end; first += block)
+      entries += body(Range{first, std::min(first + block, own.end)}, thread);
+    taken += entries;
   });
   if (taken != x.nnz()) throw MalformedBatch();
 }

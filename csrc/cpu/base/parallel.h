@@ -4,7 +4,6 @@
 #include <atomic>
 #include <cmath>
 #include <cstdint>
-#include <functional>
 #include <vector>
 
 #include "cpu/base/range.h"
@@ -22,15 +21,15 @@ void on_each_thread(int threads, Body body) {
   run_on_pool(threads, task, &body);
 }
 
-// Calls body(part), which must not throw, for each part in [0, count). A thread takes its own share
-// of them in order, since its cache may hold that from the last loop, and then helps the others.
+// Calls body(part, thread), which must not throw, for each part in [0, count). A thread takes its
+// own share in order, since its cache may hold that from the last loop, and then helps the others.
 template <class Body>
-void parallel_for(int64_t count, int threads, const Body& body) {
+void share_out(int64_t count, int threads, const Body& body) {
   if (threads == 1 || count == 1) {
-    for (int64_t part = 0; part < count; ++part) body(part);
+    for (int64_t part = 0; part < count; ++part) body(part, 0);
     return;
   }
-  if (count == threads) return on_each_thread(threads, std::cref(body));
+  if (count == threads) return on_each_thread(threads, [&](int64_t own) { body(own, own); });
   struct alignas(kCacheLine) Share {
     std::atomic<int64_t> next;
   };
@@ -43,10 +42,15 @@ void parallel_for(int64_t count, int threads, const Body& body) {
       const int64_t end = share_of(owner).end;
       std::atomic<int64_t>& next = shares[owner].next;
       while (next < end) {  // reading leaves the line in its owner's cache
-        if (const int64_t part = next++; part < end) body(part);
+        if (const int64_t part = next++; part < end) body(part, thread);
       }
     }
   });
+}
+
+template <class Body>
+void parallel_for(int64_t count, int threads, const Body& body) {
+  share_out(count, threads, [&](int64_t part, int64_t /*thread*/) { body(part); });
 }
 
 // As parallel_for; returns whether every call returned true.

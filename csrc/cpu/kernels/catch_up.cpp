@@ -14,9 +14,10 @@ constexpr int64_t kChunk = 2048;
 // hash to it, which costs far less than claiming each with a locked instruction.
 class Share {
  public:
-  Share(const CatchUp& op, int part, int parts)
+  Share(const CatchUp& op, uint32_t factor, int part, int parts)
       : indices_(op.indices),
         rows_(op.tensors.weight.rows),
+        factor_(factor),
         left_(op.are_distinct ? even_part(indices_.size, part, parts) : Range{0, indices_.size}),
         hashes_(op.are_distinct ? Range{0, kHashes} : even_part(kHashes, part, parts)) {}
 
@@ -39,6 +40,7 @@ class Share {
     const Range hashes = hashes_;
     const int64_t rows = rows_;
     const int64_t end = left_.end;
+    const uint32_t factor = factor_;
     int64_t count = 0;
     int64_t k = left_.begin;
     for (; k < end && count < kChunk; ++k) {
@@ -46,8 +48,7 @@ class Share {
       if (!in_range(row, rows)) [[unlikely]]
         continue;
       own[count] = static_cast<int32_t>(row);
-      // Rows whose stamps share a cache line stay together.
-      const uint32_t hash = static_cast<uint32_t>(row >> 4) * 2654435769U;
+      const uint32_t hash = static_cast<uint32_t>(row >> kRowsTogetherShift) * factor;
       count += static_cast<int64_t>(hashes.contains(hash));
     }
     left_.begin = k;
@@ -56,6 +57,7 @@ class Share {
 
   Array indices_;
   int64_t rows_;
+  uint32_t factor_;
   Range left_;
   Range hashes_;
 };
@@ -78,9 +80,9 @@ SL_APART int64_t claim(const CatchUp op, int64_t count, int32_t* rows, int32_t* 
   return behind;
 }
 
-template <class T, bool kIsAdam, bool kOneWide>
-SL_FLATTEN void catch_up_typed(const CatchUp op, Share share) {
-  const Elements<T, kIsAdam ? kAdamDrifts : kSgdDrifts, kOneWide> elements(op.tensors);
+template <class T, bool kIsAdam, int kWidth>
+SL_APART void catch_up_typed(const CatchUp op, Share share) {
+  const Elements<T, kIsAdam ? kAdamDrifts : kSgdDrifts, kWidth> elements(op.tensors);
   const int64_t width = elements.width();
   while (!share.is_empty()) {
     int32_t rows[kChunk];
@@ -100,12 +102,15 @@ SL_FLATTEN void catch_up_typed(const CatchUp op, Share share) {
 
 }  // namespace
 
-void catch_up(const CatchUp& op, int part, int parts) {
-  const Share share(op, part, parts);
+// `factor` makes the hash by which threads share out rows that may be repeated.
+void catch_up(const CatchUp& op, uint32_t factor, int part, int parts) {
+  const Share share(op, factor, part, parts);
   with_sum_type(op.tensors.weight.type, [&]<class T>(T) {
-    if (op.tensors.second == nullptr) return catch_up_typed<T, false, false>(op, share);
-    return op.tensors.weight.width == 1 ? catch_up_typed<T, true, true>(op, share)
-                                        : catch_up_typed<T, true, false>(op, share);
+    if (op.tensors.second == nullptr) return catch_up_typed<T, false, 0>(op, share);
+    constexpr int kMostWidth = std::is_same_v<T, float> ? kMostKnownWidth : 1;
+    with_width_if_narrow<kMostWidth>(op.tensors.weight.width, [&]<int kWidth>(Count<kWidth>) {
+      catch_up_typed<T, true, kWidth>(op, share);
+    });
   });
 }
 

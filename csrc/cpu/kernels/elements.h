@@ -72,8 +72,18 @@ struct Later {
   int64_t after_that;
 };
 
-// A weight and its moments. Rows of one element are compiled apart: loops would dwarf their work.
-template <class T, KeptMoments kKeeps, bool kOneWide = false>
+// The float32 rows that are compiled for their width are at most this wide.
+inline constexpr int kMostKnownWidth = 16;
+
+// Calls body(Count<width>) if that is at most kMost, and otherwise body(Count<0>).
+template <int kMost, class Body>
+void with_width_if_narrow(int64_t width, const Body& body) {
+  width <= kMost ? with_width<kMost>(width, body) : body(Count<0>{});
+}
+
+// A weight and its moments. Narrow rows are compiled for their width, since finding their vectors
+// would take longer than stepping them.
+template <class T, KeptMoments kKeeps, int kWidth = 0>
 class Elements {
  public:
   SL_INLINE explicit Elements(const WeightAndMoments& tensors, uint32_t step = 0)
@@ -81,7 +91,7 @@ class Elements {
         rounding_(step),
         rows_ahead_(std::clamp<int64_t>(kBytesAhead / tensors.weight.row_bytes(), 1, 32)) {}
 
-  SL_INLINE int64_t width() const { return kOneWide ? 1 : trained_.weight.width; }
+  SL_INLINE int64_t width() const { return kWidth > 0 ? kWidth : trained_.weight.width; }
 
   // A loop fetches only for later rows, so its first are asked for with this.
   SL_INLINE int64_t rows_ahead() const { return rows_ahead_; }

@@ -11,6 +11,7 @@ namespace sl::cpu::SL_ISA {
 namespace {
 
 constexpr int64_t kChunk = 1024;
+constexpr int kMostWidth = kSievedBytes / sizeof(float);
 constexpr int64_t kStep = kLanes<float>;
 
 // Each thread reads the whole batch, much of which is still in another core's cache.
@@ -120,19 +121,11 @@ SL_APART int64_t sum_sieved(const ColumnRange own, const RangeSums plan) {
   return added;
 }
 
-template <int kWidth = kSievedBytes / sizeof(float), class Body>
-int64_t with_width(int64_t width, const Body& body) {
-  if constexpr (kWidth > 1) {
-    if (width < kWidth) return with_width<kWidth - 1>(width, body);
-  }
-  return body(Count<kWidth>{});
-}
-
 }  // namespace
 
 int64_t sieve(const ScatterPlan& plan, Range columns) {
-  return with_width(plan.out.width,
-                    [&]<int kWidth>(Count<kWidth>) { return sieve_rows<kWidth>(plan, columns); });
+  return with_width<kMostWidth>(
+      plan.out.width, [&]<int kWidth>(Count<kWidth>) { return sieve_rows<kWidth>(plan, columns); });
 }
 
 // Returns the number of entries that it has marked.
@@ -156,8 +149,9 @@ int64_t mark_sieved_range(const ColumnRange& given) {
 
 // Returns the number of entries that it has added.
 int64_t sum_sieved_range(const ColumnRange& own, const RangeSums& plan) {
-  return with_width(plan.upstream.width,
-                    [&]<int kWidth>(Count<kWidth>) { return sum_sieved<kWidth>(own, plan); });
+  return with_width<kMostWidth>(plan.upstream.width, [&]<int kWidth>(Count<kWidth>) {
+    return sum_sieved<kWidth>(own, plan);
+  });
 }
 
 }  // namespace sl::cpu::SL_ISA

@@ -49,6 +49,9 @@ struct ScatterPlan {
   SL_INLINE void mark(uint64_t row) const { marks[row / 64] |= uint64_t{1} << (row % 64); }
 };
 
+// Rows whose stamps share a cache line are caught up by one thread.
+inline constexpr int kRowsTogetherShift = 4;
+
 struct ValuesGradientPlan {
   Rows x;
   Matrix upstream;
@@ -206,7 +209,7 @@ struct MovingDrifts {
   X(count_runs, int64_t, const BlockOfRuns& own)                                        \
   X(transpose_runs, int64_t, const BlockOfRuns& own, const Transpose& out)              \
   X(update, void, const UpdatePlan& op, Range part)                                     \
-  X(catch_up, void, const CatchUp& op, int part, int parts)                             \
+  X(catch_up, void, const CatchUp& op, uint32_t factor, int part, int parts)            \
   X(advance_drifts, void, const MovingDrifts& given, const Adam<double>& rule)          \
   X(scale_drifts, void, Drift<double>* drifts, int64_t count, const Drift<double>& factors)
 

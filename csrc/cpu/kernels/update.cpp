@@ -11,6 +11,32 @@
 namespace sl::cpu::SL_ISA {
 namespace {
 
+// A rule without `maximize`, coupled decay or AMSGrad. A loop that is compiled knowing so is
+// shorter.
+template <class Kind>
+struct Usual {
+  static constexpr KeptMoments kKeeps{Kind::kKeeps.first, Kind::kKeeps.second};
+
+  Kind rule;
+
+  bool is_same_on(const WeightAndMoments& tensors) const {
+    if constexpr (requires { rule.decay; }) {
+      if (rule.sign != 1 || rule.decay != 0) return false;
+    }
+    return tensors.largest == nullptr;
+  }
+
+  template <class Value>
+  SL_INLINE void step(Element<Value>& x, Value gradient, SquareRoot root) const {
+    Kind known = rule;
+    if constexpr (requires { rule.decay; }) {
+      known.sign = 1;
+      known.decay = 0;
+    }
+    known.step(x, gradient, root);
+  }
+};
+
 // Updates adjacent elements, so that vectors run across the ends of rows.
 template <class T, class Kind>
 SL_FLATTEN void update_stretch(const WeightAndMoments tensors, const Kind rule, uint32_t step,
@@ -50,11 +76,11 @@ SL_FLATTEN void update_marked(const UpdatePlan& op, const Kind rule, Range rows)
 }
 
 // Updates the rows at some positions of the gradient.
-template <class T, bool kOneWide, class Kind>
-SL_FLATTEN void update_touched(const UpdatePlan& given, const Kind rule, Range positions) {
+template <class T, int kWidth, class Kind>
+SL_APART void update_touched(const UpdatePlan& given, const Kind rule, Range positions) {
   const Update op = given;
   const GradientRows<T> gradients(given);
-  const Elements<T, Kind::kKeeps, kOneWide> elements(op.tensors, op.step);
+  const Elements<T, Kind::kKeeps, kWidth> elements(op.tensors, op.step);
   const auto* row_ids = op.gradient.row_ids.as<int64_t>();
   const int64_t width = elements.width();
   for (int64_t k = positions.begin; k < positions.end; ++k) {
@@ -100,30 +126,39 @@ void update_every(const UpdatePlan& op, Range rows, const Stretch& stretch) {
   }
 }
 
+template <class T, int kMostWidth, class Kind>
+void update_elements(const UpdatePlan& op, const Kind& rule, Range part) {
+  const auto stretch = [&](int64_t first, int64_t count, const T* gradient) {
+    if (count > 0) update_stretch(op.tensors, rule, op.step, first, count, gradient);
+  };
+  const int64_t width = op.gradient.values.width;
+  if constexpr (std::is_floating_point_v<T>) {
+    const auto marked = [&]<int kWidth>(Count<kWidth>) {
+      update_marked<T, kWidth>(op, rule, part);
+    };
+    if (op.marks != nullptr) return with_width<kWidestMarkedRow>(width, marked);
+  }
+  if (op.has_every_row() && op.columns == nullptr) {
+    const T* gradient = GradientRows<T>(op).at(part.begin, part.begin);
+    stretch(part.begin * width, part.size() * width, gradient);
+  } else if (op.every_row) {
+    update_every<T>(op, part, stretch);
+  } else {
+    with_width_if_narrow<kMostWidth>(
+        width, [&]<int kWidth>(Count<kWidth>) { update_touched<T, kWidth>(op, rule, part); });
+  }
+}
+
 template <class T, template <class> class Kind>
 void update_typed(const UpdatePlan& op, const Kind<Sum<T>>& rule, Range part) {
   if constexpr (kIsRowwise<Kind>) {
     update_rowwise<T>(op, rule, part);
   } else {
-    const auto stretch = [&](int64_t first, int64_t count, const T* gradient) {
-      if (count > 0) update_stretch(op.tensors, rule, op.step, first, count, gradient);
-    };
-    const int64_t width = op.gradient.values.width;
-    if constexpr (std::is_floating_point_v<T>) {
-      constexpr decltype(&update_marked<T, 1, Kind<T>>) kByWidth[kWidestMarkedRow] = {
-          update_marked<T, 1>, update_marked<T, 2>, update_marked<T, 3>};
-      if (op.marks != nullptr) return kByWidth[width - 1](op, rule, part);
+    if constexpr (std::is_same_v<T, float>) {
+      if (const Usual<Kind<T>> usual{rule}; usual.is_same_on(op.tensors))
+        return update_elements<T, kMostKnownWidth>(op, usual, part);
     }
-    if (op.has_every_row() && op.columns == nullptr) {
-      const T* gradient = GradientRows<T>(op).at(part.begin, part.begin);
-      stretch(part.begin * width, part.size() * width, gradient);
-    } else if (op.every_row) {
-      update_every<T>(op, part, stretch);
-    } else if (width == 1) {  // memory is the limit, and a plain loop keeps it busier
-      update_touched<T, true>(op, rule, part);
-    } else {
-      update_touched<T, false>(op, rule, part);
-    }
+    update_elements<T, 1>(op, rule, part);
   }
 }
 

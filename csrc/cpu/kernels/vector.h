@@ -31,6 +31,15 @@ inline constexpr int64_t kLanes = sizeof(Vector<T>) / sizeof(Sum<T>);
 template <int kValue>
 using Count = std::integral_constant<int, kValue>;
 
+// Calls body(Count<width>), for a width from 1 to kMost.
+template <int kMost, class Body>
+auto with_width(int64_t width, const Body& body) {
+  if constexpr (kMost > 1) {
+    if (width < kMost) return with_width<kMost - 1>(width, body);
+  }
+  return body(Count<kMost>{});
+}
+
 // Subtraction, unlike addition, keeps the sign of zero and so compiles to nothing.
 SL_INLINE Floats broadcast(float x) { return x - Floats{}; }
 SL_INLINE Doubles broadcast(double x) { return x - Doubles{}; }
