@@ -15,6 +15,8 @@ from sparse_linear._ops.rows import as_factors, as_matrix
 
 # There one thread sums a column's entries, and a popular column has one for each row.
 _MOST_ROWS_FUSED_ON_A_GPU = 1024
+# Copying an upstream gradient this large, for a weight far smaller, costs more than summing it.
+_LEAST_BYTES_SUMMED_AT_ONCE = 512 << 10
 
 
 class Terms:
@@ -188,7 +190,8 @@ def terms_of(
 ) -> Terms:
     """For `alpha * x.T @ upstream`. It copies `upstream`, and `x` unless it `owns` that."""
     terms = Terms(upstream, shape, kernels)
-    if alpha != 1:
+    is_large = upstream.nbytes >= _LEAST_BYTES_SUMMED_AT_ONCE and not kernels.has_streams
+    if alpha != 1 or (is_large and upstream.numel() >= 4 * math.prod(shape)):
         terms.replace((), kernels.touched_rows(x, upstream, alpha), None)
         return terms
     offsets, indices, values = x.offsets, x.indices, x.values

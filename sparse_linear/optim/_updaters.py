@@ -36,6 +36,7 @@ Held: TypeAlias = tuple[Any, ...]  # a parameter, its three moments and its coun
 
 HALVES = (torch.float16, torch.bfloat16)
 _CPU = torch.device("cpu")
+_STEPS_AT_ONCE = 32
 
 
 class Schedule(NamedTuple):
@@ -65,17 +66,22 @@ def rate_of(group: Group) -> float:
 class Rules(dict[tuple[int, bool, bool], Rule]):
     """What a group's options make of each step, by its number from 1, is_lazy and is_rowwise.
 
-    It keeps the last, which is mostly the next parameter's too. Any new option, as a new lr, gets
-    new Rules.
+    Any new option, as a new lr, gets new Rules. Those that last are worked out for several steps
+    at once, since between two steps this code leaves the processor's caches.
     """
 
     def __init__(self, group: Group, at: Callable[..., Rule], schedule: Schedule) -> None:
         self.group, self.at, self.schedule = group, at, schedule  # `at` takes the lr first
 
     def __missing__(self, key: tuple[int, bool, bool]) -> Rule:
-        self.clear()
-        rule = self[key] = self.at(rate_of(self.group), *key)
-        return rule
+        step, is_lazy, is_rowwise = key
+        count = _STEPS_AT_ONCE if (step - 1, is_lazy, is_rowwise) in self else 1
+        if len(self) > 16 * _STEPS_AT_ONCE:
+            self.clear()
+        lr = rate_of(self.group)
+        for later in range(step, step + count):
+            self[later, is_lazy, is_rowwise] = self.at(lr, later, is_lazy, is_rowwise)
+        return self[key]
 
 
 @dataclass(frozen=True, slots=True)

@@ -246,6 +246,31 @@ def test_the_fused_step_has_the_bits_of_the_step_on_rows(
     assert_close(got, want, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("updates", ["dense", "deferred", "lazy"])
+@pytest.mark.parametrize(("name", "options"), [*RULES, ("Adam", {"maximize": True})], ids=str)
+def test_each_narrow_width_steps_as_float64_does(instruction_set, name, options, updates):
+    options = options if name == "FTRL" else options | {"updates": updates}
+    batches = [batch_of([9, 0, 20], 300) for _ in range(4)]
+    for width in range(1, 19):
+        got, want = (trained(name, options, batches, width, dtype) for dtype in DTYPES[:2])
+        assert_close(got, want, check_dtype=False, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("updates", ["dense", "deferred", "lazy"])
+def test_a_batch_far_larger_than_the_weight_is_summed_at_once(updates):
+    x = sl.one_hot(torch.randint(90, (4096,)), 100)
+    layer = sl.SparseLinear(100, 64)
+    optimizer = sl.optim.AdamW(layer.parameters(), updates=updates)
+    upstream = integers(4096, 64)
+    layer(x).backward(upstream)
+    assert sum(part.nbytes for part in layer.weight.grad.terms.parts()) < 2 * layer.weight.nbytes
+    layer(x).backward(upstream)
+    assert_equal(layer.weight.grad.clone(), 2 * x.to_dense().T @ upstream)
+    optimizer.step()
+    arguments = ("AdamW", {"updates": updates}, [x, x], 64, torch.float32, "cpu")
+    assert_close(trained(*arguments), trained(*arguments, sparse_grad=True), rtol=0, atol=0)
+
+
 def assert_every_strategy_agrees(*arguments):
     torch.set_num_threads(2)
     want = trained(*arguments, sparse_grad=True)
