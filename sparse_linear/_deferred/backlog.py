@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sparse_linear._core import streams
 from sparse_linear._core.arguments import Factors, Rule, WeightAndMoments, drifts_of
+from sparse_linear._core.kernels import on_huge_pages
 from sparse_linear._core.native import cpu_module
 from sparse_linear._core.reference import REFERENCE, Kernels
 
@@ -23,7 +24,7 @@ class Backlog:
 
     def _start(self) -> None:
         weight, history = self._tensors.weight, cpu_module.History()
-        stamps = weight.new_zeros(len(weight), dtype=torch.int32)
+        stamps = on_huge_pages(weight.new_empty(len(weight), dtype=torch.int32)).zero_()
         self.history, self._drifts, self._stamps = history, drifts_of(history), stamps
 
     def step(self, gradient: Any, rule: Rule, counter: Tensor | None) -> None:
