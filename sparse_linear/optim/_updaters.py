@@ -36,7 +36,7 @@ Held: TypeAlias = tuple[Any, ...]  # a parameter, its three moments and its coun
 
 HALVES = (torch.float16, torch.bfloat16)
 _CPU = torch.device("cpu")
-_STEPS_AT_ONCE = 32
+_MOST_STEPS_AT_ONCE = 32
 
 
 class Schedule(NamedTuple):
@@ -66,8 +66,8 @@ def rate_of(group: Group) -> float:
 class Rules(dict[tuple[int, bool, bool], Rule]):
     """What a group's options make of each step, by its number from 1, is_lazy and is_rowwise.
 
-    Any new option, as a new lr, gets new Rules. Those that last are worked out for several steps
-    at once, since between two steps this code leaves the processor's caches.
+    Any new option, as a new lr, gets new Rules. While they last, ever more steps are worked out at
+    once: one rule alone takes several times as long, as its code has left the processor's caches.
     """
 
     def __init__(self, group: Group, at: Callable[..., Rule], schedule: Schedule) -> None:
@@ -75,11 +75,11 @@ class Rules(dict[tuple[int, bool, bool], Rule]):
 
     def __missing__(self, key: tuple[int, bool, bool]) -> Rule:
         step, is_lazy, is_rowwise = key
-        count = _STEPS_AT_ONCE if (step - 1, is_lazy, is_rowwise) in self else 1
-        if len(self) > 16 * _STEPS_AT_ONCE:
-            self.clear()
+        spent = 0
+        while self.pop((step - spent - 1, is_lazy, is_rowwise), None) is not None:
+            spent += 1
         lr = rate_of(self.group)
-        for later in range(step, step + count):
+        for later in range(step, step + min(2 * spent + 1, _MOST_STEPS_AT_ONCE)):
             self[later, is_lazy, is_rowwise] = self.at(lr, later, is_lazy, is_rowwise)
         return self[key]
 

@@ -5,6 +5,7 @@ import torch
 from twins import Twins, random_gradient, row_sparse
 
 import sparse_linear as sl
+from sparse_linear.optim._updaters import Schedule
 
 forms = pytest.mark.parametrize(
     "form", [torch.Tensor.to_dense, lambda x: x], ids=["dense", "sparse"]
@@ -128,3 +129,23 @@ def test_another_default_device_changes_nothing(device, name, dtype, defer_small
                 optimizer.zero_grad()
         weights.append(layer.weight)
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("is_scheduled", [False, True])
+def test_parameters_that_are_stepped_at_different_times(monkeypatch, is_scheduled):
+    worked_out, at = [], Schedule.at
+    monkeypatch.setattr(Schedule, "at", lambda *given: worked_out.append(1) or at(*given))
+    ours, theirs = ([torch.zeros(3, dtype=torch.float64) for _ in range(40)] for _ in range(2))
+    optimizers = sl.optim.Adam(ours), torch.optim.Adam(theirs)
+    taken = 0
+    for step in range(150):
+        for number, pair in enumerate(zip(ours, theirs, strict=True)):
+            is_used = torch.rand(()) * 40 < number + 1
+            pair[0].grad = pair[1].grad = torch.randn_like(pair[0]) if is_used else None
+            taken += int(is_used)
+        for optimizer in optimizers:
+            if is_scheduled or step == 100:
+                optimizer.param_groups[0]["lr"] = 1 / (step + 1)
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs)
+    assert 0 < len(worked_out) < 3 * taken
