@@ -9,13 +9,13 @@ from torch import Tensor
 from sparse_linear._core import streams
 from sparse_linear._core.arguments import Batch, DenseGradient, Factors, Gradient, Rows, RowSparse
 from sparse_linear._core.coordinates import is_stored
+from sparse_linear._core.kernels import CpuKernels
 from sparse_linear._core.reference import Kernels
 from sparse_linear._core.validation import MAX_EXTENT
 from sparse_linear._ops.rows import as_factors, as_matrix
 
 # There one thread sums a column's entries, and a popular column has one for each row.
 _MOST_ROWS_FUSED_ON_A_GPU = 1024
-# Copying an upstream gradient this large, for a weight far smaller, costs more than summing it.
 _LEAST_BYTES_SUMMED_AT_ONCE = 512 << 10
 
 
@@ -185,13 +185,19 @@ def joined(parts: tuple[Factors, ...], has_spare_room: bool) -> Factors:
     return Factors(*map(torch.cat, (offsets, indices, values, upstream)))
 
 
+def _is_better_summed(upstream: Tensor, terms: Terms) -> bool:
+    """Than copied. A 16-bit sum waits, so that the terms added to it are rounded together."""
+    can_sum = type(terms.kernels) is CpuKernels and terms.dtype.itemsize > 2
+    return can_sum and upstream.numel() >= 4 * math.prod(terms.shape)
+
+
 def terms_of(
     x: Batch, upstream: Tensor, alpha: float, shape: tuple[int, ...], kernels: Kernels, owns: bool
 ) -> Terms:
     """For `alpha * x.T @ upstream`. It copies `upstream`, and `x` unless it `owns` that."""
     terms = Terms(upstream, shape, kernels)
-    is_large = upstream.nbytes >= _LEAST_BYTES_SUMMED_AT_ONCE and not kernels.has_streams
-    if alpha != 1 or (is_large and upstream.numel() >= 4 * math.prod(shape)):
+    is_large = upstream.nbytes >= _LEAST_BYTES_SUMMED_AT_ONCE
+    if alpha != 1 or (is_large and _is_better_summed(upstream, terms)):
         terms.replace((), kernels.touched_rows(x, upstream, alpha), None)
         return terms
     offsets, indices, values = x.offsets, x.indices, x.values
