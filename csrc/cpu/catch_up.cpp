@@ -9,9 +9,10 @@
 namespace sl::cpu {
 namespace {
 
-// The step gives each thread a stretch of the rows. Catching up the same stretch leaves them in
-// that thread's cache, but a vocabulary that has its common words first must be scrambled.
-uint32_t hash_factor(const CatchUp& op, int threads) {
+// A row times this factor, modulo 2^32, says which thread takes it. A factor that only scales gives
+// each thread about the stretch of rows that it will step, which its cache then holds. But rows
+// that are bunched, as in a vocabulary that has its common words first, must be scrambled.
+uint32_t factor_for_sharing(const CatchUp& op, int threads) {
   constexpr int64_t kSamplesOfAThread = 32;
   if (threads == 1 || op.are_distinct || op.indices.data == nullptr) return kGoldenFraction;
   const int64_t rows = op.tensors.weight.rows;
@@ -28,7 +29,7 @@ uint32_t hash_factor(const CatchUp& op, int threads) {
 void catch_up(const CatchUp& op, const Context& context) {
   if (op.tensors.weight.bytes() == 0) return;
   const int threads = threads_for_rows(op.indices.size, op.tensors.weight, context.threads);
-  const uint32_t factor = hash_factor(op, threads);
+  const uint32_t factor = factor_for_sharing(op, threads);
   parallel_for(threads, threads, [&](int64_t part) {
     const FlushDenormals flush(true);
     kernels().catch_up(op, factor, static_cast<int>(part), threads);

@@ -7,10 +7,11 @@
 
 namespace sl::cpu {
 
-// Of 2^32. Its multiples spread evenly, where a stride could keep to one field of each row.
+// 2^32 over the golden ratio. Its multiples spread evenly, where a stride could keep to one field
+// of each row.
 inline constexpr uint32_t kGoldenFraction = 2654435769U;
 
-// Some of the indices, of which there must be any. They are unchecked.
+// Some of `indices`, which must not be empty. They are not checked.
 inline std::vector<int64_t> sample_of(const Array& indices, int64_t count) {
   std::vector<int64_t> sample(count);
   with_index_type(indices.type, [&]<class Index>(Index) {

@@ -226,7 +226,8 @@ def trained(name, options, batches, width, dtype, device="cpu", sparse_grad=Fals
     optimizer = getattr(sl.optim, name)(layer.to(device, dtype).parameters(), 0.1, **options)
     for x in batches:
         optimizer.zero_grad()
-        layer(x.to(device)).backward(integers(len(x), width, dtype=dtype, device=device))
+        upstream = integers(len(x), width, dtype=dtype, device=device)
+        layer(x.to(device)).backward(-upstream if options.get("maximize") else upstream)
         optimizer.step()
     return [layer.weight, *optimizer.state[layer.weight].values()]
 
@@ -247,13 +248,16 @@ def test_the_fused_step_has_the_bits_of_the_step_on_rows(
 
 
 @pytest.mark.parametrize("updates", ["dense", "deferred", "lazy"])
-@pytest.mark.parametrize(("name", "options"), [*RULES, ("Adam", {"maximize": True})], ids=str)
+@pytest.mark.parametrize(("name", "options"), [*RULES, ("SGD", {"momentum": 0.9})], ids=str)
 def test_each_narrow_width_steps_as_float64_does(instruction_set, name, options, updates):
     options = options if name == "FTRL" else options | {"updates": updates}
     batches = [batch_of([9, 0, 20], 300) for _ in range(4)]
     for width in range(1, 19):
         got, want = (trained(name, options, batches, width, dtype) for dtype in DTYPES[:2])
         assert_close(got, want, check_dtype=False, rtol=1e-4, atol=1e-5)
+        if name != "FTRL":  # this option takes the general loop
+            general = trained(name, options | {"maximize": True}, batches, width, torch.float32)
+            assert_close(got, general, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("updates", ["dense", "deferred", "lazy"])
@@ -269,6 +273,16 @@ def test_a_batch_far_larger_than_the_weight_is_summed_at_once(updates):
     optimizer.step()
     arguments = ("AdamW", {"updates": updates}, [x, x], 64, torch.float32, "cpu")
     assert_close(trained(*arguments), trained(*arguments, sparse_grad=True), rtol=0, atol=0)
+
+
+def test_large_float16_terms_that_cancel_are_rounded_together():
+    x = sl.one_hot(torch.zeros(4096, dtype=torch.int64), 10)
+    layer = sl.SparseLinear(10, 64, False, dtype=torch.float16)
+    optimizer = sl.optim.SGD(layer.parameters())
+    for value in (100, -100):
+        layer(x).backward(torch.full((4096, 64), value, dtype=torch.float16))
+    assert_equal(layer.weight.grad.clone(), torch.zeros_like(layer.weight))
+    optimizer.step()
 
 
 def assert_every_strategy_agrees(*arguments):

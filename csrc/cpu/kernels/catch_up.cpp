@@ -102,7 +102,7 @@ SL_APART void catch_up_typed(const CatchUp op, Share share) {
 
 }  // namespace
 
-// `factor` makes the hash by which threads share out rows that may be repeated.
+// A row's hash is its product with `factor`: see cpu/catch_up.cpp.
 void catch_up(const CatchUp& op, uint32_t factor, int part, int parts) {
   const Share share(op, factor, part, parts);
   with_sum_type(op.tensors.weight.type, [&]<class T>(T) {

@@ -75,12 +75,6 @@ struct Later {
 // The float32 rows that are compiled for their width are at most this wide.
 inline constexpr int kMostKnownWidth = 16;
 
-// Calls body(Count<width>) if that is at most kMost, and otherwise body(Count<0>).
-template <int kMost, class Body>
-void with_width_if_narrow(int64_t width, const Body& body) {
-  width <= kMost ? with_width<kMost>(width, body) : body(Count<0>{});
-}
-
 // A weight and its moments. Narrow rows are compiled for their width, since finding their vectors
 // would take longer than stepping them.
 template <class T, KeptMoments kKeeps, int kWidth = 0>

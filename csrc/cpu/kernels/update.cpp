@@ -11,6 +11,9 @@
 namespace sl::cpu::SL_ISA {
 namespace {
 
+template <class Kind>
+concept HasSlope = requires(Kind rule) { rule.decay; };
+
 // A rule without `maximize`, coupled decay or AMSGrad. A loop that is compiled knowing so is
 // shorter.
 template <class Kind>
@@ -20,7 +23,7 @@ struct Usual {
   Kind rule;
 
   bool is_same_on(const WeightAndMoments& tensors) const {
-    if constexpr (requires { rule.decay; }) {
+    if constexpr (HasSlope<Kind>) {
       if (rule.sign != 1 || rule.decay != 0) return false;
     }
     return tensors.largest == nullptr;
@@ -29,7 +32,7 @@ struct Usual {
   template <class Value>
   SL_INLINE void step(Element<Value>& x, Value gradient, SquareRoot root) const {
     Kind known = rule;
-    if constexpr (requires { rule.decay; }) {
+    if constexpr (HasSlope<Kind>) {
       known.sign = 1;
       known.decay = 0;
     }

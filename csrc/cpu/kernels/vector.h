@@ -2,7 +2,8 @@
 //
 //   Floats, Doubles       vectors with arithmetic operators
 //   load, store           between memory of any element type and vectors of its Sum type
-//   first_lanes<T>(n)     a last argument that confines load or store to n >= 1 elements
+//   first_lanes<T>(n)     a last argument that confines load or store to n >= 1 elements. A load
+//                         of int8 takes it only if a vector has more than eight
 //   load_short<n>         n floats, a power of two below a whole vector, and store_short<n>
 //   stream                an aligned store that may bypass the caches, until finish_streaming()
 //   multiply_add          a * b + c, on vectors and scalars alike
@@ -38,6 +39,12 @@ auto with_width(int64_t width, const Body& body) {
     if (width < kMost) return with_width<kMost - 1>(width, body);
   }
   return body(Count<kMost>{});
+}
+
+// The same for any width. One outside that range gives Count<0>.
+template <int kMost, class Body>
+auto with_width_if_narrow(int64_t width, const Body& body) {
+  return in_range(width - 1, kMost) ? with_width<kMost>(width, body) : body(Count<0>{});
 }
 
 // Subtraction, unlike addition, keeps the sign of zero and so compiles to nothing.
