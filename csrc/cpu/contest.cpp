@@ -10,6 +10,7 @@ namespace {
 
 constexpr double kBudgetOfACall = 0.004;
 constexpr double kMostBudget = 1.5;
+constexpr double kCallsOfSavings = 4;  // what a winner saves in so many pays for more trials
 constexpr int kLeadToWin = 3;
 constexpr int kLeadToLose = -2;
 constexpr int64_t kLongestRest = 4096;
@@ -44,21 +45,26 @@ std::optional<Strategy> changed(Strategy strategy, int change, int rests,
 void Contest::record(const Strategy& used, double time) {
   ++calls_;
   budget_ = std::min(budget_ + kBudgetOfACall, kMostBudget);
-  if (has_rival_ && used == rival_ && best_time_ > 0) judge(time / best_time_);
+  // A rival also pays for the next call, which it may have slowed through the caches. A call that
+  // the system held up must not end the search.
+  const bool is_steady = usual_time_ == 0 || (used == best_ && best_time_ > 0);
+  if (!is_steady) budget_ -= std::clamp(time / usual_time_ - 1, -0.5, used == best_ ? 0.5 : 2.0);
+  const bool has_won = has_rival_ && used == rival_ && best_time_ > 0 && judge(time / best_time_);
+  if (is_steady || has_won) usual_time_ = time;
   if (!has_rival_ && calls_ > resumes_at_) find_rival();
   best_time_ = used == best_ ? time : 0;
 }
 
-void Contest::judge(double ratio) {
-  // A call that the system held up must not end the search.
-  budget_ -= std::clamp(ratio - 1, -0.5, 2.0);
+bool Contest::judge(double ratio) {
   const int margin = ratio < 0.8 || ratio > 1.15 ? 2 : 1;
   lead_ += ratio < 0.98 ? margin : -margin;
   if (lead_ >= kLeadToWin) {
     best_ = rival_;
+    budget_ += kCallsOfSavings * (1 - ratio);
     changes_in_vain_ = 0;
   }
   has_rival_ = lead_ > kLeadToLose && lead_ < kLeadToWin;
+  return lead_ >= kLeadToWin;
 }
 
 void Contest::find_rival() {

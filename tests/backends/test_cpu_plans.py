@@ -24,6 +24,18 @@ def test_trying_costs_under_two_percent_when_the_guess_is_right(of_rivals):
     assert 1 < statistics.mean(times[200:]) < 1.01
 
 
+@pytest.mark.parametrize("of_rivals", [1.4, 1.5, 2])
+def test_a_rival_pays_for_slowing_the_next_call(of_rivals):
+    used = [GUESS]
+
+    def time_of(*strategy):
+        used.append(strategy)
+        return of_rivals if strategy != GUESS else 1 if used[-2] == GUESS else 1.4
+
+    times = plans().contest(time_of, 200)
+    assert 1 < statistics.mean(times) < 1.02
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_the_fastest_is_found_through_noise(seed):
     rng, used = random.Random(seed), []
