@@ -1,5 +1,5 @@
 #include <algorithm>
-#include <vector>
+#include <span>
 
 #include "cpu/base/parallel.h"
 #include "cpu/kernels/table.h"
@@ -16,8 +16,12 @@ uint32_t factor_for_sharing(const CatchUp& op, int threads) {
   constexpr int64_t kSamplesOfAThread = 32;
   if (threads == 1 || op.are_distinct || op.indices.data == nullptr) return kGoldenFraction;
   const int64_t rows = op.tensors.weight.rows;
-  std::vector<int64_t> counts(threads);
-  for (const int64_t row : sample_of(op.indices, kSamplesOfAThread * threads)) {
+  const Scratch<int64_t> room((kSamplesOfAThread + 1) * threads);
+  const std::span counts(room.data(), threads);
+  const std::span sample(room.data() + threads, kSamplesOfAThread * threads);
+  std::ranges::fill(counts, 0);
+  draw_sample(op.indices, sample);
+  for (const int64_t row : sample) {
     if (in_range(row, rows)) ++counts[row * threads / rows];
   }
   if (std::ranges::max(counts) > kSamplesOfAThread * 3 / 2) return kGoldenFraction;

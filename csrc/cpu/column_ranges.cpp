@@ -1,6 +1,7 @@
 #include "cpu/column_ranges.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 #include <vector>
 
@@ -15,7 +16,8 @@ std::vector<int64_t> first_words(const Rows& x, int threads) {
   std::vector<int64_t> starts(threads + 1);
   starts.back() = ceil_div(x.features, 64);
   if (threads == 1 || x.nnz() == 0) return starts;
-  std::vector<int64_t> sample = sample_of(x.indices, 128);
+  std::array<int64_t, 128> sample;
+  draw_sample(x.indices, sample);
   int64_t* last_cut = sample.data();
   for (int part = 1; part < threads; ++part) {
     int64_t* const cut = sample.data() + sample.size() * part / threads;

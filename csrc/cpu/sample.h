@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
+#include <span>
 
 #include "core/views.h"
 
@@ -11,9 +11,8 @@ namespace sl::cpu {
 // of each row.
 inline constexpr uint32_t kGoldenFraction = 2654435769U;
 
-// Some of `indices`, which must not be empty. They are not checked.
-inline std::vector<int64_t> sample_of(const Array& indices, int64_t count) {
-  std::vector<int64_t> sample(count);
+// Fills `sample` with some of `indices`, which must not be empty. They are not checked.
+inline void draw_sample(const Array& indices, std::span<int64_t> sample) {
   with_index_type(indices.type, [&]<class Index>(Index) {
     uint32_t fraction = 0;
     for (int64_t& index : sample) {
@@ -21,7 +20,6 @@ inline std::vector<int64_t> sample_of(const Array& indices, int64_t count) {
       fraction += kGoldenFraction;
     }
   });
-  return sample;
 }
 
 }  // namespace sl::cpu
