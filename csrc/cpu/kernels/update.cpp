@@ -23,19 +23,14 @@ struct Usual {
   Kind rule;
 
   bool is_same_on(const WeightAndMoments& tensors) const {
-    if constexpr (HasSlope<Kind>) {
-      if (rule.sign != 1 || rule.decay != 0) return false;
-    }
-    return tensors.largest == nullptr;
+    return rule.sign == 1 && rule.decay == 0 && tensors.largest == nullptr;
   }
 
   template <class Value>
   SL_INLINE void step(Element<Value>& x, Value gradient, SquareRoot root) const {
     Kind known = rule;
-    if constexpr (HasSlope<Kind>) {
-      known.sign = 1;
-      known.decay = 0;
-    }
+    known.sign = 1;
+    known.decay = 0;
     known.step(x, gradient, root);
   }
 };
@@ -156,6 +151,8 @@ template <class T, template <class> class Kind>
 void update_typed(const UpdatePlan& op, const Kind<Sum<T>>& rule, Range part) {
   if constexpr (kIsRowwise<Kind>) {
     update_rowwise<T>(op, rule, part);
+  } else if constexpr (std::is_same_v<T, float> && !HasSlope<Kind<float>>) {
+    update_elements<T, kMostKnownWidth>(op, rule, part);
   } else {
     if constexpr (std::is_same_v<T, float>) {
       if (const Usual<Kind<T>> usual{rule}; usual.is_same_on(op.tensors))

@@ -40,7 +40,7 @@ SL_APART bool values_gradient_typed(const ValuesGradientPlan plan, Range entries
 // Adding up a vector's lanes would take longer than a few scalar products.
 template <class T, class Index, int kWidth>
 bool values_gradient_by_width(const ValuesGradientPlan& plan, Range entries) {
-  if constexpr (kWidth == 0 || !std::is_floating_point_v<T>) {
+  if constexpr (kWidth == 0) {
     const int64_t width = plan.weight.width;
     return values_gradient_typed<T, Index>(
         plan, entries, [width](const T* a, const T* b) { return dot(a, b, width); });
@@ -59,7 +59,7 @@ bool values_gradient_by_width(const ValuesGradientPlan& plan, Range entries) {
 bool values_gradient(const ValuesGradientPlan& plan, Range entries) {
   return with_real_type(plan.out.type, [&]<class T>(T) {
     return with_index_type(plan.x.indices.type, [&]<class Index>(Index) {
-      constexpr int kMostWidth = std::is_floating_point_v<T> ? 6 : 1;
+      constexpr int kMostWidth = std::is_floating_point_v<T> ? 6 : 0;
       return with_width_if_narrow<kMostWidth>(plan.weight.width, [&]<int kWidth>(Count<kWidth>) {
         return values_gradient_by_width<T, Index, kWidth>(plan, entries);
       });

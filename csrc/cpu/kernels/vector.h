@@ -44,7 +44,10 @@ auto with_width(int64_t width, const Body& body) {
 // The same for any width. One outside that range gives Count<0>.
 template <int kMost, class Body>
 auto with_width_if_narrow(int64_t width, const Body& body) {
-  return in_range(width - 1, kMost) ? with_width<kMost>(width, body) : body(Count<0>{});
+  if constexpr (kMost > 0) {
+    if (in_range(width - 1, kMost)) return with_width<kMost>(width, body);
+  }
+  return body(Count<0>{});
 }
 
 // Subtraction, unlike addition, keeps the sign of zero and so compiles to nothing.
