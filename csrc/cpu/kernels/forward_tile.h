@@ -150,6 +150,16 @@ class ForwardTile {
     }
   }
 
+  SL_INLINE typename Shape::Value read(const Weight* row, int i) const {
+    // A row's scale follows its codes, so a whole vector may still be within the row.
+    if constexpr (kIsQuantized && std::is_same_v<Shape, MaskedTile<T>> &&
+                  kLanes<T> <= kRowScaleBytes) {
+      return load(row);
+    } else {
+      return tile_.read(row, i);
+    }
+  }
+
   // Returns false, having added nothing, unless the entry's column is in [0, limit).
   template <Fetch kFetch = Fetch::kNone>
   SL_INLINE bool add(Total& total, int64_t k, int64_t limit) const {
@@ -168,7 +178,7 @@ class ForwardTile {
       prefetch_weights<kFetch>(column_at<Index>(x_, k + ahead_));
     SL_UNROLL
     for (int i = 0; i < Shape::kSize; ++i)
-      total.sums.v[i] = multiply_add(value, tile_.read(row, i), total.sums.v[i]);
+      total.sums.v[i] = multiply_add(value, read(row, i), total.sums.v[i]);
     return true;
   }
 

@@ -8,7 +8,6 @@
 // Two of its vectors may overlap, which is faster than a mask. They then agree where they do.
 #pragma once
 
-#include "core/quantized.h"
 #include "cpu/kernels/vector.h"
 
 namespace sl::cpu::SL_ISA {
@@ -79,12 +78,7 @@ class MaskedTile {
 
   template <class Stored>
   SL_INLINE Value read(const Stored* start, int /*i*/) const {
-    // A row's scale follows its codes, so a whole vector may still be within the row.
-    if constexpr (std::is_same_v<Stored, int8_t> && kLanes<T> <= kRowScaleBytes) {
-      return load(start);
-    } else {
-      return load(start, lanes_);
-    }
+    return load(start, lanes_);
   }
 
   template <class Stored>
