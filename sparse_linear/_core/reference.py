@@ -74,7 +74,9 @@ class Kernels:
         return RowSparse(touched[None], (sums * alpha).to(upstream.dtype))
 
     def touched_rows(self, x: Batch, upstream: Tensor, alpha: float) -> Rows:
-        """The same, but padded where the work must not wait for their number."""
+        """The same, for a step to use later. It is padded where the work must not wait."""
+        if not self.has_streams:
+            check_structure(x.offsets, x.indices, x.shape[-1])
         return self.sparse_weight_gradient(x, upstream, alpha)
 
     def is_ascending(self, row_ids: Tensor, count: int) -> bool:

@@ -9,7 +9,6 @@ from torch import Tensor
 from sparse_linear._core import streams
 from sparse_linear._core.arguments import Batch, DenseGradient, Factors, Gradient, Rows, RowSparse
 from sparse_linear._core.coordinates import is_stored
-from sparse_linear._core.kernels import CpuKernels
 from sparse_linear._core.reference import Kernels
 from sparse_linear._core.validation import MAX_EXTENT
 from sparse_linear._ops.rows import as_factors, as_matrix
@@ -187,7 +186,7 @@ def joined(parts: tuple[Factors, ...], has_spare_room: bool) -> Factors:
 
 def _is_better_summed(upstream: Tensor, terms: Terms) -> bool:
     """Than copied. A 16-bit sum waits, so that the terms added to it are rounded together."""
-    can_sum = type(terms.kernels) is CpuKernels and terms.dtype.itemsize > 2
+    can_sum = not terms.kernels.has_streams and terms.dtype.itemsize > 2
     return can_sum and upstream.numel() >= 4 * math.prod(terms.shape)
 
 

@@ -275,6 +275,20 @@ def test_a_batch_far_larger_than_the_weight_is_summed_at_once(updates):
     assert_close(trained(*arguments), trained(*arguments, sparse_grad=True), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("device", ["cpu", "reference"], indirect=True)
+@pytest.mark.parametrize(("rows", "alpha"), [(2, 1), (2, 3), (40_000, 1)])
+def test_a_batch_spoilt_after_its_check_is_refused_by_backward(device, rows, alpha):
+    weight = nn.Parameter(torch.ones(9, 4))
+    optimizer = sl.optim.SGD([weight], 0.1)
+    x = sl.one_hot(torch.arange(rows) % 9, 9)
+    out = sl.addmm(None, x, weight, alpha=alpha)
+    x.indices.data[1] = 9
+    with pytest.raises(IndexError, match="9"):
+        out.sum().backward()
+    optimizer.step()
+    assert_equal(weight.detach(), torch.ones(9, 4))
+
+
 def test_large_float16_terms_that_cancel_are_rounded_together():
     x = sl.one_hot(torch.zeros(4096, dtype=torch.int64), 10)
     layer = sl.SparseLinear(10, 64, False, dtype=torch.float16)
