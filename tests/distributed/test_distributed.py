@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 LOCAL = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
-RUNS = [("replicated", 2), ("sharded", 2), ("sharded", 3)]
+RUNS = [("replicated", 2), ("joining", 2), ("sharded", 2), ("sharded", 3)]
 
 
 def cases_of(script):

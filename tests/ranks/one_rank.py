@@ -29,6 +29,10 @@ def batch(step, rank, features=50):
     return sl.multi_hot((torch.rand(rows, 4, generator=random) ** 3 * features).long(), features)
 
 
+def deferring(model):
+    return sl.optim.AdamW(model.parameters(), 0.05, weight_decay=0.1, updates="deferred")
+
+
 def train(model, optimizer, ranks, features=50, norm_type=2):
     for step in range(0, 14, 2):
         optimizer.zero_grad()
