@@ -25,6 +25,23 @@ class Function(torch.autograd.Function):
         def apply(cls, *arguments: Any) -> Tensor: ...
 
 
+def direct_apply(function: Any) -> Callable[..., Tensor]:
+    """A Function's `apply`, without the Python that PyTorch runs around both passes for torch.func.
+
+    The caller knows that no transform is active, and that no tensor is a dead wrapper.
+    """
+    function._backward_cls.apply = function.backward
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
+
+
+# A way to get the tensor inside a wrapper that has outlived its torch.func transform.
+unwrap_dead_wrappers = torch._functorch.utils.unwrap_dead_wrappers
+
+# Quick tests: whether any argument requires a gradient, and whether any autocast is on, though
+# that one overlooks some devices other than the CPU.
+any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+
 # A way to turn off a subclass's overrides, and to make a subclass around a sparse tensor or none.
 subclasses_ignored = torch._C.DisableTorchFunctionSubclass
 overrides_ignored = torch._C.DisableTorchFunction

@@ -5,7 +5,7 @@ from numbers import Real
 from typing import Any
 
 import torch
-from torch import Tensor, is_autocast_enabled, is_grad_enabled
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
 from sparse_linear._batch.batch import SparseBatch, batch_of_csr
@@ -13,6 +13,7 @@ from sparse_linear._batch.conversion import Input, as_batch
 from sparse_linear._core import streams
 from sparse_linear._core.kernels import by_device, kernels_for, traced_kernels
 from sparse_linear._core.native import CPU, device_if_fit
+from sparse_linear._core.private import is_any_autocast_enabled, unwrap_dead_wrappers
 from sparse_linear._core.reference import Kernels
 from sparse_linear._core.slots import memory_of, references
 from sparse_linear._core.validation import check_real
@@ -61,13 +62,13 @@ def addmm(
         owns = batch is not None
     device = device_if_fit(batch, like, bias, alpha, beta)
     if (kernels := by_device.get(device)) is None:
+        bias, weight, like = unwrap_dead_wrappers((bias, weight, like))
         batch, bias, beta, alpha = _fitted(batch if owns else x, x, bias, like, beta, alpha)
         if isinstance(batch, Tensor):
             return _dense_addmm(bias, batch, weight, beta, alpha)
         kernels = kernels_for(like, batch.values, bias)
-        device = CPU if like.is_cpu else like.device
 
-    may_cast = device is not CPU or is_autocast_enabled("cpu")
+    may_cast = device is not CPU or is_any_autocast_enabled()
     out = autograd.product(kernels, batch, weight, bias, alpha, beta, sparse_grad, slot, owns)
     return _as_autocast(out, like) if may_cast else out
 

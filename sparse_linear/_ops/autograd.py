@@ -14,6 +14,8 @@ from sparse_linear._core.arguments import ORDINARY_TYPES, Batch, Csr, RowSparse
 from sparse_linear._core.kernels import in_graphs, kernels_for, traced_kernels
 from sparse_linear._core.private import (
     Function,
+    any_requires_grad,
+    direct_apply,
     is_zero_tensor,
     never_entered_by_compiler,
     not_compiled,
@@ -43,14 +45,14 @@ def product(
     owns: bool = False,
 ) -> Tensor:
     """`owns` says that no other code has the batch's arrays."""
-    is_recorded = is_grad_enabled() and needs_graph(bias, weight, x.values)
+    is_recorded = is_grad_enabled() and any_requires_grad(bias, weight, x.values)
     if is_recorded and getattr(x, "_borrows", False):
         x, owns = kept_safe(kernels, x, x.values, weight), True
     memory = weight if slot is None else slot.updater.current_rows(weight, x.indices, is_recorded)
     if not is_recorded:
         return kernels.forward(x, memory, bias, alpha, beta)
     options = alpha, form_for(weight, slot, sparse_grad)
-    return _Product.apply(x.values, weight, bias, (kernels, x, memory, beta, options, owns))
+    return _apply_product(x.values, weight, bias, (kernels, x, memory, beta, options, owns))
 
 
 @not_compiled
@@ -222,6 +224,9 @@ class _Product(Function):
             kernels = REFERENCE if is_seen else kernels_for(upstream)
             of_bias = kernels.bias_gradient(upstream, beta)
         return of_values, of_weight, of_bias, None
+
+
+_apply_product = direct_apply(_Product)
 
 
 class _WeightGradient(Function):

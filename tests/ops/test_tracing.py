@@ -55,6 +55,22 @@ def product_of_parts(*arrays):
     return product(sl.SparseBatch(*arrays, (3, 6)))
 
 
+@pytest.mark.parametrize("leaks", [0, 1], ids=["bias", "weight"])
+def test_a_tensor_that_outlives_its_transform_stands_for_the_one_inside(leaks):
+    leaves = [WEIGHT[0].clone().requires_grad_(), WEIGHT.clone().requires_grad_()]
+    given = list(leaves)
+
+    def keep(wrapper):
+        given[leaks] = wrapper
+        return wrapper.sum()
+
+    torch.func.grad(keep)(leaves[leaks])
+    got = sl.addmm(given[0], X, given[1])
+    want = torch.addmm(leaves[0], densified(X).float(), leaves[1])
+    assert_close(got, want)
+    assert_close(*(torch.autograd.grad(out.sin().sum(), leaves) for out in (got, want)))
+
+
 @pytest.mark.parametrize("tracer", [JIT_TRACE, *MAKE_FX])
 @pytest.mark.parametrize(
     ("function", "shape"),
