@@ -88,7 +88,8 @@ Plan plan_forward(const Rows& x, const Matrix& weight, const Matrix& out, const 
                {Method::kSweeps, is_from_memory && out.row_bytes() > 8 * kCacheLine},
                {Method::kRows, true}});
   candidates.with_reach = candidates.runnable;
-  candidates.guess.reach = int{misses};
+  const bool asks_twice = candidates.guess.method == Method::kRows && is_from_memory;
+  candidates.guess.reach = asks_twice ? 2 : int{misses};
   offer_streaming(candidates, x.count * out.row_bytes(), context);
   return plan;
 }
@@ -212,11 +213,18 @@ int64_t rows_in_a_chunk(const Strategy& strategy, int64_t row_bytes) {
 }
 
 int64_t prefetch_distance(const Strategy& strategy, int64_t row_bytes) {
-  constexpr int64_t kLinesAhead[kLongestReach + 1] = {0, 48, 144, 400};
+  constexpr int64_t kLinesAhead[kLongestReach + 1] = {0, 48, 100, 400};
   if (strategy.method == Method::kSweeps) return int64_t{8} * (strategy.reach + 1);
   constexpr int64_t kEntriesAhead = 8;  // popular rows are in the cache, and keep memory idle
   const int64_t lines = std::clamp<int64_t>(ceil_div(row_bytes, kCacheLine), 1, 16);
   return strategy.reach == 0 ? 0 : kEntriesAhead + kLinesAhead[strategy.reach] / lines;
+}
+
+// The L2 cache can wait for more lines at once than the L1. For a row of one line, asking twice
+// would be much of the work, so that is left to the longest reach.
+int64_t second_distance(const Strategy& strategy, int64_t row_bytes) {
+  const int least_reach = row_bytes > kCacheLine ? 2 : kLongestReach;
+  return strategy.reach < least_reach ? 0 : prefetch_distance({.reach = 1}, row_bytes);
 }
 
 int64_t columns_in_a_block(const Strategy& strategy, int64_t row_bytes, const Context& context) {

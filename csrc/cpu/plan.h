@@ -41,8 +41,8 @@ bool can_be_sieved(const Rows& x, const Matrix& upstream);
 // In entries, for rows of this many bytes. It is 0 for no prefetching.
 int64_t prefetch_distance(const Strategy& strategy, int64_t row_bytes);
 
-// The L1 cache is the faster way on some processors, but it cannot hold the longest reach.
-inline bool prefetches_near(const Strategy& strategy) { return strategy.reach < kLongestReach; }
+// Where the forward pass asks for a row again, or else 0.
+int64_t second_distance(const Strategy& strategy, int64_t row_bytes);
 
 int64_t columns_in_a_block(const Strategy& strategy, int64_t row_bytes, const Context& context);
 

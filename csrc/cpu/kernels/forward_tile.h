@@ -10,8 +10,8 @@
 
 namespace sl::cpu::SL_ISA {
 
-// Which cache the rows of later entries are brought into.
-enum class Fetch : uint8_t { kNone, kNear, kFar };
+// How often the rows of later entries are asked for. See ForwardPlan.
+enum class Fetch : uint8_t { kNever, kOnce, kTwice };
 
 // `Weight` is T or int8_t.
 template <class T, class Index, class Shape, class Weight>
@@ -30,8 +30,8 @@ class ForwardTile {
         rest_of_row_(width_ - outputs.begin),
         last_byte_(outputs.size() * sizeof(Weight) - 1),
         ahead_(plan.prefetch_distance),
+        again_(plan.second_distance),
         fetches_until_(ahead_ > 0 ? x_.nnz() - ahead_ : 0),
-        prefetches_near_(plan.prefetches_near),
         straddles_(last_byte_ - alignment(plan) >= (kBytes - 1) / kCacheLine * kCacheLine),
         result_(plan, outputs.begin),
         tile_(tile) {}
@@ -40,8 +40,10 @@ class ForwardTile {
     constexpr int64_t kRowsAhead = 8;
     if constexpr (std::is_same_v<Weight, float> && Shape::kSize <= 8) {
       if (result_.is_plain()) {
-        if (ahead_ == 0) return plain_rows<Fetch::kNone>(rows, x_.nnz());
-        if (prefetches_near_ && !plain_rows<Fetch::kNear>(rows, fetches_until_)) return false;
+        if (ahead_ == 0) return plain_rows<Fetch::kNever>(rows, x_.nnz());
+        if (again_ == 0 ? !plain_rows<Fetch::kOnce>(rows, fetches_until_)
+                        : !plain_rows<Fetch::kTwice>(rows, fetches_until_))
+          return false;
       }
     }
     for (int64_t row = rows.begin; row < rows.end; ++row) {
@@ -113,11 +115,11 @@ class ForwardTile {
     return int64_t{1} << std::countr_zero(places | kCacheLine);
   }
 
-  template <Fetch kFetch>
+  template <bool kIsNear>
   SL_INLINE void prefetch_weights(int64_t column) const {
     const uintptr_t address = row_address(weight_, column, width());
     const auto fetch = [address](int64_t byte) SL_ALWAYS_INLINE {
-      kFetch == Fetch::kNear ? prefetch_near(address + byte) : prefetch(address + byte);
+      kIsNear ? prefetch_near(address + byte) : prefetch(address + byte);
     };
     SL_UNROLL
     for (int64_t byte = 0; byte < kBytes; byte += kCacheLine) fetch(byte);
@@ -146,7 +148,7 @@ class ForwardTile {
       for (int64_t line = own.begin; line < own.end; ++line) prefetch(first + line * kCacheLine);
     } else {
       for (int64_t i = own.begin; i < own.end; ++i)
-        prefetch_weights<Fetch::kFar>(helpings.first_column + i);
+        prefetch_weights<false>(helpings.first_column + i);
     }
   }
 
@@ -161,7 +163,7 @@ class ForwardTile {
   }
 
   // Returns false, having added nothing, unless the entry's column is in [0, limit).
-  template <Fetch kFetch = Fetch::kNone>
+  template <Fetch kFetch = Fetch::kNever>
   SL_INLINE bool add(Total& total, int64_t k, int64_t limit) const {
     const int64_t column = column_at<Index>(x_, k);
     if (!in_range(column, limit)) [[unlikely]]
@@ -174,8 +176,9 @@ class ForwardTile {
       factor *= of_row.scale;
     }
     const auto value = Shape::spread(factor);
-    if constexpr (kFetch != Fetch::kNone)
-      prefetch_weights<kFetch>(column_at<Index>(x_, k + ahead_));
+    if constexpr (kFetch != Fetch::kNever)
+      prefetch_weights<kFetch == Fetch::kOnce>(column_at<Index>(x_, k + ahead_));
+    if constexpr (kFetch == Fetch::kTwice) prefetch_weights<true>(column_at<Index>(x_, k + again_));
     SL_UNROLL
     for (int i = 0; i < Shape::kSize; ++i)
       total.sums.v[i] = multiply_add(value, read(row, i), total.sums.v[i]);
@@ -200,11 +203,11 @@ class ForwardTile {
   SL_INLINE bool add_all(Total* totals, int64_t& k, int64_t end) const {
     if (k < fetches_until_) {
       const int64_t until = std::min(end, fetches_until_);
-      if (prefetches_near_ ? !add_until<kCount, Fetch::kNear>(totals, k, until)
-                           : !add_until<kCount, Fetch::kFar>(totals, k, until))
+      if (again_ == 0 ? !add_until<kCount, Fetch::kOnce>(totals, k, until)
+                      : !add_until<kCount, Fetch::kTwice>(totals, k, until))
         return false;
     }
-    return add_until<kCount, Fetch::kNone>(totals, k, end);
+    return add_until<kCount, Fetch::kNever>(totals, k, end);
   }
 
   // Takes those at the front of `rows` that end by entry `until`. A short row has few instructions
@@ -260,9 +263,9 @@ class ForwardTile {
   int64_t rest_of_row_;
   int64_t last_byte_;
   int64_t ahead_;
+  int64_t again_;
   int64_t fetches_until_;  // the entries before this one have another that far ahead
-  bool prefetches_near_;
-  bool straddles_;  // whether a tile may end in a line that its vectors do not start in
+  bool straddles_;         // whether a tile may end in a line that its vectors do not start in
   Result<T> result_;
   Shape tile_;
 };

@@ -24,8 +24,9 @@ struct ForwardPlan {
   const int32_t* out_rows = nullptr;  // where each row's result goes, if not to the same row
   Method method = Method::kRows;
   int64_t prefetch_distance = 0;  // in entries
-  bool prefetches_near = false;   // into the L1 cache
-  bool streams = false;           // only if the output's rows are whole cache lines
+  // No greater. If not 0, rows come to the L2 cache first, and from this far ahead to the L1.
+  int64_t second_distance = 0;
+  bool streams = false;  // only if the output's rows are whole cache lines
 };
 
 // A block of columns for a group of rows, which have come through the blocks before it.
