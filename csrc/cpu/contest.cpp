@@ -1,8 +1,6 @@
 #include "cpu/contest.h"
 
 #include <algorithm>
-#include <array>
-#include <iterator>
 #include <optional>
 
 namespace sl::cpu {
@@ -15,7 +13,6 @@ constexpr int kLeadToWin = 3;
 constexpr int kLeadToLose = -2;
 constexpr int64_t kLongestRest = 4096;
 
-constexpr int kMethods = std::size(kMethodNames);
 constexpr int kChanges = kMethods + 5;
 
 // The likeliest gains come first.
@@ -25,8 +22,8 @@ std::optional<Strategy> changed(Strategy strategy, int change, int rests,
     const auto method = static_cast<Method>(change);
     if (method == strategy.method || !candidates.plausible.has(method)) return {};
     strategy.method = method;
-    // A reach means another thing to each method, so later rounds give it each of the others.
-    if (candidates.with_reach.has(method)) strategy.reach ^= std::array{0, 2, 1, 3}[rests];
+    if (const auto first = candidates.reach_of(method))  // later rounds give it each of the others
+      strategy.reach = *first ^ rests;
   } else if (change == kMethods) {
     if (candidates.tries_threading) strategy.is_parallel = !strategy.is_parallel;
   } else if (change == kMethods + 1) {
@@ -35,7 +32,7 @@ std::optional<Strategy> changed(Strategy strategy, int change, int rests,
     const int reaches[] = {strategy.reach - 1, strategy.reach + 1, strategy.reach > 1 ? 0 : -1};
     strategy.reach = reaches[change - kMethods - 2];
     const bool exists = strategy.reach >= 0 && strategy.reach <= kLongestReach;
-    if (!exists || !candidates.with_reach.has(strategy.method)) return {};
+    if (!exists || !candidates.reach_of(strategy.method)) return {};
   }
   return strategy;
 }

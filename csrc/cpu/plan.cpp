@@ -35,10 +35,11 @@ void offer(Candidates& candidates, Method method, bool is_runnable, bool is_plau
   candidates.plausible.add_if(is_runnable && is_plausible, method);
 }
 
-// The first that is plausible.
+// The first that is plausible, at its own reach.
 void guess_among(Candidates& candidates, std::initializer_list<std::pair<Method, bool>> methods) {
   for (const auto& [method, is_likely] : methods) {
     candidates.guess.method = method;
+    candidates.guess.reach = candidates.reach_of(method).value_or(0);
     if (is_likely && candidates.plausible.has(method)) return;
   }
 }
@@ -58,7 +59,7 @@ void offer_streaming(Candidates& candidates, int64_t bytes, const Context& conte
 void offer_buckets(Candidates& candidates, const Matrix& upstream) {
   offer(candidates, Method::kBuckets, sum_bytes(upstream) <= kNarrowSumBytes, true);
   offer(candidates, Method::kTransposed, sum_bytes(upstream) > kInterleavedSumBytes, true);
-  candidates.with_reach.add_if(true, Method::kTransposed);
+  candidates.reach_of(Method::kTransposed) = 0;
 }
 
 // Shorter rows fill no vector, and in longer ones the end of a row costs little.
@@ -82,14 +83,13 @@ Plan plan_forward(const Rows& x, const Matrix& weight, const Matrix& out, const 
         misses && x.nnz() >= 4 * x.count);
   const bool fills_blocks = x.nnz() > 2 * x.features && in_a_block >= 8;
   const bool is_from_memory = weight.bytes() > 32 * context.cache_bytes;
+  candidates.reaches.fill(uint8_t{misses});
+  if (is_from_memory) candidates.reach_of(Method::kRows) = 2;
   guess_among(candidates,
               {{Method::kRelay, fills_blocks && is_from_memory && context.threads % 2 == 0},
                {Method::kBlocks, fills_blocks},
                {Method::kSweeps, is_from_memory && out.row_bytes() > 8 * kCacheLine},
                {Method::kRows, true}});
-  candidates.with_reach = candidates.runnable;
-  const bool asks_twice = candidates.guess.method == Method::kRows && is_from_memory;
-  candidates.guess.reach = asks_twice ? 2 : int{misses};
   offer_streaming(candidates, x.count * out.row_bytes(), context);
   return plan;
 }
@@ -113,6 +113,10 @@ Plan plan_weight_gradient(const Rows& x, const Matrix& upstream, double alpha,
   // each streamed call takes it out.
   constexpr int64_t kLeastStreamedBytes = 16 << 20;
   if (bytes >= kLeastStreamedBytes) offer_streaming(candidates, bytes, context);
+  const uint8_t reach = misses && row_bytes > kCacheLine ? 2 : 0;
+  candidates.reach_of(Method::kRows) = candidates.reach_of(Method::kBlocks) = reach;
+  candidates.reach_of(Method::kSieves) = uint8_t{misses};
+  candidates.reach_of(Method::kTransposed) = candidates.guess.streams ? kLongestReach : reach;
   const bool repeats_wide_rows = misses && row_bytes > kNarrowSumBytes && x.nnz() > 2 * x.features;
   guess_among(candidates, {{Method::kBlocks, row_bytes > kCacheLine && in_a_block >= 8},
                            {Method::kTransposed, candidates.guess.streams},
@@ -120,12 +124,6 @@ Plan plan_weight_gradient(const Rows& x, const Matrix& upstream, double alpha,
                            {Method::kRows, !repeats_wide_rows},
                            {Method::kBuckets, true},
                            {Method::kTransposed, true}});
-  for (const Method method : {Method::kRows, Method::kBlocks, Method::kSieves})
-    candidates.with_reach.add_if(true, method);
-  candidates.guess.reach = misses && row_bytes > kCacheLine ? 2 : 0;
-  if (candidates.guess.method == Method::kSieves) candidates.guess.reach = int{misses};
-  if (candidates.guess.method == Method::kTransposed && candidates.guess.streams)
-    candidates.guess.reach = kLongestReach;
   // Threads that scatter each visit every row.
   if (scatters(candidates.guess.method) && !misses && x.nnz() < 32 * x.count)
     candidates.guess.is_parallel = false;
@@ -156,8 +154,8 @@ Plan plan_values_gradient(const Rows& x, const Matrix& weight, const Context& co
   const int64_t lines = lines_of(x, weight.row_bytes());
   Plan plan = plan_of(Operation::kValuesGradient, x, weight, lines, context);
   offer(plan.candidates, Method::kRows, true, true);
-  plan.candidates.with_reach = plan.candidates.runnable;
-  plan.candidates.guess.reach = weight.bytes() > context.cache_bytes ? 2 : 0;
+  plan.candidates.reach_of(Method::kRows) = weight.bytes() > context.cache_bytes ? 2 : 0;
+  guess_among(plan.candidates, {{Method::kRows, true}});
   return plan;
 }
 
@@ -191,6 +189,8 @@ Plan plan_update(const Rows& x, const Matrix& upstream, bool every_row, const Co
   const int64_t transposes = ceil_div(x.features, columns_in_a_transpose({.reach = 2}, x, 1));
   offer(candidates, Method::kColumns, sum_bytes(upstream) > kInterleavedSumBytes,
         x.features < 8 * x.nnz() && 2 * transposes * x.count <= x.nnz());
+  candidates.reach_of(Method::kBlocks) = candidates.reach_of(Method::kColumns) =
+      fits_a_block ? 3 : 2;
   const bool has_long_sums = row_bytes > 4 * kCacheLine && x.nnz() > x.features && !fits_a_block;
   guess_among(candidates,
               {{Method::kColumns, has_long_sums},
@@ -198,8 +198,6 @@ Plan plan_update(const Rows& x, const Matrix& upstream, bool every_row, const Co
                {Method::kSieves, gains_by_sieving(x)},
                {Method::kRows, 16 * x.nnz() > x.features},
                {of_rows.guess.method, true}});
-  candidates.with_reach.add_if(true, Method::kBlocks).add_if(true, Method::kColumns);
-  candidates.guess.reach = fits_a_block ? 3 : 2;
   return plan;
 }
 

@@ -1,7 +1,10 @@
 // The ways to do a job. All give the same bits, so the choice among them may rest on timings.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <iterator>
+#include <optional>
 
 #include "core/element.h"
 
@@ -32,6 +35,8 @@ enum class Method : uint8_t {
 };
 inline constexpr const char* kMethodNames[] = {
     "rows", "blocks", "ranges", "buckets", "transposed", "sweeps", "sieves", "columns", "relay"};
+
+inline constexpr int kMethods = std::size(kMethodNames);
 
 // These add each entry into a dense gradient, or into a block of one.
 constexpr bool scatters(Method method) {
@@ -75,7 +80,11 @@ struct Candidates {
   Methods plausible;  // those of them that are worth a try
   bool tries_threading = false;
   bool tries_streaming = false;
-  Methods with_reach;
+  // Of each method that has a reach, the one to try first. It means another thing to each.
+  std::array<std::optional<uint8_t>, kMethods> reaches{};
+
+  std::optional<uint8_t>& reach_of(Method method) { return reaches[static_cast<int>(method)]; }
+  std::optional<uint8_t> reach_of(Method method) const { return reaches[static_cast<int>(method)]; }
 };
 
 // Calls that agree in all this share a choice. A scale is the number of bits in a size.

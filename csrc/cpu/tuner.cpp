@@ -38,9 +38,11 @@ void unlock() noexcept { mutex.unlock(); }
 Candidates only(const Pin& pin, const Candidates& offered) {
   const Strategy& guess = offered.guess;
   Candidates one;
-  one.guess = {pin.method && offered.runnable.has(*pin.method) ? *pin.method : guess.method,
-               pin.is_parallel.value_or(guess.is_parallel), pin.streams.value_or(guess.streams),
-               pin.reach.value_or(guess.reach)};
+  const Method method =
+      pin.method && offered.runnable.has(*pin.method) ? *pin.method : guess.method;
+  one.guess = {method, pin.is_parallel.value_or(guess.is_parallel),
+               pin.streams.value_or(guess.streams),
+               pin.reach.value_or(offered.reach_of(method).value_or(0))};
   return one;
 }
 

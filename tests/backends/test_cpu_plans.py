@@ -55,6 +55,12 @@ def test_a_method_that_wins_only_at_another_reach_is_found():
     assert statistics.median(times[-100:]) == 0.7
 
 
+def test_a_method_is_first_tried_at_its_own_reach():
+    costs = {GUESS: 1, ("blocks", True, False, 0): 0.7}
+    times = plans().contest(lambda *strategy: costs.get(strategy, 1.1), 20, reach_of_blocks=0)
+    assert statistics.median(times[-10:]) == 0.7
+
+
 def test_the_choice_follows_a_machine_that_changes():
     calls = iter(range(10**6))
     times = plans().contest(

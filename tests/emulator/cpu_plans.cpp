@@ -24,9 +24,10 @@ Rows rows_of(const Offsets& offsets, int64_t features) {
 }
 
 // The cost of each call, when `time_of(method, is_parallel, streams, reach)` says what it takes.
-std::vector<double> contest(const py::function& time_of, int calls) {
+std::vector<double> contest(const py::function& time_of, int calls, uint8_t reach_of_blocks) {
   const Methods methods = Methods().add_if(true, Method::kRows).add_if(true, Method::kBlocks);
-  Contest contest({{Method::kRows, true, false, 2}, methods, methods, true, true, methods});
+  Contest contest(
+      {{Method::kRows, true, false, 2}, methods, methods, true, true, {2, reach_of_blocks}});
   std::vector<double> times;
   for (int call = 0; call < calls; ++call) {
     const Strategy next = contest.next();
@@ -47,7 +48,7 @@ PYBIND11_MODULE(_cpu_plans, module) {
       .value("float64", Type::kFloat64)
       .value("int32", Type::kInt32)
       .value("int64", Type::kInt64);
-  module.def("contest", contest);
+  module.def("contest", contest, py::arg(), py::arg(), py::arg("reach_of_blocks") = 2);
   module.def("bucket_shift", [](int32_t nnz, int64_t features) {
     return plan_bucket_shift(rows_of({0, nnz}, features));
   });
