@@ -47,7 +47,8 @@ void Contest::record(const Strategy& used, double time) {
   const bool is_steady = usual_time_ == 0 || (used == best_ && best_time_ > 0);
   if (!is_steady) budget_ -= std::clamp(time / usual_time_ - 1, -0.5, used == best_ ? 0.5 : 2.0);
   const bool has_won = has_rival_ && used == rival_ && best_time_ > 0 && judge(time / best_time_);
-  if (is_steady || has_won) usual_time_ = time;
+  const bool was_held_up = used == best_ && time < 0.8 * usual_time_;  // in its last steady call
+  if (is_steady || has_won || was_held_up) usual_time_ = time;
   if (!has_rival_ && calls_ > resumes_at_) find_rival();
   best_time_ = used == best_ ? time : 0;
 }

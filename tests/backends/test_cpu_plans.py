@@ -36,6 +36,12 @@ def test_a_rival_pays_for_slowing_the_next_call(of_rivals):
     assert 1 < statistics.mean(times) < 1.02
 
 
+def test_a_call_that_was_held_up_does_not_make_rivals_look_cheap():
+    calls = iter(range(200))
+    times = plans().contest(lambda *used: 2 if next(calls) < 3 or used != GUESS else 1, 200)
+    assert 1 < sum(times) / (3 * 2 + 197) < 1.02
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_the_fastest_is_found_through_noise(seed):
     rng, used = random.Random(seed), []
