@@ -18,8 +18,9 @@ bool has_whole_lines(const Matrix& out) {
 bool by_rows(ForwardPlan& plan, const Strategy& strategy, int threads) {
   const int64_t row_bytes = plan.out.row_bytes();
   const int64_t slices = slices_of_width(plan.x, plan.out, strategy.method, threads);
-  plan.prefetch_distance = prefetch_distance(strategy, row_bytes / slices);
-  plan.second_distance = second_distance(strategy, row_bytes / slices);
+  const int64_t fetched_bytes = plan.weight.row_bytes() / slices;
+  plan.prefetch_distance = prefetch_distance(strategy, fetched_bytes);
+  plan.second_distance = second_distance(strategy, fetched_bytes);
   // The slices follow one another. Their number divides the threads, so no stretch is in two.
   const int64_t each = cost(plan.x);
   const int64_t lines = each * ceil_div(row_bytes, kCacheLine);
