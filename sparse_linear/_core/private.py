@@ -26,9 +26,10 @@ class Function(torch.autograd.Function):
 
 
 def direct_apply(function: Any) -> Callable[..., Tensor]:
-    """A Function's `apply`, without the Python that PyTorch runs around both passes for torch.func.
+    """A Function's `apply`, without the Python that PyTorch runs around both passes.
 
-    The caller knows that no transform is active, and that no tensor is a dead wrapper.
+    The Function has no `vjp`. The caller knows that no torch.func transform is active, and that no
+    tensor is a dead wrapper.
     """
     function._backward_cls.apply = function.backward
     return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]

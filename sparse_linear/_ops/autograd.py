@@ -11,7 +11,7 @@ from torch import Tensor, is_grad_enabled
 
 from sparse_linear._batch.batch import trusted_batch
 from sparse_linear._core.arguments import ORDINARY_TYPES, Batch, Csr, RowSparse
-from sparse_linear._core.kernels import in_graphs, kernels_for, traced_kernels
+from sparse_linear._core.kernels import NativeKernels, in_graphs, kernels_for, traced_kernels
 from sparse_linear._core.private import (
     Function,
     any_requires_grad,
@@ -52,7 +52,9 @@ def product(
     if not is_recorded:
         return kernels.forward(x, memory, bias, alpha, beta)
     options = alpha, form_for(weight, slot, sparse_grad)
-    return _apply_product(x.values, weight, bias, (kernels, x, memory, beta, options, owns))
+    # Native kernels refuse a dead wrapper, which would otherwise take the gradient.
+    apply = _apply_product if isinstance(kernels, NativeKernels) else _Product.apply
+    return apply(x.values, weight, bias, (kernels, x, memory, beta, options, owns))
 
 
 @not_compiled

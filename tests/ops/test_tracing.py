@@ -71,6 +71,15 @@ def test_a_tensor_that_outlives_its_transform_stands_for_the_one_inside(leaks):
     assert_close(*(torch.autograd.grad(out.sin().sum(), leaves) for out in (got, want)))
 
 
+@pytest.mark.parametrize("device", ["reference"], indirect=True)
+def test_plain_pytorch_gives_the_gradient_to_a_table_inside_a_dead_wrapper(device):
+    leaf, kept = WEIGHT.clone().requires_grad_(), []
+    torch.func.grad(lambda wrapper: kept.append(wrapper) or wrapper.sum())(leaf)
+    table = sl.Embedding(6, 3)
+    torch.func.functional_call(table, {"weight": kept[0]}, torch.arange(6)).sum().backward()
+    assert_close(leaf.grad, torch.ones(6, 3))
+
+
 @pytest.mark.parametrize("tracer", [JIT_TRACE, *MAKE_FX])
 @pytest.mark.parametrize(
     ("function", "shape"),
