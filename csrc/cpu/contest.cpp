@@ -29,7 +29,7 @@ std::optional<Strategy> changed(Strategy strategy, int change, int rests,
   } else if (change == kMethods + 1) {
     if (candidates.tries_streaming) strategy.streams = !strategy.streams;
   } else {
-    const int reaches[] = {strategy.reach - 1, strategy.reach + 1, strategy.reach > 1 ? 0 : -1};
+    const int reaches[] = {strategy.reach - 1, strategy.reach + 1, strategy.reach ^ 2};
     strategy.reach = reaches[change - kMethods - 2];
     const bool exists = strategy.reach >= 0 && strategy.reach <= kLongestReach;
     if (!exists || !candidates.reach_of(strategy.method)) return {};
