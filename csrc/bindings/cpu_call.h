@@ -9,6 +9,7 @@
 #include "cpu/base/threads.h"
 #include "cpu/context.h"
 #include "cpu/history.h"
+#include "cpu/instruction_set.h"
 
 namespace sl::bindings {
 
@@ -23,7 +24,7 @@ class CpuCall {
   void run(const Body& body, int64_t bytes = kBriefBytes) const {
     std::optional<pybind11::gil_scoped_release> unlocked;
     if (bytes >= kBriefBytes) unlocked.emplace();
-    body(cpu::Context{cpu::pool_threads(), cpu::core_cache_bytes()});
+    body(cpu::Context{cpu::pool_threads(), cpu::core_cache_bytes(), cpu::vector_bytes()});
   }
 
   // History::record, which calls step(its number).

@@ -8,6 +8,7 @@ namespace sl::cpu {
 struct Context {
   int threads;
   int64_t cache_bytes;  // of one core's level 2 cache
+  int64_t vector_bytes;
 };
 
 }  // namespace sl::cpu

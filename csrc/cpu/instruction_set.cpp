@@ -19,14 +19,15 @@ namespace {
 struct InstructionSet {
   const char* name;
   const Kernels* kernels;
+  int64_t vector_bytes;
 };
 
 // Oldest first. A processor that has one has those before it.
 constexpr InstructionSet kCompiled[] = {
-    {"baseline", &baseline::table},
+    {"baseline", &baseline::table, 16},
 #ifdef SL_X86
-    {"avx2", &avx2::table},
-    {"avx512", &avx512::table},
+    {"avx2", &avx2::table, 32},
+    {"avx512", &avx512::table, 64},
 #endif
 };
 
@@ -38,6 +39,8 @@ std::atomic<size_t> chosen{0};
 const Kernels& kernels() { return *kCompiled[chosen].kernels; }
 
 std::string instruction_set() { return kCompiled[chosen].name; }
+
+int64_t vector_bytes() { return kCompiled[chosen].vector_bytes; }
 
 void allow_instruction_sets(const std::string& newest) {
   for (size_t i = 0; i < std::size(kCompiled); ++i) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,7 @@ std::vector<std::string> instruction_sets();
 
 // The set in use: the best one, until another is chosen.
 std::string instruction_set();
+int64_t vector_bytes();
 void use_instruction_set(const std::string& name);
 
 }  // namespace sl::cpu

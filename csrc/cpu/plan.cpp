@@ -76,6 +76,7 @@ Plan plan_forward(const Rows& x, const Matrix& weight, const Matrix& out, const 
   const int64_t tile_bytes = std::min(out.row_bytes(), kWidestBlockBytes);
   const int64_t in_a_block = entries_in_a_block(x, tile_bytes, context);
   offer(candidates, Method::kRows, true, true);
+  offer(candidates, Method::kTwice, true, misses);
   const bool shares_blocks = misses && x.nnz() > x.features && in_a_block >= 3;
   offer(candidates, Method::kBlocks, is_wide, shares_blocks);
   offer(candidates, Method::kRelay, is_wide, shares_blocks && context.threads > 1);
@@ -85,10 +86,13 @@ Plan plan_forward(const Rows& x, const Matrix& weight, const Matrix& out, const 
   const bool is_from_memory = weight.bytes() > 32 * context.cache_bytes;
   candidates.reaches.fill(uint8_t{misses});
   if (is_from_memory) candidates.reach_of(Method::kRows) = 2;
+  // With shorter vectors, a tile keeps too few lines on their way from memory.
+  const bool needs_help = is_from_memory && context.vector_bytes < kCacheLine;
   guess_among(candidates,
               {{Method::kRelay, fills_blocks && is_from_memory && context.threads % 2 == 0},
                {Method::kBlocks, fills_blocks},
-               {Method::kSweeps, is_from_memory && out.row_bytes() > 8 * kCacheLine},
+               {Method::kSweeps, needs_help && out.row_bytes() > 8 * kCacheLine},
+               {Method::kTwice, needs_help && weight.row_bytes() > kCacheLine},
                {Method::kRows, true}});
   offer_streaming(candidates, x.count * out.row_bytes(), context);
   return plan;
@@ -211,18 +215,17 @@ int64_t rows_in_a_chunk(const Strategy& strategy, int64_t row_bytes) {
 }
 
 int64_t prefetch_distance(const Strategy& strategy, int64_t row_bytes) {
-  constexpr int64_t kLinesAhead[kLongestReach + 1] = {0, 48, 100, 400};
+  constexpr int64_t kLinesAhead[kLongestReach + 1] = {0, 48, 176, 400};
   if (strategy.method == Method::kSweeps) return int64_t{8} * (strategy.reach + 1);
   constexpr int64_t kEntriesAhead = 8;  // popular rows are in the cache, and keep memory idle
+  const int64_t ahead = strategy.method == Method::kTwice ? kLinesAhead[1] << strategy.reach
+                                                          : kLinesAhead[strategy.reach];
   const int64_t lines = std::clamp<int64_t>(ceil_div(row_bytes, kCacheLine), 1, 16);
-  return strategy.reach == 0 ? 0 : kEntriesAhead + kLinesAhead[strategy.reach] / lines;
+  return ahead == 0 ? 0 : kEntriesAhead + ahead / lines;
 }
 
-// The L2 cache can wait for more lines at once than the L1. For a row of one line, asking twice
-// would be much of the work, so that is left to the longest reach.
 int64_t second_distance(const Strategy& strategy, int64_t row_bytes) {
-  const int least_reach = row_bytes > kCacheLine ? 2 : kLongestReach;
-  return strategy.reach < least_reach ? 0 : prefetch_distance({.reach = 1}, row_bytes);
+  return strategy.method == Method::kTwice ? prefetch_distance({.reach = 1}, row_bytes) : 0;
 }
 
 int64_t columns_in_a_block(const Strategy& strategy, int64_t row_bytes, const Context& context) {

@@ -32,9 +32,11 @@ enum class Method : uint8_t {
   kSieves,      // each thread sieves out the entries of its own columns, and then adds them
   kColumns,     // a block of columns at a time is transposed, straight from the sorted rows
   kRelay,       // as kBlocks, but two threads take the blocks in turns
+  kTwice,       // as kRows, but a row of the weight is fetched to the L2 cache, and later to the L1
 };
-inline constexpr const char* kMethodNames[] = {
-    "rows", "blocks", "ranges", "buckets", "transposed", "sweeps", "sieves", "columns", "relay"};
+inline constexpr const char* kMethodNames[] = {"rows",       "blocks", "ranges", "buckets",
+                                               "transposed", "sweeps", "sieves", "columns",
+                                               "relay",      "twice"};
 
 inline constexpr int kMethods = std::size(kMethodNames);
 

@@ -118,11 +118,18 @@ class ForwardTile {
   template <bool kIsNear>
   SL_INLINE void prefetch_weights(int64_t column) const {
     const uintptr_t address = row_address(weight_, column, width());
+    SL_UNROLL
+    for (int i = 0; i < Shape::kSize; ++i) prefetch_with_vector<kIsNear>(address, i);
+  }
+
+  // The lines of the tile at `address` that go with vector number `i`.
+  template <bool kIsNear>
+  SL_INLINE void prefetch_with_vector(uintptr_t address, int i) const {
     const auto fetch = [address](int64_t byte) SL_ALWAYS_INLINE {
       kIsNear ? prefetch_near(address + byte) : prefetch(address + byte);
     };
-    SL_UNROLL
-    for (int64_t byte = 0; byte < kBytes; byte += kCacheLine) fetch(byte);
+    if (const int64_t byte = i * (kBytes / Shape::kSize); byte % kCacheLine == 0) fetch(byte);
+    if (i < Shape::kSize - 1) return;
     if (Shape::kElements > 1 && straddles_) fetch(last_byte_);
     if constexpr (kIsQuantized) fetch(rest_of_row_ - 1);
   }
@@ -176,12 +183,19 @@ class ForwardTile {
       factor *= of_row.scale;
     }
     const auto value = Shape::spread(factor);
-    if constexpr (kFetch != Fetch::kNever)
-      prefetch_weights<kFetch == Fetch::kOnce>(column_at<Index>(x_, k + ahead_));
-    if constexpr (kFetch == Fetch::kTwice) prefetch_weights<true>(column_at<Index>(x_, k + again_));
+    uintptr_t later = 0;
+    if constexpr (kFetch == Fetch::kOnce) {
+      later = row_address(weight_, column_at<Index>(x_, k + ahead_), width());
+    } else if constexpr (kFetch == Fetch::kTwice) {
+      prefetch_weights<false>(column_at<Index>(x_, k + ahead_));
+      prefetch_weights<true>(column_at<Index>(x_, k + again_));
+    }
     SL_UNROLL
-    for (int i = 0; i < Shape::kSize; ++i)
+    for (int i = 0; i < Shape::kSize; ++i) {
+      // A burst of prefetches would hold up the loads behind it.
+      if constexpr (kFetch == Fetch::kOnce) prefetch_with_vector<true>(later, i);
       total.sums.v[i] = multiply_add(value, read(row, i), total.sums.v[i]);
+    }
     return true;
   }
 
