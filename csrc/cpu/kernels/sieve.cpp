@@ -86,6 +86,11 @@ SL_APART int64_t sieve_rows(const ScatterPlan plan, Range columns) {
         kept.add_to(out + place_of(i) * kWidth, i, upstream);
       }
     }
+    for (; i + 4 <= count; i += 4) {
+      const int64_t places[] = {place_of(i), place_of(i + 1), place_of(i + 2), place_of(i + 3)};
+      SL_UNROLL
+      for (int j = 0; j < 4; ++j) kept.add_to(out + places[j] * kWidth, i + j, upstream);
+    }
     for (; i < count; ++i) kept.add_to(out + place_of(i) * kWidth, i, upstream);
     for (i = 0; plan.marks != nullptr && i < count; ++i) plan.mark(place_of(i));
     return count;
