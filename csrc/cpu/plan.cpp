@@ -113,10 +113,11 @@ Plan plan_weight_gradient(const Rows& x, const Matrix& upstream, double alpha,
   offer(candidates, Method::kBlocks, can_scatter, bytes > context.cache_bytes && in_a_block >= 2);
   offer(candidates, Method::kSieves, can_scatter && can_be_sieved(x, upstream), true);
   offer_buckets(candidates, upstream);
-  // A smaller one is still in the shared cache from the last step. A trial cannot show that, since
-  // each streamed call takes it out.
-  constexpr int64_t kLeastStreamedBytes = 16 << 20;
-  if (bytes >= kLeastStreamedBytes) offer_streaming(candidates, bytes, context);
+  // A smaller one may still be in the shared cache from the last step. A trial cannot show that
+  // after a streamed call, which takes it out, so the contest starts from the cached write.
+  constexpr int64_t kSharedCacheBytes = 32 << 20;
+  if (bytes >= kSharedCacheBytes / 2) offer_streaming(candidates, bytes, context);
+  candidates.guess.streams &= bytes >= kSharedCacheBytes;
   const uint8_t reach = misses && row_bytes > kCacheLine ? 2 : 0;
   candidates.reach_of(Method::kRows) = candidates.reach_of(Method::kBlocks) = reach;
   candidates.reach_of(Method::kSieves) = uint8_t{misses};
@@ -131,6 +132,9 @@ Plan plan_weight_gradient(const Rows& x, const Matrix& upstream, double alpha,
   // Threads that scatter each visit every row.
   if (scatters(candidates.guess.method) && !misses && x.nnz() < 32 * x.count)
     candidates.guess.is_parallel = false;
+  // For narrow rows, fetching the batch from another core can take longer than adding it.
+  if (!misses && row_bytes <= kSievedBytes && candidates.guess.is_parallel)
+    candidates.tries_threading = true;
   return plan;
 }
 
