@@ -1,5 +1,6 @@
 #include "cpu/instruction_set.h"
 
+#include <algorithm>
 #include <atomic>
 #include <iterator>
 #include <stdexcept>
@@ -37,6 +38,10 @@ std::atomic<size_t> chosen{0};
 }  // namespace
 
 const Kernels& kernels() { return *kCompiled[chosen].kernels; }
+
+const Kernels& kernels_with_short_vectors() {
+  return *kCompiled[std::min<size_t>(chosen, 1)].kernels;
+}
 
 std::string instruction_set() { return kCompiled[chosen].name; }
 

@@ -145,6 +145,16 @@ def test_only_stored_entries_are_multiplied(kernel_device, width):
     assert sl.addmm(bias, x, weight).isnan().all(1).tolist() == [False, False, True]
 
 
+@pytest.mark.parametrize("width", [7, 9, 17, 33, 70, 300])
+def test_an_infinite_term_of_a_dot_product_is_added_once(kernel_device, width):
+    x = sl.one_hot(range(width), width).to(kernel_device)
+    ones, infinite = torch.ones(width, width), torch.eye(width).fill_diagonal_(math.inf)
+    for pair in ((ones, infinite), (infinite, ones)):
+        upstream, weight = (part.to(kernel_device) for part in pair)
+        got = kernels_for(weight).values_gradient(x, upstream, weight, 1.0)
+        assert_equal(got, torch.full((width,), math.inf))
+
+
 @pytest.mark.parametrize("width", [1, 4, 8, 32])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_tensors_need_no_alignment(kernel_device, dtype, width):

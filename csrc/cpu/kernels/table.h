@@ -223,4 +223,7 @@ struct Kernels {
 // The kernels of the instruction set in use.
 const Kernels& kernels();
 
+// The same, but AVX2's in place of AVX-512's.
+const Kernels& kernels_with_short_vectors();
+
 }  // namespace sl::cpu
