@@ -130,7 +130,8 @@ class ForwardTile {
     };
     if (const int64_t byte = i * (kBytes / Shape::kSize); byte % kCacheLine == 0) fetch(byte);
     if (i < Shape::kSize - 1) return;
-    if (Shape::kElements > 1 && straddles_) fetch(last_byte_);
+    // Among many lines, one that may be a repeat costs less than the branch.
+    if (Shape::kElements > 1 && (kBytes >= 8 * kCacheLine || straddles_)) fetch(last_byte_);
     if constexpr (kIsQuantized) fetch(rest_of_row_ - 1);
   }
 
@@ -287,7 +288,7 @@ class ForwardTile {
 // Calls body(index, its outputs, tile) for each tile of `outputs`, until one returns false.
 template <class T, class Weight, class Body>
 SL_INLINE bool for_each_tile(const Rows& x, Range outputs, const Body& body) {
-  constexpr int kMostVectorsApart = std::is_same_v<Weight, float> ? 448 / sizeof(Floats) : 2;
+  constexpr int kMostVectorsApart = std::is_same_v<Weight, float> ? kWidestTile<T> : 2;
   const Stretches<T, kWidestTile<T>> tiles(outputs);
   for (int64_t i = 0; i < tiles.count(); ++i) {
     const Range own = tiles[i];
