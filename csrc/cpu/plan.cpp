@@ -86,13 +86,18 @@ Plan plan_forward(const Rows& x, const Matrix& weight, const Matrix& out, const 
   const bool is_from_memory = weight.bytes() > 32 * context.cache_bytes;
   candidates.reaches.fill(uint8_t{misses});
   if (is_from_memory) candidates.reach_of(Method::kRows) = 2;
-  // With shorter vectors, a tile keeps too few lines on their way from memory.
-  const bool needs_help = is_from_memory && context.vector_bytes < kCacheLine;
+  // With shorter vectors, a tile takes more instructions, and keeps fewer lines on their way.
+  const bool has_short_vectors = context.vector_bytes < kCacheLine;
+  if (is_from_memory && !has_short_vectors) candidates.reach_of(Method::kTwice) = kLongestReach;
+  // Waiting for memory makes even a small batch worth sharing.
+  if (is_from_memory)
+    candidates.guess.is_parallel = threads_for(3 * plan.work, context.threads) > 1;
+  const bool fits_a_tile = out.row_bytes() <= 16 * context.vector_bytes;
   guess_among(candidates,
               {{Method::kRelay, fills_blocks && is_from_memory && context.threads % 2 == 0},
                {Method::kBlocks, fills_blocks},
-               {Method::kSweeps, needs_help && out.row_bytes() > 8 * kCacheLine},
-               {Method::kTwice, needs_help && weight.row_bytes() > kCacheLine},
+               {Method::kSweeps, is_from_memory && !fits_a_tile && has_short_vectors},
+               {Method::kTwice, is_from_memory && fits_a_tile && weight.row_bytes() > kCacheLine},
                {Method::kRows, true}});
   offer_streaming(candidates, x.count * out.row_bytes(), context);
   return plan;
