@@ -7,8 +7,9 @@
 
 namespace sl::cpu {
 
-// Where each thread's columns start, in units of 64, and where the last one's end. A sample evens
-// out their entries, since a vocabulary often has its common words first.
+// Where each thread's columns start, in units of 64, and where the last one's end. They have as
+// many columns each, unless a sample shows that unfair, as when a vocabulary has its common words
+// first.
 std::vector<int64_t> first_words(const Rows& x, int threads);
 
 // The row-sparse gradient by kernels/sum_in_ranges.cpp. If a row has a bad index, or is too far
