@@ -15,10 +15,12 @@ bool has_whole_lines(const Matrix& out) {
          reinterpret_cast<uintptr_t>(out.data) % kCacheLine == 0;
 }
 
-bool by_rows(ForwardPlan& plan, const Strategy& strategy, int threads) {
+bool by_rows(ForwardPlan& plan, const Strategy& strategy, const Context& context) {
+  const int threads = threads_of(strategy, context);
   const int64_t row_bytes = plan.out.row_bytes();
   const int64_t slices = slices_of_width(plan.x, plan.out, strategy.method, threads);
-  const int64_t fetched_bytes = plan.weight.row_bytes() / slices;
+  const int64_t tiles = ceil_div(row_bytes, slices * widest_tile_bytes(context));
+  const int64_t fetched_bytes = plan.weight.row_bytes() / (slices * tiles);
   plan.prefetch_distance = prefetch_distance(strategy, fetched_bytes);
   plan.second_distance = second_distance(strategy, fetched_bytes);
   // The slices follow one another. Their number divides the threads, so no stretch is in two.
@@ -54,9 +56,8 @@ bool by_blocks(const ForwardPlan& plan, const Strategy& strategy, const Context&
 void run_forward(ForwardPlan plan, const Strategy& strategy, const Context& context) {
   plan.method = strategy.method;
   plan.streams = strategy.streams && has_whole_lines(plan.out);
-  const bool is_done = takes_blocks(strategy.method)
-                           ? by_blocks(plan, strategy, context)
-                           : by_rows(plan, strategy, threads_of(strategy, context));
+  const bool is_done = takes_blocks(strategy.method) ? by_blocks(plan, strategy, context)
+                                                     : by_rows(plan, strategy, context);
   if (!is_done) throw MalformedBatch();
 }
 

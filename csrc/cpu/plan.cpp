@@ -80,24 +80,27 @@ Plan plan_forward(const Rows& x, const Matrix& weight, const Matrix& out, const 
   const bool shares_blocks = misses && x.nnz() > x.features && in_a_block >= 3;
   offer(candidates, Method::kBlocks, is_wide, shares_blocks);
   offer(candidates, Method::kRelay, is_wide, shares_blocks && context.threads > 1);
+  // With shorter vectors, a tile takes more instructions, and keeps fewer lines on their way.
+  const bool has_short_vectors = context.vector_bytes < kCacheLine;
   offer(candidates, Method::kSweeps, is_wide && out.row_bytes() >= 4 * kCacheLine,
-        misses && x.nnz() >= 4 * x.count);
+        has_short_vectors && misses && x.nnz() >= 4 * x.count);
   const bool fills_blocks = x.nnz() > 2 * x.features && in_a_block >= 8;
   const bool is_from_memory = weight.bytes() > 32 * context.cache_bytes;
   candidates.reaches.fill(uint8_t{misses});
-  if (is_from_memory) candidates.reach_of(Method::kRows) = 2;
-  // With shorter vectors, a tile takes more instructions, and keeps fewer lines on their way.
-  const bool has_short_vectors = context.vector_bytes < kCacheLine;
-  if (is_from_memory && !has_short_vectors) candidates.reach_of(Method::kTwice) = kLongestReach;
-  // Waiting for memory makes even a small batch worth sharing.
-  if (is_from_memory)
+  if (is_from_memory) {
+    candidates.reach_of(Method::kRows) = 2;
+    candidates.reach_of(Method::kTwice) = has_short_vectors ? 1 : kLongestReach;
+    // Waiting for memory makes even a small batch worth sharing.
     candidates.guess.is_parallel = threads_for(3 * plan.work, context.threads) > 1;
-  const bool fits_a_tile = out.row_bytes() <= 16 * context.vector_bytes;
+  }
+  const bool fits_a_tile = out.row_bytes() <= widest_tile_bytes(context);
+  const bool asks_twice = is_from_memory && fits_a_tile && weight.row_bytes() > kCacheLine;
   guess_among(candidates,
-              {{Method::kRelay, fills_blocks && is_from_memory && context.threads % 2 == 0},
+              {{Method::kTwice, asks_twice && !has_short_vectors},
+               {Method::kRelay, fills_blocks && is_from_memory && context.threads % 2 == 0},
                {Method::kBlocks, fills_blocks},
-               {Method::kSweeps, is_from_memory && !fits_a_tile && has_short_vectors},
-               {Method::kTwice, is_from_memory && fits_a_tile && weight.row_bytes() > kCacheLine},
+               {Method::kSweeps, is_from_memory && !fits_a_tile},
+               {Method::kTwice, asks_twice},
                {Method::kRows, true}});
   offer_streaming(candidates, x.count * out.row_bytes(), context);
   return plan;
@@ -225,12 +228,15 @@ int64_t rows_in_a_chunk(const Strategy& strategy, int64_t row_bytes) {
 
 int64_t prefetch_distance(const Strategy& strategy, int64_t row_bytes) {
   constexpr int64_t kLinesAhead[kLongestReach + 1] = {0, 48, 176, 400};
-  if (strategy.method == Method::kSweeps) return int64_t{8} * (strategy.reach + 1);
+  constexpr int64_t kMostLinesAhead[kLongestReach + 1] = {0, 176, 240,
+                                                          528};  // or they crowd the L1
   constexpr int64_t kEntriesAhead = 8;  // popular rows are in the cache, and keep memory idle
-  const int64_t ahead = strategy.method == Method::kTwice ? kLinesAhead[1] << strategy.reach
-                                                          : kLinesAhead[strategy.reach];
+  if (strategy.method == Method::kSweeps) return kEntriesAhead * (strategy.reach + 1);
   const int64_t lines = std::clamp<int64_t>(ceil_div(row_bytes, kCacheLine), 1, 16);
-  return ahead == 0 ? 0 : kEntriesAhead + ahead / lines;
+  if (strategy.method == Method::kTwice)
+    return kEntriesAhead + (kLinesAhead[1] << strategy.reach) / lines;
+  return std::min(kEntriesAhead + kLinesAhead[strategy.reach] / lines,
+                  kMostLinesAhead[strategy.reach] / lines);
 }
 
 int64_t second_distance(const Strategy& strategy, int64_t row_bytes) {

@@ -36,6 +36,9 @@ inline int threads_of(const Strategy& strategy, const Context& context) {
   return strategy.is_parallel ? context.threads : 1;
 }
 
+// About as much of a row as the forward pass sums in registers at once.
+inline int64_t widest_tile_bytes(const Context& context) { return 16 * context.vector_bytes; }
+
 bool can_be_sieved(const Rows& x, const Matrix& upstream);
 
 // In entries, for rows of this many bytes. It is 0 for no prefetching.
