@@ -19,7 +19,7 @@ bool by_rows(ForwardPlan& plan, const Strategy& strategy, const Context& context
   const int threads = threads_of(strategy, context);
   const int64_t row_bytes = plan.out.row_bytes();
   const int64_t slices = slices_of_width(plan.x, plan.out, strategy.method, threads);
-  const int64_t tiles = ceil_div(row_bytes, slices * widest_tile_bytes(context));
+  const int64_t tiles = ceil_div(row_bytes, slices * widest_tile_bytes(plan.out.type, context));
   const int64_t fetched_bytes = plan.weight.row_bytes() / (slices * tiles);
   plan.prefetch_distance = prefetch_distance(strategy, fetched_bytes);
   plan.second_distance = second_distance(strategy, fetched_bytes);

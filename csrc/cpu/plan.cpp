@@ -93,7 +93,7 @@ Plan plan_forward(const Rows& x, const Matrix& weight, const Matrix& out, const 
     // Waiting for memory makes even a small batch worth sharing.
     candidates.guess.is_parallel = threads_for(3 * plan.work, context.threads) > 1;
   }
-  const bool fits_a_tile = out.row_bytes() <= widest_tile_bytes(context);
+  const bool fits_a_tile = out.row_bytes() <= widest_tile_bytes(out.type, context);
   const bool asks_twice = is_from_memory && fits_a_tile && weight.row_bytes() > kCacheLine;
   guess_among(candidates,
               {{Method::kTwice, asks_twice && !has_short_vectors},
@@ -228,15 +228,16 @@ int64_t rows_in_a_chunk(const Strategy& strategy, int64_t row_bytes) {
 
 int64_t prefetch_distance(const Strategy& strategy, int64_t row_bytes) {
   constexpr int64_t kLinesAhead[kLongestReach + 1] = {0, 48, 176, 400};
-  constexpr int64_t kMostLinesAhead[kLongestReach + 1] = {0, 176, 240,
-                                                          528};  // or they crowd the L1
+  constexpr int64_t kLinesAheadOfTwice[kLongestReach + 1] = {64, 96, 192, 384};
   constexpr int64_t kEntriesAhead = 8;  // popular rows are in the cache, and keep memory idle
+  constexpr int64_t kMostUsualLines = 240;
   if (strategy.method == Method::kSweeps) return kEntriesAhead * (strategy.reach + 1);
   const int64_t lines = std::clamp<int64_t>(ceil_div(row_bytes, kCacheLine), 1, 16);
   if (strategy.method == Method::kTwice)
-    return kEntriesAhead + (kLinesAhead[1] << strategy.reach) / lines;
-  return std::min(kEntriesAhead + kLinesAhead[strategy.reach] / lines,
-                  kMostLinesAhead[strategy.reach] / lines);
+    return kEntriesAhead + kLinesAheadOfTwice[strategy.reach] / lines;
+  const int64_t ahead = kEntriesAhead + kLinesAhead[strategy.reach] / lines;
+  if (strategy.reach == kLongestReach) return ahead;
+  return strategy.reach == 0 ? 0 : std::min(ahead, kMostUsualLines / lines);
 }
 
 int64_t second_distance(const Strategy& strategy, int64_t row_bytes) {

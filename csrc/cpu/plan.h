@@ -37,7 +37,10 @@ inline int threads_of(const Strategy& strategy, const Context& context) {
 }
 
 // About as much of a row as the forward pass sums in registers at once.
-inline int64_t widest_tile_bytes(const Context& context) { return 16 * context.vector_bytes; }
+inline int64_t widest_tile_bytes(Type type, const Context& context) {
+  const int64_t lanes = context.vector_bytes / size_of(sum_type(type));
+  return (type == Type::kFloat32 ? 16 : 8) * lanes * size_of(type);
+}
 
 bool can_be_sieved(const Rows& x, const Matrix& upstream);
 

@@ -61,6 +61,12 @@ def test_a_method_that_wins_only_at_another_reach_is_found():
     assert statistics.median(times[-100:]) == 0.7
 
 
+def test_a_slower_reach_does_not_hide_the_one_beyond_it():
+    costs = {GUESS: 1, ("rows", True, False, 1): 0.9, ("rows", True, False, 3): 0.7}
+    times = plans().contest(lambda *strategy: costs.get(strategy, 1.1), 1000)
+    assert statistics.median(times[-100:]) == 0.7
+
+
 def test_a_method_is_first_tried_at_its_own_reach():
     costs = {GUESS: 1, ("blocks", True, False, 0): 0.7}
     times = plans().contest(lambda *strategy: costs.get(strategy, 1.1), 20, reach_of_blocks=0)

@@ -67,7 +67,7 @@ class TileDot {
   // Both rows lose the elements that the last vector repeats, since zero times infinity is NaN.
   SL_INLINE Value read(const T* row, int i) const {
     const Value part = tile_.read(row, i);
-    return i > 0 && i == kLast ? if_greater(is_new_, Value{}, part, Value{}) : part;
+    return kSize > 1 && i == kLast ? if_greater(is_new_, Value{}, part, Value{}) : part;
   }
 
   Shape tile_;

@@ -8,7 +8,7 @@ namespace sl::cpu::SL_ISA {
 
 struct AnyIndex {};
 
-// A wide tile can afford to ask the type at each entry, and is then compiled only once.
+// A tile of more vectors asks the type at each entry, and is then compiled only once.
 template <class Shape, int kMostVectorsApart = 2, class Body>
 SL_INLINE auto with_index_for(const Rows& x, const Body& body) {
   if constexpr (Shape::kSize > kMostVectorsApart) {
