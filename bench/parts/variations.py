@@ -49,8 +49,10 @@ def variations(shape: Shape) -> Iterator[Workload]:
 
     if (best := cpu_module.instruction_set()) == "avx512":
         cpu_module.use_instruction_set("avx2")
+        cpu_module.measure_strategies()  # or it would inherit AVX-512's choices
         yield replace(load, name="AVX2")
         cpu_module.use_instruction_set(best)
+        cpu_module.measure_strategies()
 
 
 def races(load: Workload, options: argparse.Namespace) -> list[report.Row]:
