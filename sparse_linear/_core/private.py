@@ -29,7 +29,7 @@ def direct_apply(function: Any) -> Callable[..., Tensor]:
     """A Function's `apply`, without the Python that PyTorch runs around both passes.
 
     The Function has no `vjp`. The caller knows that no torch.func transform is active, and that no
-    tensor is a dead wrapper.
+    tensor is a dead wrapper. From 2.14 on, only the backward pass gains.
     """
     function._backward_cls.apply = function.backward
     return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
