@@ -32,7 +32,7 @@ def direct_apply(function: Any) -> Callable[..., Tensor]:
     tensor is a dead wrapper. From 2.14 on, only the backward pass gains.
     """
     function._backward_cls.apply = function.backward
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
+    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
 
 
 # A way to get the tensor inside a wrapper that has outlived its torch.func transform.
