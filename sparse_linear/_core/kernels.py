@@ -122,12 +122,18 @@ on_first_use: dict[str, Callable[[torch.device], Kernels]] = {}
 in_graphs: dict[str, Kernels] = {"compile": REFERENCE, "export": REFERENCE}
 
 
-def kernels_for(first: Tensor, *others: Tensor | None) -> Kernels:
+def kernels_for(
+    first: Tensor, second: Tensor | None = None, third: Tensor | None = None
+) -> Kernels:
     """For tensors that share a device."""
-    if type(first) in ORDINARY_TYPES and _ORDINARY_OR_NONE.issuperset(map(type, others)):
+    if (
+        type(first) in ORDINARY_TYPES
+        and type(second) in _ORDINARY_OR_NONE
+        and type(third) in _ORDINARY_OR_NONE
+    ):
         device = first.device
         return by_device.get(device) or on_first_use.get(device.type, fall_back)(device)
-    if any(hasattr(tensor, "device_mesh") for tensor in (first, *others)):
+    if any(hasattr(tensor, "device_mesh") for tensor in (first, second, third)):
         warnings.warn(_DTENSOR_ADVICE, stacklevel=2)
     return REFERENCE
 

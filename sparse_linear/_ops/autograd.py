@@ -125,7 +125,7 @@ def saved(ctx: Any) -> tuple[Any, ...]:
 
 def materialized(upstream: Tensor) -> Tensor:
     """Autograd may hand over a sparse tensor, or zeros that have no memory."""
-    if upstream.layout != torch.strided:
+    if upstream.layout is not torch.strided:
         return upstream.to_dense()
     return upstream.clone() if is_zero_tensor(upstream) else upstream
 
@@ -145,11 +145,12 @@ def weight_gradient(
     edge: tuple[Any, int] | None = None,
     is_vector: bool = False,
     owns: bool = False,
+    kernels: Kernels | None = None,
 ) -> Tensor:
     """`edge` is a context, and the weight's place among its inputs. A vector is its one column."""
     alpha, form = options
     is_recorded = is_grad_enabled() and needs_graph(x.values, upstream)
-    kernels = kernels_for(upstream, x.values) if traced is None else REFERENCE
+    kernels = kernels or (kernels_for(upstream, x.values) if traced is None else REFERENCE)
     if form != "dense" and traced is None:
         shape = (x.shape[-1],) if is_vector else (x.shape[-1], upstream.shape[-1])
         # A graph cannot wait for the size of a COO tensor.
@@ -212,19 +213,21 @@ class _Product(Function):
         traced, upstream = traced_kernels(upstream), materialized(upstream)
         offsets, indices, values, weight = saved(ctx)
         x = Csr(offsets, indices, values, ctx.shape)
+        kernels = kernels_for(upstream, values) if traced is None else REFERENCE
         options, beta, owns, bias_is_one_row = ctx.options
         wants_values, wants_weight, wants_bias, _ = ctx.needs_input_grad
         of_values = of_weight = of_bias = None
         if wants_values:
             of_values = _values_gradient(x, upstream, weight, options, traced)
         if wants_weight:
-            of_weight = weight_gradient(x, upstream, options, traced, (ctx, 1), False, owns)
+            of_weight = weight_gradient(
+                x, upstream, options, traced, (ctx, 1), False, owns, kernels
+            )
         if wants_bias and not bias_is_one_row:
             of_bias = upstream * beta
         elif wants_bias:
-            is_seen = traced is not None or (is_grad_enabled() and upstream.requires_grad)
-            kernels = REFERENCE if is_seen else kernels_for(upstream)
-            of_bias = kernels.bias_gradient(upstream, beta)
+            is_recorded = is_grad_enabled() and upstream.requires_grad
+            of_bias = (REFERENCE if is_recorded else kernels).bias_gradient(upstream, beta)
         return of_values, of_weight, of_bias, None
 
 
