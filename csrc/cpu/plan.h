@@ -19,6 +19,9 @@ inline constexpr int64_t kNarrowSumBytes = 128;
 inline constexpr int64_t kRangeSumBytes = 64;
 // sieve takes rows of at most this many bytes.
 inline constexpr int64_t kSievedBytes = 64;
+// A long vector crosses cache lines and has more lanes to add up, which a dot product of fewer
+// bytes cannot repay.
+inline constexpr int64_t kLeastLongDotBytes = 256;
 // A block of the forward pass has at most this many bytes of each row of the weight.
 inline constexpr int64_t kWidestBlockBytes = 1024;
 // A bitmap of one bucket's columns must fit on the stack.

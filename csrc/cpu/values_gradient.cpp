@@ -9,9 +9,7 @@ void values_gradient(const ValuesGradient& op, const Context& context) {
   const int64_t nnz = op.x.nnz();
   if (nnz == 0) return;
   const Plan plan = plan_values_gradient(x.rows(), op.weight, context);
-  // A long vector crosses cache lines and has more lanes to add up, which a narrow row cannot
-  // repay.
-  const bool is_narrow = op.weight.width * size_of(sum_type(op.weight.type)) < 4 * kCacheLine;
+  const bool is_narrow = op.weight.width * size_of(sum_type(op.weight.type)) < kLeastLongDotBytes;
   const auto kernel = (is_narrow ? kernels_with_short_vectors() : kernels()).values_gradient;
   run_measured(plan, [&](const Strategy& strategy) {
     const int64_t distance = prefetch_distance(strategy, op.weight.row_bytes());

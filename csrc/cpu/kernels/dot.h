@@ -114,8 +114,10 @@ class LongDot {
 template <class T, class Body>
 SL_INLINE bool with_dot(int64_t width, const Body& body) {
   constexpr int kMostScalars = 7;
-  constexpr int kMostVectors = kLanes<float> == 16 ? kWidestTile<T> : 8;
-  if constexpr (std::is_floating_point_v<T>) {
+  constexpr bool kHasLongVectors = sizeof(Floats) == kCacheLine;  // and twice as many registers
+  constexpr int kMostVectors = kHasLongVectors && std::is_floating_point_v<T> ? 16 : 8;
+  constexpr int64_t kLeastTile = kHasLongVectors ? kLeastLongDotBytes / sizeof(Sum<T>) : 0;
+  if constexpr (std::is_floating_point_v<T> && !kHasLongVectors) {
     if (in_range(width - 1, kMostScalars)) {
       return with_width<kMostScalars>(
           width, [&]<int kWidth>(Count<kWidth>) { return body(ScalarDot<T, kWidth>()); });
@@ -123,7 +125,8 @@ SL_INLINE bool with_dot(int64_t width, const Body& body) {
   }
   if (!in_range(width - 1, kMostVectors * kLanes<T>)) return body(LongDot<T>(width));
   return with_tile<T, kMostVectors>(width, [&]<class Shape>(Shape tile) {
-    if constexpr (Shape::kElements / Shape::kSize >= std::min<int64_t>(kLanes<T>, 8)) {
+    if constexpr (Shape::kElements >= kLeastTile &&
+                  Shape::kElements / Shape::kSize >= std::min<int64_t>(kLanes<T>, 8)) {
       return body(TileDot<T, Shape>(tile));
     } else {
       return body(LongDot<T>(width));
