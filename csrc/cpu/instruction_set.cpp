@@ -20,15 +20,14 @@ namespace {
 struct InstructionSet {
   const char* name;
   const Kernels* kernels;
-  int64_t vector_bytes;
 };
 
 // Oldest first. A processor that has one has those before it.
 constexpr InstructionSet kCompiled[] = {
-    {"baseline", &baseline::table, 16},
+    {"baseline", &baseline::table},
 #ifdef SL_X86
-    {"avx2", &avx2::table, 32},
-    {"avx512", &avx512::table, 64},
+    {"avx2", &avx2::table},
+    {"avx512", &avx512::table},
 #endif
 };
 
@@ -45,7 +44,7 @@ const Kernels& kernels_with_short_vectors() {
 
 std::string instruction_set() { return kCompiled[chosen].name; }
 
-int64_t vector_bytes() { return kCompiled[chosen].vector_bytes; }
+int64_t vector_bytes() { return kernels().vector_bytes; }
 
 void allow_instruction_sets(const std::string& newest) {
   for (size_t i = 0; i < std::size(kCompiled); ++i) {

@@ -39,10 +39,17 @@ inline int threads_of(const Strategy& strategy, const Context& context) {
   return strategy.is_parallel ? context.threads : 1;
 }
 
-// About as much of a row as the forward pass sums in registers at once.
+// In vectors. For float32 it takes half of the registers or more. With AVX2 it spills two sums,
+// which costs less than a second pass over the row. Each size is compiled apart.
+constexpr int widest_tile(bool is_float32, int64_t vector_bytes) {
+  if (!is_float32) return 8;
+  return vector_bytes >= 32 ? 16 : 12;
+}
+
+// As much of a row as the forward pass sums in registers at once.
 inline int64_t widest_tile_bytes(Type type, const Context& context) {
   const int64_t lanes = context.vector_bytes / size_of(sum_type(type));
-  return (type == Type::kFloat32 ? 16 : 8) * lanes * size_of(type);
+  return widest_tile(type == Type::kFloat32, context.vector_bytes) * lanes * size_of(type);
 }
 
 bool can_be_sieved(const Rows& x, const Matrix& upstream);

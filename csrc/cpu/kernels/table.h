@@ -215,6 +215,7 @@ struct MovingDrifts {
   X(scale_drifts, void, Drift<double>* drifts, int64_t count, const Drift<double>& factors)
 
 struct Kernels {
+  int64_t vector_bytes;
 #define SL_POINTER(name, result, ...) result (*name)(__VA_ARGS__);  // NOLINT(*-macro-parentheses)
   SL_EACH_KERNEL(SL_POINTER)
 #undef SL_POINTER

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "cpu/kernels/vector.h"
+#include "cpu/plan.h"
 
 namespace sl::cpu::SL_ISA {
 
@@ -110,12 +111,8 @@ struct ScalarTile {
   }
 };
 
-// The widest tile for float32 takes half of the registers or more. With AVX2 it spills two sums,
-// which costs less than a second pass over the row. Each size is compiled apart.
 template <class T>
-inline constexpr int kWidestTile = 8;
-template <>
-inline constexpr int kWidestTile<float> = kLanes<float> >= 8 ? 16 : 12;
+inline constexpr int kWidestTile = widest_tile(std::is_same_v<T, float>, sizeof(Floats));
 
 template <int kWidth, class Body>
 SL_INLINE auto with_short_tile(int64_t elements, const Body& body) {
