@@ -1,6 +1,3 @@
-#include <algorithm>
-#include <span>
-
 #include "cpu/base/parallel.h"
 #include "cpu/kernels/table.h"
 #include "cpu/operations.h"
@@ -13,18 +10,9 @@ namespace {
 // each thread about the stretch of rows that it will step, which its cache then holds. But rows
 // that are bunched, as in a vocabulary that has its common words first, must be scrambled.
 uint32_t factor_for_sharing(const CatchUp& op, int threads) {
-  constexpr int64_t kSamplesOfAThread = 32;
   if (threads == 1 || op.are_distinct || op.indices.data == nullptr) return kGoldenFraction;
   const int64_t rows = op.tensors.weight.rows;
-  const Scratch<int64_t> room((kSamplesOfAThread + 1) * threads);
-  const std::span counts(room.data(), threads);
-  const std::span sample(room.data() + threads, kSamplesOfAThread * threads);
-  std::ranges::fill(counts, 0);
-  draw_sample(op.indices, sample);
-  for (const int64_t row : sample) {
-    if (in_range(row, rows)) ++counts[row * threads / rows];
-  }
-  if (std::ranges::max(counts) > kSamplesOfAThread * 3 / 2) return kGoldenFraction;
+  if (!are_even_parts_fair(op.indices, rows, threads)) return kGoldenFraction;
   return static_cast<uint32_t>(UINT32_MAX / ((rows >> kRowsTogetherShift) + 1));
 }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <numeric>
 #include <vector>
 
@@ -17,18 +16,13 @@ std::vector<int64_t> first_words(const Rows& x, int threads) {
   std::vector<int64_t> starts(threads + 1);
   starts.back() = ceil_div(x.features, 64);
   if (threads == 1 || x.nnz() == 0) return starts;
-  constexpr int64_t kSamples = 128;
-  std::array<int64_t, kSamples> sample;
-  draw_sample(x.indices, sample);
-  // Even ranges stay the same from call to call, so a thread's cache keeps its part of the result.
-  bool is_even_fair = true;
-  for (int part = 1; part < threads; ++part) {
-    starts[part] = even_part(starts.back(), part, threads).begin;
-    const auto is_before = [cut = starts[part] * 64](int64_t column) { return column < cut; };
-    const int64_t excess = std::ranges::count_if(sample, is_before) * threads - kSamples * part;
-    is_even_fair &= 4 * std::abs(excess) <= kSamples;
+  if (are_even_parts_fair(x.indices, x.features, threads)) {
+    for (int part = 1; part < threads; ++part)
+      starts[part] = even_part(starts.back(), part, threads).begin;
+    return starts;
   }
-  if (is_even_fair) return starts;
+  std::array<int64_t, 128> sample;
+  draw_sample(x.indices, sample);
   int64_t* last_cut = sample.data();
   for (int part = 1; part < threads; ++part) {
     int64_t* const cut = sample.data() + sample.size() * part / threads;
