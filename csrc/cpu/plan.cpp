@@ -56,9 +56,9 @@ void offer_streaming(Candidates& candidates, int64_t bytes, const Context& conte
   candidates.guess.streams = bytes >= 16 * context.cache_bytes;
 }
 
-void offer_buckets(Candidates& candidates, const Matrix& upstream) {
-  offer(candidates, Method::kBuckets, sum_bytes(upstream) <= kNarrowSumBytes, true);
-  offer(candidates, Method::kTransposed, sum_bytes(upstream) > kInterleavedSumBytes, true);
+void offer_buckets(Candidates& candidates, const Matrix& upstream, bool is_plausible = true) {
+  offer(candidates, Method::kBuckets, sum_bytes(upstream) <= kNarrowSumBytes, is_plausible);
+  offer(candidates, Method::kTransposed, sum_bytes(upstream) > kInterleavedSumBytes, is_plausible);
   candidates.reach_of(Method::kTransposed) = 0;
 }
 
@@ -118,16 +118,23 @@ Plan plan_weight_gradient(const Rows& x, const Matrix& upstream, double alpha,
   const bool misses = bytes > context.threads * context.cache_bytes;
   const int64_t in_a_block = entries_in_a_block(x, row_bytes, context);
   offer(candidates, Method::kRows, can_scatter, true);
-  offer(candidates, Method::kBlocks, can_scatter, bytes > context.cache_bytes && in_a_block >= 2);
+  // Coming back to a row costs as much as adding several narrow entries.
+  offer(candidates, Method::kBlocks, can_scatter,
+        bytes > context.cache_bytes && in_a_block >= (row_bytes > kCacheLine ? 2 : 8));
   offer(candidates, Method::kSieves, can_scatter && can_be_sieved(x, upstream), true);
-  offer_buckets(candidates, upstream);
   // A smaller one may still be in the shared cache from the last step. A trial cannot show that
   // after a streamed call, which takes it out, so the contest starts from the cached write.
   constexpr int64_t kSharedCacheBytes = 32 << 20;
+  // Moving an entry takes several times as long as adding a narrow row that is cached, so one trial
+  // would overspend the contest's budget. But unlike a scatter, it gains from every thread.
+  offer_buckets(candidates, upstream,
+                !can_scatter || row_bytes > kNarrowSumBytes || bytes >= kSharedCacheBytes ||
+                    context.threads > 4);
   if (bytes >= kSharedCacheBytes / 2) offer_streaming(candidates, bytes, context);
   candidates.guess.streams &= bytes >= kSharedCacheBytes;
   const uint8_t reach = misses && row_bytes > kCacheLine ? 2 : 0;
-  candidates.reach_of(Method::kRows) = candidates.reach_of(Method::kBlocks) = reach;
+  candidates.reach_of(Method::kRows) = reach;
+  candidates.reach_of(Method::kBlocks) = 2;
   candidates.reach_of(Method::kSieves) = uint8_t{misses};
   candidates.reach_of(Method::kTransposed) = candidates.guess.streams ? kLongestReach : reach;
   const bool repeats_wide_rows = misses && row_bytes > kNarrowSumBytes && x.nnz() > 2 * x.features;
