@@ -7,7 +7,7 @@ namespace sl::cpu {
 namespace {
 
 constexpr double kBudgetOfACall = 0.004;
-constexpr double kMostBudget = 1.5;
+constexpr double kMostBudget = 1.25;
 constexpr double kCallsOfSavings = 4;  // what a winner saves in so many pays for more trials
 constexpr int kLeadToWin = 3;
 constexpr int kLeadToLose = -2;

@@ -35,7 +35,7 @@ class Contest {
   int lead_ = 0;             // of the rival
   double best_time_ = 0;     // in the call before this one, or else 0
   double usual_time_ = 0;    // the best's, when no rival had just run
-  double budget_ = 1.5;      // in calls
+  double budget_ = 1.25;     // in calls
   int64_t calls_ = 0;
   int64_t resumes_at_ = 2;  // the first calls meet cold caches and new pages
 };
