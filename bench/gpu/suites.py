@@ -39,7 +39,7 @@ SUITES = {
     ),
     "embeddings": Suite(("tests/test_embedding.py", "tests/test_resize.py")),
     "factored gradient": Suite(
-        ("tests/training/test_factored.py", "tests/training/test_sequences.py")
+        tuple(f"tests/training/test_{name}.py" for name in ("factored", "fused_step", "sequences"))
     ),
     "compile": Suite((_COMPILE, "tests/export/test_runtimes.py")),
     "one rank": Suite(("tests/distributed/test_one_rank.py",)),

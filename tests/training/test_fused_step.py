@@ -1,0 +1,153 @@
+"""A step straight from a gradient's factors has the same bits, whichever way it is taken."""
+
+import itertools
+
+import pytest
+import torch
+from support import DTYPES, assert_equal, batch_of, integers
+from torch.testing import assert_close
+
+import sparse_linear as sl
+from sparse_linear._core import strategies
+from sparse_linear._core.native import cpu_module
+
+pytestmark = pytest.mark.usefixtures("defer_small_weights")
+
+RULES = [
+    ("SGD", {"momentum": 0.9, "weight_decay": 0.1}),
+    ("Adagrad", {}),
+    ("Adagrad", {"rowwise": True}),
+    ("AdamW", {}),
+    ("FTRL", {"l1": 0.1}),
+]
+
+
+def trained(name, options, batches, width, dtype, device="cpu", sparse_grad=False):
+    torch.manual_seed(0)
+    layer = sl.SparseLinear(batches[0].shape[1], width, False, sparse_grad=sparse_grad)
+    optimizer = getattr(sl.optim, name)(layer.to(device, dtype).parameters(), 0.1, **options)
+    for x in batches:
+        optimizer.zero_grad()
+        upstream = integers(len(x), width, dtype=dtype, device=device)
+        layer(x.to(device)).backward(-upstream if options.get("maximize") else upstream)
+        optimizer.step()
+    return [layer.weight, *optimizer.state[layer.weight].values()]
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype"), [(1, DTYPES[0]), (5, DTYPES[1]), (40, DTYPES[0]), (70, DTYPES[3])], ids=str
+)
+@pytest.mark.parametrize("updates", ["dense", "deferred", "lazy"])
+@pytest.mark.parametrize(("name", "options"), RULES, ids=str)
+@pytest.mark.filterwarnings("ignore:deferral is off .* torch.bfloat16")
+def test_the_fused_step_has_the_bits_of_the_step_on_rows(
+    device, name, options, updates, width, dtype
+):
+    options = options if name == "FTRL" else options | {"updates": updates}
+    batches = [batch_of(lengths, 300) for lengths in ([9, 0, 60], [0], [], [200, 3])]
+    got, want = (trained(name, options, batches, width, dtype, device, flag) for flag in (0, 1))
+    assert_close(got, want, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("updates", ["dense", "deferred", "lazy"])
+@pytest.mark.parametrize(("name", "options"), [*RULES, ("SGD", {"momentum": 0.9})], ids=str)
+def test_each_narrow_width_steps_as_float64_does(instruction_set, name, options, updates):
+    options = options if name == "FTRL" else options | {"updates": updates}
+    batches = [batch_of([9, 0, 20], 300) for _ in range(4)]
+    for width in range(1, 19):
+        got, want = (trained(name, options, batches, width, dtype) for dtype in DTYPES[:2])
+        assert_close(got, want, check_dtype=False, rtol=1e-4, atol=1e-5)
+        if name != "FTRL":  # this option takes the general loop
+            general = trained(name, options | {"maximize": True}, batches, width, torch.float32)
+            assert_close(got, general, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("updates", ["dense", "deferred", "lazy"])
+def test_a_batch_far_larger_than_the_weight_is_summed_at_once(updates):
+    x = sl.one_hot(torch.randint(90, (4096,)), 100)
+    layer = sl.SparseLinear(100, 64)
+    optimizer = sl.optim.AdamW(layer.parameters(), updates=updates)
+    upstream = integers(4096, 64)
+    layer(x).backward(upstream)
+    assert sum(part.nbytes for part in layer.weight.grad.terms.parts()) < 2 * layer.weight.nbytes
+    layer(x).backward(upstream)
+    assert_equal(layer.weight.grad.clone(), 2 * x.to_dense().T @ upstream)
+    optimizer.step()
+    arguments = ("AdamW", {"updates": updates}, [x, x], 64, torch.float32, "cpu")
+    assert_close(trained(*arguments), trained(*arguments, sparse_grad=True), rtol=0, atol=0)
+
+
+def assert_every_strategy_agrees(*arguments):
+    torch.set_num_threads(2)
+    want = trained(*arguments, sparse_grad=True)
+    for method, rest in itertools.product(
+        cpu_module.methods, ("serial,reach=3", "parallel,reach=0")
+    ):
+        strategies.pin(cpu_module, f"{method},{rest}")
+        assert_close(trained(*arguments), want, rtol=0, atol=0)
+
+
+def unsorted_and_sorted(lengths, features, scale=1):
+    batches = [batch_of(lengths, features) for _ in range(2)]
+    batches += [x.coalesce() for x in batches]
+    return [x.with_values(torch.randn(x.nnz) * scale) for x in batches]
+
+
+@pytest.mark.parametrize("width", [1, 3, 16, 24, 130, 257, 1100])
+@pytest.mark.parametrize("updates", ["dense", "deferred", "lazy"])
+def test_every_strategy_gives_the_same_step(instruction_set, updates, width):
+    batches = unsorted_and_sorted([900, 0, 5, 300], 200_000 // max(width, 8))
+    assert_every_strategy_agrees("AdamW", {"updates": updates}, batches, width, torch.float32)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("name", "options"), RULES, ids=str)
+def test_every_strategy_agrees_for_each_rule_and_type(instruction_set, name, options, dtype):
+    batches = unsorted_and_sorted([90, 0, 5, 30], 100)
+    assert_every_strategy_agrees(name, options, batches, 131, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("width", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("AdamW", {"updates": "lazy", "amsgrad": True}),
+        ("SGD", {"updates": "lazy", "momentum": 0.9, "weight_decay": 0.1}),
+        ("Adagrad", {"updates": "lazy", "weight_decay": 0.1}),
+        ("FTRL", {"l1": 0.1}),
+    ],
+    ids=str,
+)
+def test_a_pass_over_narrow_rows_changes_only_the_touched(
+    instruction_set, name, options, width, dtype
+):
+    batches = unsorted_and_sorted([500, 0, 5, 400], 601)
+    assert_every_strategy_agrees(name, options, batches, width, dtype)
+
+
+def test_every_strategy_agrees_when_later_rows_have_other_columns_than_the_first():
+    spans = [(0, 2000)] * 9 + [(0, 400), (1600, 2000), (900, 1100), (0, 1200), (800, 2000)] * 3
+    columns = torch.cat([torch.randint(*span, (300,)).sort().values for span in spans])
+    x = batch_of([300] * len(spans), 2000, columns=columns)
+    batches = [x.with_values(torch.randn(x.nnz))]
+    assert_every_strategy_agrees("Adagrad", {}, batches, 2, torch.float32)
+
+
+def test_every_strategy_keeps_a_sum_s_denormal_terms(instruction_set):
+    batches = unsorted_and_sorted([30] * 9, 40, scale=1e-38)
+    assert_every_strategy_agrees("SGD", {"momentum": 0.9}, batches, 40, torch.float32)
+
+
+def test_every_strategy_agrees_when_a_few_columns_have_most_entries():
+    columns = torch.tensor([0, 1, 2, 3, 4996, 4997, 4998, 4999]).repeat(17_000)
+    x = batch_of([8] * 17_000, 5000, columns=columns)
+    batches = [x.with_values(torch.randn(x.nnz))]
+    assert_every_strategy_agrees("Adagrad", {}, batches, 17, torch.float32)
+
+
+@pytest.mark.parametrize(("lengths", "is_by_columns"), [([1] * 60_000, False), ([600] * 100, True)])
+def test_many_short_rows_are_not_visited_for_each_block(lengths, is_by_columns):
+    strategies.pin(cpu_module, "guess")
+    trained("Adagrad", {}, [batch_of(lengths, 20_000).coalesce()], 80, torch.float32)
+    assert ("columns" in {choice[8] for choice in cpu_module.chosen_strategies()}) == is_by_columns
