@@ -9,6 +9,9 @@
 namespace sl::cpu {
 namespace {
 
+// Memory gives a shorter stretch of a row more slowly, which outweighs what a slice saves.
+constexpr int64_t kLeastFetchedSliceBytes = 8 * kCacheLine;
+
 int scale_of(int64_t size) { return static_cast<int>(std::bit_width(static_cast<uint64_t>(size))); }
 
 int64_t sum_bytes(const Matrix& dense) { return dense.width * size_of(sum_type(dense.type)); }
@@ -77,6 +80,8 @@ Plan plan_forward(const Rows& x, const Matrix& weight, const Matrix& out, const 
   const int64_t in_a_block = entries_in_a_block(x, tile_bytes, context);
   offer(candidates, Method::kRows, true, true);
   offer(candidates, Method::kTwice, true, misses);
+  offer(candidates, Method::kSlices, is_wide && out.row_bytes() >= 2 * kLeastFetchedSliceBytes,
+        misses && context.threads > 1);
   const bool shares_blocks = misses && x.nnz() > x.features && in_a_block >= 3;
   offer(candidates, Method::kBlocks, is_wide, shares_blocks);
   offer(candidates, Method::kRelay, is_wide, shares_blocks && context.threads > 1);
@@ -90,16 +95,18 @@ Plan plan_forward(const Rows& x, const Matrix& weight, const Matrix& out, const 
   if (is_from_memory) {
     candidates.reach_of(Method::kRows) = 2;
     candidates.reach_of(Method::kTwice) = has_short_vectors ? 1 : kLongestReach;
+    candidates.reach_of(Method::kSlices) = 2;
     // Waiting for memory makes even a small batch worth sharing.
     candidates.guess.is_parallel = threads_for(3 * plan.work, context.threads) > 1;
   }
-  const bool fits_a_tile = out.row_bytes() <= widest_tile_bytes(out.type, context);
-  const bool asks_twice = is_from_memory && fits_a_tile && weight.row_bytes() > kCacheLine;
+  const int64_t tiles = ceil_div(out.row_bytes(), widest_tile_bytes(out.type, context));
+  const bool asks_twice = is_from_memory && tiles == 1 && weight.row_bytes() > kCacheLine;
   guess_among(candidates,
               {{Method::kTwice, asks_twice && !has_short_vectors},
                {Method::kRelay, fills_blocks && is_from_memory && context.threads % 2 == 0},
                {Method::kBlocks, fills_blocks},
-               {Method::kSweeps, is_from_memory && !fits_a_tile},
+               {Method::kSlices, is_from_memory && tiles == 2 && !has_short_vectors},
+               {Method::kSweeps, is_from_memory && tiles > 1},
                {Method::kTwice, asks_twice},
                {Method::kRows, true}});
   offer_streaming(candidates, x.count * out.row_bytes(), context);
@@ -240,7 +247,7 @@ int64_t prefetch_distance(const Strategy& strategy, int64_t row_bytes) {
   constexpr int64_t kMostUsualLines = 240;
   if (strategy.method == Method::kSweeps) return kEntriesAhead * (strategy.reach + 1);
   const int64_t lines = std::clamp<int64_t>(ceil_div(row_bytes, kCacheLine), 1, 16);
-  if (strategy.method == Method::kTwice)
+  if (fetches_twice(strategy.method))
     return kEntriesAhead + kLinesAheadOfTwice[strategy.reach] / lines;
   const int64_t ahead = kEntriesAhead + kLinesAhead[strategy.reach] / lines;
   if (strategy.reach == kLongestReach) return ahead;
@@ -248,7 +255,7 @@ int64_t prefetch_distance(const Strategy& strategy, int64_t row_bytes) {
 }
 
 int64_t second_distance(const Strategy& strategy, int64_t row_bytes) {
-  return strategy.method == Method::kTwice ? prefetch_distance({.reach = 1}, row_bytes) : 0;
+  return fetches_twice(strategy.method) ? prefetch_distance({.reach = 1}, row_bytes) : 0;
 }
 
 int64_t columns_in_a_block(const Strategy& strategy, int64_t row_bytes, const Context& context) {
@@ -272,7 +279,8 @@ int64_t least_buckets(int64_t cache_lines, int threads) {
 // Threads mostly share out the rows. They share out the width where each can then keep its own
 // weights in its cache, or where one row is much of the work.
 int64_t slices_of_width(const Rows& x, const Matrix& out, Method method, int threads) {
-  constexpr int64_t kLeastSliceBytes = 3 * kCacheLine;
+  const bool is_asked = method == Method::kSlices;
+  const int64_t least_bytes = is_asked ? kLeastFetchedSliceBytes : 3 * kCacheLine;
   const auto has_a_long_row = [&] {
     for (int64_t part = 0; part < threads; ++part) {
       const Range rows = rows_of_part(x, part, threads);
@@ -280,8 +288,8 @@ int64_t slices_of_width(const Rows& x, const Matrix& out, Method method, int thr
     }
     return false;
   };
-  int64_t slices = std::clamp<int64_t>(out.row_bytes() / kLeastSliceBytes, 1, threads);
-  if (slices == 1 || (!takes_blocks(method) && !has_a_long_row())) return 1;
+  int64_t slices = std::clamp<int64_t>(out.row_bytes() / least_bytes, 1, threads);
+  if (slices == 1 || !(is_asked || takes_blocks(method) || has_a_long_row())) return 1;
   while (threads % slices != 0) --slices;
   return slices;
 }

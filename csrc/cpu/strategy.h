@@ -33,10 +33,11 @@ enum class Method : uint8_t {
   kColumns,     // a block of columns at a time is transposed, straight from the sorted rows
   kRelay,       // as kBlocks, but two threads take the blocks in turns
   kTwice,       // as kRows, but a row of the weight is fetched to the L2 cache, and later to the L1
+  kSlices,      // as kTwice, but threads share out the width, so each cache holds more rows
 };
 inline constexpr const char* kMethodNames[] = {"rows",       "blocks", "ranges", "buckets",
                                                "transposed", "sweeps", "sieves", "columns",
-                                               "relay",      "twice"};
+                                               "relay",      "twice",  "slices"};
 
 inline constexpr int kMethods = std::size(kMethodNames);
 
@@ -47,6 +48,10 @@ constexpr bool scatters(Method method) {
 
 constexpr bool takes_blocks(Method method) {
   return method == Method::kBlocks || method == Method::kRelay;
+}
+
+constexpr bool fetches_twice(Method method) {
+  return method == Method::kTwice || method == Method::kSlices;
 }
 
 class Methods {
