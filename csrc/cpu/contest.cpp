@@ -37,6 +37,12 @@ std::optional<Strategy> changed(Strategy strategy, int change, int rests,
   return strategy;
 }
 
+// Its first call wakes the other threads, or moves the weights between their caches.
+bool needs_warming(const Strategy& rival, const Strategy& best) {
+  const bool begins_a_relay = rival.method == Method::kRelay && best.method != Method::kRelay;
+  return rival.is_parallel && (!best.is_parallel || begins_a_relay);
+}
+
 }  // namespace
 
 void Contest::record(const Strategy& used, double time) {
@@ -46,7 +52,10 @@ void Contest::record(const Strategy& used, double time) {
   // the system held up must not end the search.
   const bool is_steady = usual_time_ == 0 || (used == best_ && best_time_ > 0);
   if (!is_steady) budget_ -= std::clamp(time / usual_time_ - 1, -0.5, used == best_ ? 0.5 : 2.0);
-  const bool has_won = has_rival_ && used == rival_ && best_time_ > 0 && judge(time / best_time_);
+  const bool is_trial = has_rival_ && used == rival_ && best_time_ > 0;
+  is_warm_ = is_trial && !is_warm_ && time > best_time_ && needs_warming(rival_, best_);
+  if (is_warm_) return;
+  const bool has_won = is_trial && judge(time / best_time_);
   const bool was_held_up = used == best_ && time < 0.8 * usual_time_;  // in its last steady call
   if (is_steady || has_won || was_held_up) usual_time_ = time;
   if (!has_rival_ && calls_ > resumes_at_) find_rival();

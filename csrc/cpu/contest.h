@@ -13,7 +13,9 @@ class Contest {
   explicit Contest(const Candidates& candidates)
       : candidates_(candidates), best_(candidates.guess) {}
 
-  Strategy next() const { return has_rival_ && best_time_ > 0 && budget_ > 0 ? rival_ : best_; }
+  Strategy next() const {
+    return has_rival_ && best_time_ > 0 && (budget_ > 0 || is_warm_) ? rival_ : best_;
+  }
 
   // `time` is for a unit of work, since batches differ in size.
   void record(const Strategy& used, double time);
@@ -29,6 +31,7 @@ class Contest {
   Strategy best_;
   Strategy rival_;
   bool has_rival_ = false;
+  bool is_warm_ = false;     // the last call only got things ready for the rival
   int change_ = -1;          // which one makes the rival
   int changes_in_vain_ = 0;  // since the last win or rest
   int rests_ = 0;            // modulo the number of reaches

@@ -81,6 +81,19 @@ def test_the_choice_follows_a_machine_that_changes():
     assert [statistics.median(times[at : at + 100]) for at in (2800, 3010, 8800)] == [1, 2, 1]
 
 
+def test_threads_win_back_a_job_although_they_are_slow_to_wake():
+    was_parallel = [True]
+
+    def time_of(_, is_parallel, *__):
+        was_parallel.append(is_parallel)
+        if not is_parallel:
+            return 1
+        return 0.6 if len(was_parallel) > 500 and was_parallel[-2] else 20
+
+    times = plans().contest(time_of, 6000)
+    assert [statistics.median(times[at : at + 100]) for at in (400, 5900)] == [1, 0.6]
+
+
 @given(st.integers(0, LIMIT), st.integers(1, LIMIT))
 def test_buckets_are_few_and_follow_the_entries(nnz, features):
     buckets = -(-features >> plans().bucket_shift(nnz, features))
