@@ -133,10 +133,12 @@ Plan plan_weight_gradient(const Rows& x, const Matrix& upstream, double alpha,
   // after a streamed call, which takes it out, so the contest starts from the cached write.
   constexpr int64_t kSharedCacheBytes = 32 << 20;
   // Moving an entry takes several times as long as adding a narrow row that is cached, so one trial
-  // would overspend the contest's budget. But unlike a scatter, it gains from every thread.
-  offer_buckets(candidates, upstream,
-                !can_scatter || row_bytes > kNarrowSumBytes || bytes >= kSharedCacheBytes ||
-                    context.threads > 4);
+  // would overspend the contest's budget. With hardly more entries than rows, a scatter reads the
+  // upstream gradient once and in order. But unlike a scatter, buckets gain from every thread.
+  const bool is_cheap_to_add = row_bytes <= kNarrowSumBytes
+                                   ? bytes < kSharedCacheBytes
+                                   : bytes <= context.cache_bytes && x.nnz() <= 2 * x.count;
+  offer_buckets(candidates, upstream, !can_scatter || !is_cheap_to_add || context.threads > 4);
   if (bytes >= kSharedCacheBytes / 2) offer_streaming(candidates, bytes, context);
   candidates.guess.streams &= bytes >= kSharedCacheBytes;
   const uint8_t reach = misses && row_bytes > kCacheLine ? 2 : 0;
