@@ -55,7 +55,8 @@ void Contest::record(const Strategy& used, double time) {
   const bool is_trial = has_rival_ && used == rival_ && best_time_ > 0;
   is_warm_ = is_trial && !is_warm_ && time > best_time_ && needs_warming(rival_, best_);
   if (is_warm_) return;
-  const bool has_won = is_trial && judge(time / best_time_);
+  // The rival must not win by having slowed the call that it is compared with.
+  const bool has_won = is_trial && judge(time / std::min(best_time_, usual_time_));
   const bool was_held_up = used == best_ && time < 0.8 * usual_time_;  // in its last steady call
   if (is_steady || has_won || was_held_up) usual_time_ = time;
   if (!has_rival_ && calls_ > resumes_at_) find_rival();

@@ -36,6 +36,17 @@ def test_a_rival_pays_for_slowing_the_next_call(of_rivals):
     assert 1 < statistics.mean(times) < 1.02
 
 
+def test_a_rival_does_not_win_by_slowing_the_next_call():
+    used = [GUESS]
+
+    def time_of(*strategy):
+        used.append(strategy)
+        return 0.99 if strategy != GUESS else 1 if used[-2] == GUESS else 1.3
+
+    plans().contest(time_of, 2000)
+    assert used.count(GUESS) > 1900
+
+
 def test_a_call_that_was_held_up_does_not_make_rivals_look_cheap():
     calls = iter(range(200))
     times = plans().contest(lambda *used: 2 if next(calls) < 3 or used != GUESS else 1, 200)
