@@ -36,7 +36,9 @@ void copy_and_validate(const Batch& source, const Batch& target, const Context& 
   const int64_t entry_bytes = size_of(source.indices.type) + size_of(source.values.type);
   const int threads = threads_for_copy(source.nnz() * entry_bytes, context);
   const auto take = [&](int64_t part) {
-    constexpr int64_t kChunk = 2048;  // is still in the L1 cache when it is checked
+    // It is still in the L2 cache when it is checked. Short copies are slow to take lines that
+    // another core has read.
+    constexpr int64_t kChunk = 1 << 15;
     const Range own = even_part(source.nnz(), part, threads);
     for (int64_t first = own.begin; first < own.end; first += kChunk) {
       const Range entries{first, std::min(first + kChunk, own.end)};
