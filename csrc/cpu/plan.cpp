@@ -68,6 +68,32 @@ void offer_buckets(Candidates& candidates, const Matrix& upstream, bool is_plaus
 // Shorter rows fill no vector, and in longer ones the end of a row costs little.
 bool gains_by_sieving(const Rows& x) { return x.nnz() >= 8 * x.count && x.nnz() < 128 * x.count; }
 
+// It sums in the output, which rules out 16-bit types and scaling afterwards.
+bool can_scatter(const Matrix& upstream, double alpha) {
+  return upstream.type == sum_type(upstream.type) && alpha == 1;
+}
+
+// The methods that sum only the touched rows, whatever the number of features.
+Plan plan_grouping(const Rows& x, const Matrix& upstream, const Context& context) {
+  constexpr int64_t kLeastEntriesInARun = 4;
+  const int64_t lines = lines_of(x, upstream.row_bytes());
+  Plan plan = plan_of(Operation::kSparseWeightGradient, x, upstream, lines, context);
+  Candidates& candidates = plan.candidates;
+  const int threads = threads_of(candidates.guess, context);
+  const bool has_runs = threads == 1 || can_be_sieved(x, upstream) ||
+                        x.nnz() >= kLeastEntriesInARun * threads * x.count;
+  // The bitmap must not outweigh the entries, in any batch of these scales.
+  const bool is_marked = scale_of(x.features) < scale_of(x.nnz()) + 8;
+  offer(candidates, Method::kRanges, is_marked && sum_bytes(upstream) <= kRangeSumBytes, has_runs);
+  offer_buckets(candidates, upstream);
+  // About half of the entries repeat a column.
+  const int64_t sums = std::min(x.nnz() / 2, x.features) * sum_bytes(upstream);
+  guess_among(candidates, {{Method::kRanges, sums <= threads * context.cache_bytes},
+                           {Method::kBuckets, true},
+                           {Method::kTransposed, true}});
+  return plan;
+}
+
 }  // namespace
 
 Plan plan_forward(const Rows& x, const Matrix& weight, const Matrix& out, const Context& context) {
@@ -120,15 +146,14 @@ Plan plan_weight_gradient(const Rows& x, const Matrix& upstream, double alpha,
   const int64_t lines = lines_of(x, row_bytes) + bytes / (4 * kCacheLine);
   Plan plan = plan_of(Operation::kWeightGradient, x, upstream, lines, context);
   Candidates& candidates = plan.candidates;
-  // Two methods sum in the output, which rules out 16-bit types and scaling afterwards.
-  const bool can_scatter = upstream.type == sum_type(upstream.type) && alpha == 1;
+  const bool may_scatter = can_scatter(upstream, alpha);
   const bool misses = bytes > context.threads * context.cache_bytes;
   const int64_t in_a_block = entries_in_a_block(x, row_bytes, context);
-  offer(candidates, Method::kRows, can_scatter, true);
+  offer(candidates, Method::kRows, may_scatter, true);
   // Coming back to a row costs as much as adding several narrow entries.
-  offer(candidates, Method::kBlocks, can_scatter,
+  offer(candidates, Method::kBlocks, may_scatter,
         bytes > context.cache_bytes && in_a_block >= (row_bytes > kCacheLine ? 2 : 8));
-  offer(candidates, Method::kSieves, can_scatter && can_be_sieved(x, upstream), true);
+  offer(candidates, Method::kSieves, may_scatter && can_be_sieved(x, upstream), true);
   // A smaller one may still be in the shared cache from the last step. A trial cannot show that
   // after a streamed call, which takes it out, so the contest starts from the cached write.
   constexpr int64_t kSharedCacheBytes = 32 << 20;
@@ -138,7 +163,7 @@ Plan plan_weight_gradient(const Rows& x, const Matrix& upstream, double alpha,
   const bool is_cheap_to_add = row_bytes <= kNarrowSumBytes
                                    ? bytes < kSharedCacheBytes
                                    : bytes <= context.cache_bytes && x.nnz() <= 2 * x.count;
-  offer_buckets(candidates, upstream, !can_scatter || !is_cheap_to_add || context.threads > 4);
+  offer_buckets(candidates, upstream, !may_scatter || !is_cheap_to_add || context.threads > 4);
   if (bytes >= kSharedCacheBytes / 2) offer_streaming(candidates, bytes, context);
   candidates.guess.streams &= bytes >= kSharedCacheBytes;
   const uint8_t reach = misses && row_bytes > kCacheLine ? 2 : 0;
@@ -162,23 +187,18 @@ Plan plan_weight_gradient(const Rows& x, const Matrix& upstream, double alpha,
   return plan;
 }
 
-Plan plan_sparse_weight_gradient(const Rows& x, const Matrix& upstream, const Context& context) {
-  constexpr int64_t kLeastEntriesInARun = 4;
-  const int64_t lines = lines_of(x, upstream.row_bytes());
-  Plan plan = plan_of(Operation::kSparseWeightGradient, x, upstream, lines, context);
+Plan plan_sparse_weight_gradient(const Rows& x, const Matrix& upstream, double alpha,
+                                 const Context& context) {
+  Plan plan = plan_grouping(x, upstream, context);
   Candidates& candidates = plan.candidates;
-  const int threads = threads_of(candidates.guess, context);
-  const bool has_runs = threads == 1 || can_be_sieved(x, upstream) ||
-                        x.nnz() >= kLeastEntriesInARun * threads * x.count;
-  // The bitmap must not outweigh the entries, in any batch of these scales.
-  const bool is_marked = scale_of(x.features) < scale_of(x.nnz()) + 8;
-  offer(candidates, Method::kRanges, is_marked && sum_bytes(upstream) <= kRangeSumBytes, has_runs);
-  offer_buckets(candidates, upstream);
-  // About half of the entries repeat a column.
-  const int64_t sums = std::min(x.nnz() / 2, x.features) * sum_bytes(upstream);
-  guess_among(candidates, {{Method::kRanges, sums <= threads * context.cache_bytes},
-                           {Method::kBuckets, true},
-                           {Method::kTransposed, true}});
+  // It keeps a rank for each feature, and a scatter's sums must stay in the cache.
+  const bool has_few_features = scale_of(x.features) <= scale_of(x.nnz());
+  offer(candidates, Method::kRows, has_few_features && can_scatter(upstream, alpha),
+        x.features * upstream.row_bytes() <= context.cache_bytes);
+  if (candidates.plausible.has(Method::kRows) && x.nnz() <= 2 * x.count) {
+    candidates.tries_threading |= candidates.guess.is_parallel;
+    candidates.guess = {.method = Method::kRows, .is_parallel = false};
+  }
   return plan;
 }
 
@@ -201,7 +221,7 @@ Plan plan_update(const Rows& x, const Matrix& upstream, bool every_row, const Co
   Plan plan = plan_of(every_row ? Operation::kUpdateOfEveryRow : Operation::kUpdateOfTouchedRows, x,
                       upstream, lines_of(x, row_bytes) + kPassesOfAStep * stepped, context);
   Candidates& candidates = plan.candidates;
-  const Candidates of_rows = plan_sparse_weight_gradient(x, upstream, context).candidates;
+  const Candidates of_rows = plan_grouping(x, upstream, context).candidates;
   candidates.runnable = of_rows.runnable;
   candidates.plausible = of_rows.plausible;
   const bool fits_a_block = x.features <= columns_in_a_block({.reach = 3}, row_bytes, context);
@@ -209,11 +229,11 @@ Plan plan_update(const Rows& x, const Matrix& upstream, bool every_row, const Co
   const bool is_filled = every_row || 2 * x.nnz() > x.features;
   // Narrow rows share cache lines, so a few entries touch most of those.
   const bool fills_lines = is_filled || 2 * x.nnz() > x.features * row_bytes / kCacheLine;
-  offer(candidates, Method::kBlocks, upstream.type == sum_type(upstream.type),
+  offer(candidates, Method::kBlocks, can_scatter(upstream, 1),
         fits_a_block || (in_a_block >= 2 && (fills_lines || 8 * x.nnz() > x.features)));
   // Its sums take as much memory as a dense gradient, so that must be small.
   const bool is_small = x.features * row_bytes <= kMostDenseSumBytes;
-  offer(candidates, Method::kRows, is_small && upstream.type == sum_type(upstream.type),
+  offer(candidates, Method::kRows, is_small && can_scatter(upstream, 1),
         is_filled && !fits_a_block);
   offer(candidates, Method::kSieves, is_small && can_be_sieved(x, upstream),
         every_row || 16 * x.nnz() > x.features);

@@ -31,7 +31,8 @@ inline constexpr int kMostBitmapShift = 18;
 Plan plan_forward(const Rows& x, const Matrix& weight, const Matrix& out, const Context& context);
 Plan plan_weight_gradient(const Rows& x, const Matrix& upstream, double alpha,
                           const Context& context);
-Plan plan_sparse_weight_gradient(const Rows& x, const Matrix& upstream, const Context& context);
+Plan plan_sparse_weight_gradient(const Rows& x, const Matrix& upstream, double alpha,
+                                 const Context& context);
 Plan plan_values_gradient(const Rows& x, const Matrix& weight, const Context& context);
 Plan plan_update(const Rows& x, const Matrix& upstream, bool every_row, const Context& context);
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <utility>
 
 #include "cpu/base/parallel.h"
 #include "cpu/column_ranges.h"
@@ -70,6 +71,32 @@ void scatter(const Rows& x, const Matrix& upstream, const Matrix& out, const Str
       try_scatter(x, upstream, out, strategy, true, context))
     return;
   if (!try_scatter(x, upstream, out, strategy, false, context)) throw MalformedBatch();
+}
+
+// Each column is replaced by its rank, which keeps a sorted row sorted.
+void scatter_touched(const Rows& x, const Matrix& upstream, const AllocateRows& allocate,
+                     const Strategy& strategy, const Context& context) {
+  const Scratch<int32_t> indices(x.nnz());
+  const Scratch<int32_t> ranks(x.features);
+  std::fill_n(ranks.data(), x.features, 0);
+  with_index_type(x.indices.type, [&]<class Index>(Index) {
+    for (int64_t k = 0; k < x.nnz(); ++k) {
+      const int64_t column = read_once(x.indices.as<Index>()[k]);
+      if (!in_range(column, x.features)) throw MalformedBatch();
+      indices[k] = static_cast<int32_t>(column);
+      ranks[column] = 1;
+    }
+  });
+  const RowSparse out = allocate(std::count(ranks.data(), ranks.data() + x.features, 1));
+  int32_t distinct = 0;
+  for (int64_t column = 0; column < x.features; ++column) {
+    if (std::exchange(ranks[column], distinct) != 0) out.row_ids.as<int64_t>()[distinct++] = column;
+  }
+  if (out.values.bytes() == 0) return;
+  for (int64_t k = 0; k < x.nnz(); ++k) indices[k] = ranks[indices[k]];
+  const Rows ranked{
+      x.offsets, x.count, {indices.data(), Type::kInt32, x.nnz()}, x.values, distinct};
+  scatter(ranked, upstream, out.values, strategy, context);
 }
 
 }  // namespace sl::cpu

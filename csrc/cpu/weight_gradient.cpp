@@ -135,8 +135,10 @@ void weight_gradient(const WeightGradient& op, const Matrix& out, const Context&
 void sparse_weight_gradient(const WeightGradient& op, const AllocateRows& allocate,
                             const Context& context) {
   const CheckedBatch x(op.x);
-  const Plan plan = plan_sparse_weight_gradient(x.rows(), op.upstream, context);
+  const Plan plan = plan_sparse_weight_gradient(x.rows(), op.upstream, op.alpha, context);
   run_measured(plan, [&](const Strategy& strategy) {
+    if (scatters(strategy.method))
+      return scatter_touched(x.rows(), op.upstream, allocate, strategy, context);
     const int threads = threads_of(strategy, context);
     if (strategy.method == Method::kRanges && op.upstream.width > 0 &&
         try_summing_in_ranges(op, x.rows(), allocate, threads))

@@ -41,6 +41,27 @@ def test_each_strategy(instruction_set, width, dtype, is_sorted):
     assert len(methods) >= 3
 
 
+@pytest.mark.parametrize("index_type", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("width", [0, 1, 7, 64])
+def test_few_features_give_exactly_their_touched_rows(width, index_type):
+    torch.set_num_threads(2)
+    x = batch_of([1] * 300, 200, index_type=index_type)
+    x, *_, upstream = arguments = operands(x, width, "cpu")
+    touched, parts = x.indices.unique().long(), (x.offsets, x.indices, x.values)
+    want = expected(*arguments).of_weight[touched]
+
+    def allocate(count):
+        return torch.full((1, count), -1), torch.full((count, width), torch.nan)
+
+    for pin in PINS:
+        strategies.pin(cpu_module, pin)
+        row_ids, values = cpu_module.sparse_weight_gradient(*parts, 200, upstream, allocate, 1.0)
+        assert_equal(row_ids[0], touched, pin)
+        assert_equal(values, want, pin)
+        with pytest.raises(cpu_module.MalformedBatch):
+            cpu_module.sparse_weight_gradient(*parts, int(touched[-1]), upstream, allocate, 1.0)
+
+
 @pytest.mark.parametrize("width", [1, 150])
 @pytest.mark.parametrize("disorder", ["reversed", "two swapped", "rotated"])
 def test_one_unsorted_row_after_many_sorted_ones(width, disorder):
