@@ -1,7 +1,6 @@
 // A few rows of the gradient at a time are summed into the core's cache, and spent at once. The
 // sums and the rule are the kernels that the other paths use, so the bits are theirs too.
 #include <algorithm>
-#include <bit>
 #include <optional>
 
 #include "core/arithmetic.h"
@@ -39,12 +38,10 @@ void for_each_block(const Rows& x, int64_t block, int threads, const PerThread<i
 }
 
 // Whether a pass over all of a block's rows is cheaper than a visit to each that is marked.
-bool is_well_marked(const Update& op, const uint64_t* marks, int64_t rows) {
+bool is_well_marked(const Update& op, int64_t marked, int64_t rows) {
   constexpr int64_t kElementsForAVisit = 8;
   const int64_t width = op.tensors.weight.width;
   if (width > kWidestMarkedRow || op.stamps != nullptr || op.rule.is_rowwise()) return false;
-  int64_t marked = 0;
-  for (int64_t word = 0; word < ceil_div(rows, 64); ++word) marked += std::popcount(marks[word]);
   return kElementsForAVisit * marked > rows * width;
 }
 
@@ -65,32 +62,28 @@ bool try_by_blocks(const Update& op, const Rows& x, const Strategy& strategy,
   const PerThread<std::byte> all_sums(threads, block * weight.row_bytes());
   const PerThread<int32_t> cursors(threads, x.count);
   const int64_t words = op.every_row ? 0 : ceil_div(block, 64);
-  const PerThread<uint64_t> all_marks(threads, words);
+  const PerThread<uint8_t> all_marks(threads, 64 * words);
+  const PerThread<uint64_t> bits(threads, words);
   const PerThread<int64_t> row_ids(threads, 64 * words + 8);
-  for_each_block(x, block, threads, sieves ? nullptr : &cursors,
-                 [&](Range columns, int64_t thread) {
-                   const Matrix sums{all_sums[thread], weight.type, block, weight.width};
-                   uint64_t* const marks = op.every_row ? nullptr : all_marks[thread];
-                   std::fill_n(marks, words, 0);
-                   kernels().zero_rows(sums, {0, columns.size()}, false);
-                   const int64_t added = add({.x = x,
-                                              .upstream = op.upstream,
-                                              .out = sums,
-                                              .next = cursors[thread],
-                                              .prefetch_distance = 0,
-                                              .marks = marks},
-                                             columns);
-                   UpdatePlan step{with_rows(op, nullptr, weight.rows, sums.data), columns.begin};
-                   if (op.every_row || is_well_marked(op, marks, columns.size())) {
-                     step.marks = marks;
-                     update_part(step, columns, {});
-                   } else {
-                     const Range touched{0, kernels().take_marks(marks, columns, row_ids[thread])};
-                     step.gradient.row_ids = {row_ids[thread], Type::kInt64, touched.end};
-                     update_part(step, touched, touched);
-                   }
-                   return added;
-                 });
+  const auto take_block = [&](Range columns, int64_t thread) {
+    const Matrix sums{all_sums[thread], weight.type, block, weight.width};
+    uint8_t* const marks = op.every_row ? nullptr : all_marks[thread];
+    std::fill_n(marks, 64 * words, 0);
+    kernels().zero_rows(sums, {0, columns.size()}, false);
+    const int64_t added = add({x, op.upstream, sums, cursors[thread], 0, marks}, columns);
+    const Range touched{0, kernels().pack_marks(marks, words, bits[thread])};
+    UpdatePlan step{with_rows(op, nullptr, weight.rows, sums.data), columns.begin};
+    if (op.every_row || is_well_marked(op, touched.end, columns.size())) {
+      step.marks = op.every_row ? nullptr : bits[thread];
+      update_part(step, columns, {});
+    } else {
+      kernels().list_marks(bits[thread], columns, row_ids[thread]);
+      step.gradient.row_ids = {row_ids[thread], Type::kInt64, touched.end};
+      update_part(step, touched, touched);
+    }
+    return added;
+  };
+  for_each_block(x, block, threads, sieves ? nullptr : &cursors, take_block);
   return true;
 }
 

@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
-#include <utility>
 
 #include "cpu/kernels/entry_points.h"
 #include "cpu/kernels/runs.h"
@@ -163,20 +162,26 @@ int64_t scatter(const ScatterPlan& plan, Range columns) {
   });
 }
 
-// Lists the marked columns, clears their marks, and returns their number. It may write eight more.
-int64_t take_marks(uint64_t* marks, Range columns, int64_t* marked) {
+// Turns each byte into a bit, and returns how many are set.
+int64_t pack_marks(const uint8_t* marks, int64_t words, uint64_t* bits) {
   int64_t count = 0;
+  for (int64_t word = 0; word < words; ++word)
+    count += std::popcount(bits[word] = top_bits(marks + 64 * word));
+  return count;
+}
+
+// Lists the marked columns. It may write eight more.
+void list_marks(const uint64_t* marks, Range columns, int64_t* marked) {
   for (int64_t first = columns.begin; first < columns.end; first += 64) {
-    uint64_t word = std::exchange(*marks++, 0);
-    int64_t* next = marked + count;
-    count += std::popcount(word);
+    uint64_t word = *marks++;
+    int64_t* next = marked;
+    marked += std::popcount(word);
     do {  // most words then take one turn, which the processor foresees
       SL_UNROLL
       for (int i = 0; i < 8; ++i, word &= word - 1)
         *next++ = first + std::countr_zero(word | uint64_t{1} << 63);  // GCC would test for zero
     } while (word != 0);
   }
-  return count;
 }
 
 void find_runs(const Rows& x, int64_t column, int32_t* starts) {

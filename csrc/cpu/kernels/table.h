@@ -45,9 +45,11 @@ struct ScatterPlan {
   Matrix out;     // its first row is for the first of the columns that a kernel is given
   int32_t* next;  // in each row, the entry that this thread has come to
   int64_t prefetch_distance;
-  uint64_t* marks = nullptr;  // if given, a bit for each row of `out`, set if that is touched
+  // If given, a byte for each row of `out`, set if that is touched. With bits, each entry would
+  // wait for the store of the one before.
+  uint8_t* marks = nullptr;
 
-  SL_INLINE void mark(uint64_t row) const { marks[row / 64] |= uint64_t{1} << (row % 64); }
+  SL_INLINE void mark(uint64_t row) const { marks[row] = UINT8_MAX; }
 };
 
 // Rows whose stamps share a cache line are caught up by one thread.
@@ -195,7 +197,8 @@ struct MovingDrifts {
   X(find_runs, void, const Rows& x, int64_t column, int32_t* starts)                    \
   X(scatter, int64_t, const ScatterPlan& plan, Range columns)                           \
   X(sieve, int64_t, const ScatterPlan& plan, Range columns)                             \
-  X(take_marks, int64_t, uint64_t* marks, Range columns, int64_t* marked)               \
+  X(pack_marks, int64_t, const uint8_t* marks, int64_t words, uint64_t* bits)           \
+  X(list_marks, void, const uint64_t* marks, Range columns, int64_t* marked)            \
   X(values_gradient, bool, const ValuesGradientPlan& plan, Range entries)               \
   X(sum_rows, void, const Matrix& matrix, Range rows, void* sums)                       \
   X(count_by_bucket, bool, const Distribution& given, Range entries)                    \

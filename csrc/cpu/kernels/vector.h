@@ -9,6 +9,7 @@
 //   multiply_add          a * b + c, on vectors and scalars alike
 //   square_root           of each element
 //   sum_lanes             the sum of a vector's elements
+//   top_bits              the top bit of each of 64 bytes
 //   keep_within           copies those of up to a vector of entries whose columns are in a range,
 //                         and returns their number. It may write a whole vector of each
 #pragma once

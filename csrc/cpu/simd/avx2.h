@@ -113,6 +113,14 @@ inline constexpr auto kLanesOfMask = [] {
   return table;
 }();
 
+SL_INLINE uint64_t top_bits(const uint8_t* bytes) {
+  const auto half = [&](int i) -> uint64_t {
+    const __m256i some = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(bytes) + i);
+    return static_cast<uint32_t>(_mm256_movemask_epi8(some));
+  };
+  return half(0) | half(1) << 32;
+}
+
 SL_INLINE int keep_within(Range range, const int32_t* columns, const float* values, int count,
                           int32_t* kept_columns, float* kept_values) {
   const __m256i lanes = first_lanes<float>(count).words;

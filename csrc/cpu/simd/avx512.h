@@ -108,6 +108,10 @@ SL_INLINE void store(Half* p, Floats v, FirstLanes lanes) {
   _mm256_mask_storeu_epi16(p, lanes.mask, pack(Half{}, v));
 }
 
+SL_INLINE uint64_t top_bits(const uint8_t* bytes) {
+  return _mm512_movepi8_mask(_mm512_loadu_si512(bytes));
+}
+
 SL_INLINE int keep_within(Range range, const int32_t* columns, const float* values, int count,
                           int32_t* kept_columns, float* kept_values) {
   const __mmask16 lanes = first_lanes<float>(count).mask;

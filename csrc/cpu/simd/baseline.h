@@ -78,6 +78,17 @@ SL_INLINE void stream(T* p, Vector v) {
 }
 SL_INLINE void finish_streaming() {}
 
+SL_INLINE uint64_t top_bits(const uint8_t* bytes) {
+  uint64_t bits = 0;
+  for (int64_t i = 0; i < 64; i += 8) {
+    uint64_t eight = 0;
+    std::memcpy(&eight, bytes + i, sizeof(eight));
+    // The product has each byte's bit in its own place of the top byte.
+    bits |= (eight & 0x8080808080808080) * 0x0002040810204081 >> 56 << i;
+  }
+  return bits;
+}
+
 SL_INLINE int keep_within(Range range, const int32_t* columns, const float* values, int count,
                           int32_t* kept_columns, float* kept_values) {
   int kept = 0;
