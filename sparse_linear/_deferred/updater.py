@@ -24,6 +24,7 @@ from sparse_linear.optim._updaters import Held, KernelUpdater, Request, goes_to_
 
 _MOST_INTERRUPTED_STEPS = 3  # in a row. After that, the full pass is cheaper
 _STEPS_BETWEEN_TRIES = 16
+_STEPS_BETWEEN_COUNTS = 8  # once so many in a row have touched too many rows
 _MOST_READS = 64  # more products than this between two steps are an evaluation
 
 
@@ -32,6 +33,7 @@ class Interruptions:
     cause: str | None = None  # of the first since the last step
     steps: int = 0  # in a row
     steps_until_try: int = 0
+    crowded_steps: int = 0  # in a row, that touched too many rows
     has_warned: bool = False
 
     def end_step(self) -> str | None:
@@ -136,9 +138,12 @@ class DeferredUpdater(KernelUpdater):
             unfit = self._unfit if rule.can_be_deferred() else costs.why_not_followed(rule)
             most = 0 if is_dense or unfit else self._most_rows[backlog is not None]
             pays = gradient.values.shape[0] < most
-            if most and not pays and type(gradient) is Factors:
+            run = seen.crowded_steps
+            is_time_to_count = run < _STEPS_BETWEEN_COUNTS or run % _STEPS_BETWEEN_COUNTS == 0
+            if most and not pays and type(gradient) is Factors and is_time_to_count:
                 features = self.form[0][0]
                 pays = self.kernels.count_columns(gradient.indices, features, int(most) + 1) < most
+            seen.crowded_steps = run + 1 if most and not pays else 0
             if not pays or seen.steps_until_try:
                 if unfit and not is_dense and costs.always_drifts(rule):
                     obstacle = unfit

@@ -333,3 +333,20 @@ def test_the_full_pass_is_taken_when_most_rows_are_touched(monkeypatch):
     assert twins.train(2, fraction=0.05).pending == 2
     assert twins.train(1, fraction=0.9).pending == 0
     twins.assert_same()
+
+
+@pytest.mark.parametrize(("crowded_steps", "full_passes_after"), [(7, 0), (9, 7), (16, 0)])
+def test_deferring_resumes_when_long_batches_touch_few_rows(
+    monkeypatch, crowded_steps, full_passes_after
+):
+    monkeypatch.undo()
+    layer = sl.SparseLinear(20_000, 16)
+    optimizer = sl.optim.AdamW(layer.parameters(), updates="deferred")
+    pending = []
+    for distinct in [20_000] * crowded_steps + [100] * 8:
+        optimizer.zero_grad()
+        layer(batch_of([9000], 20_000, columns=torch.arange(9000) % distinct)).sum().backward()
+        optimizer.step()
+        pending.append(optimizer.pending_steps(layer.weight))
+    assert pending.index(1) == crowded_steps + full_passes_after
+    assert pending[-1] == 8 - full_passes_after
