@@ -5,6 +5,7 @@
 #include "cpu/base/parallel.h"
 #include "cpu/kernels/table.h"
 #include "cpu/operations.h"
+#include "cpu/tuner.h"
 
 namespace sl::cpu {
 
@@ -15,7 +16,7 @@ void bias_gradient(const Matrix& upstream, const Array& out, double beta, const 
   with_real_type(upstream.type, [&]<class T>(T) {
     const Scratch<Sum<T>> sums((blocks + 1) * width);
     // A thread takes the rows that it takes in a copy of them, which its cache may then hold.
-    const int threads = threads_for(upstream.bytes() / kCacheLine, context.threads);
+    const int threads = threads_for_call(upstream.bytes() / kCacheLine, context.threads);
     parallel_for(threads, threads, [&](int64_t part) {
       const Range own = even_part(blocks, part, threads);
       for (int64_t block = own.begin; block < own.end; ++block) {

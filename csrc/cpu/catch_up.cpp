@@ -2,6 +2,7 @@
 #include "cpu/kernels/table.h"
 #include "cpu/operations.h"
 #include "cpu/sample.h"
+#include "cpu/tuner.h"
 
 namespace sl::cpu {
 namespace {
@@ -20,7 +21,8 @@ uint32_t factor_for_sharing(const CatchUp& op, int threads) {
 
 void catch_up(const CatchUp& op, const Context& context) {
   if (op.tensors.weight.bytes() == 0) return;
-  const int threads = threads_for_rows(op.indices.size, op.tensors.weight, context.threads);
+  const int threads =
+      threads_for_call(lines_of_stepping(op.indices.size, op.tensors.weight), context.threads);
   const uint32_t factor = factor_for_sharing(op, threads);
   parallel_for(threads, threads, [&](int64_t part) {
     const FlushDenormals flush(true);

@@ -5,6 +5,7 @@
 
 #include "cpu/base/parallel.h"
 #include "cpu/kernels/table.h"
+#include "cpu/tuner.h"
 
 namespace sl::cpu {
 namespace {
@@ -18,7 +19,7 @@ void copy_part(const Array& source, void* target, Range part) {
 
 // A line is read, fetched to be written, and written.
 int threads_for_copy(int64_t bytes, const Context& context) {
-  return threads_for(3 * bytes / kCacheLine, context.threads);
+  return threads_for_call(3 * bytes / kCacheLine, context.threads);
 }
 
 }  // namespace

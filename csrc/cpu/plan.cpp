@@ -323,11 +323,10 @@ Range slice_of(Range outputs, Type type, int64_t slice, int64_t slices) {
           std::min(outputs.begin + lines.end * in_a_line, outputs.end)};
 }
 
-int threads_for_rows(int64_t rows, const Matrix& weight, int threads) {
+int64_t lines_of_stepping(int64_t rows, const Matrix& weight) {
   // A row is read and written in the weight and in up to three moments.
   constexpr int64_t kLinesPerLineOfWeight = 6;
-  return threads_for(rows * ceil_div(weight.row_bytes(), kCacheLine) * kLinesPerLineOfWeight,
-                     threads);
+  return rows * ceil_div(weight.row_bytes(), kCacheLine) * kLinesPerLineOfWeight;
 }
 
 int plan_bucket_shift(const Rows& x, int64_t least) {

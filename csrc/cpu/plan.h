@@ -78,7 +78,7 @@ int64_t slices_of_width(const Rows& x, const Matrix& out, Method method, int thr
 Range slice_of(Range outputs, Type type, int64_t slice, int64_t slices);
 
 // For an update or a catch-up of that many rows.
-int threads_for_rows(int64_t rows, const Matrix& weight, int threads);
+int64_t lines_of_stepping(int64_t rows, const Matrix& weight);
 
 // How many low bits of a column stay within its bucket.
 int plan_bucket_shift(const Rows& x, int64_t least = 1);

@@ -4,7 +4,9 @@
 #include <array>
 #include <mutex>
 
+#include "cpu/base/threads.h"
 #include "cpu/contest.h"
+#include "cpu/sharing.h"
 
 #ifndef _WIN32
 #include <pthread.h>
@@ -27,6 +29,7 @@ std::mutex mutex;
 std::array<Set, 64> table;
 uint64_t uses = 0;
 std::optional<Pin> pinned;
+Sharing sharing;
 
 #ifndef _WIN32
 // A child must not inherit the lock from a thread that it does not have.
@@ -44,6 +47,10 @@ Candidates only(const Pin& pin, const Candidates& offered) {
                pin.streams.value_or(guess.streams),
                pin.reach.value_or(offered.reach_of(method).value_or(0))};
   return one;
+}
+
+bool stays_alone(int64_t cache_lines, int threads) {
+  return !sharing.is_on() && Sharing::is_short(cache_lines, threads);
 }
 
 Contest& contest_of(const Plan& plan) {
@@ -67,8 +74,21 @@ Contest& contest_of(const Plan& plan) {
 
 }  // namespace
 
-Strategy choose_strategy(const Plan& plan) {
+int threads_for_call(int64_t cache_lines, int threads) {
+  if (threads_for(cache_lines, threads) == 1) return 1;
   const std::scoped_lock lock(mutex);
+  return stays_alone(cache_lines, threads) ? 1 : threads;
+}
+
+Strategy choose_strategy(Plan& plan, double now) {
+  const std::scoped_lock lock(mutex);
+  if (!pinned) sharing.note_call(plan.problem, now);
+  Candidates& candidates = plan.candidates;
+  const bool may_share = candidates.guess.is_parallel || candidates.tries_threading;
+  if (may_share && stays_alone(plan.work, plan.problem.threads)) {
+    plan.problem.threads = 1;
+    candidates.guess.is_parallel = candidates.tries_threading = false;
+  }
   return contest_of(plan).next();
 }
 
@@ -81,6 +101,7 @@ void pin_strategy(const std::optional<Pin>& pin) {
   const std::scoped_lock lock(mutex);
   pinned = pin;
   table.fill({});
+  sharing = {};
 }
 
 std::vector<Choice> chosen_strategies() {

@@ -12,20 +12,27 @@ namespace sl::cpu {
 struct Plan {
   Problem problem;
   Candidates candidates;
-  int64_t work;  // in any unit that is the same for all calls of the problem
+  int64_t work;  // in cache lines
 };
 
-Strategy choose_strategy(const Plan& plan);
+// As threads_for, for a whole call. A short one also takes one thread if that makes steps faster.
+int threads_for_call(int64_t cache_lines, int threads);
+
+// It may confine the plan to one thread. `now` is in seconds.
+Strategy choose_strategy(Plan& plan, double now);
 void record_time(const Plan& plan, const Strategy& used, double seconds);
 
 // Calls body(strategy) once.
 template <class Body>
-void run_measured(const Plan& plan, const Body& body) {
-  using Clock = std::chrono::steady_clock;
-  const Strategy strategy = choose_strategy(plan);
-  const auto start = Clock::now();
+void run_measured(Plan plan, const Body& body) {
+  const auto now = [] {
+    using namespace std::chrono;
+    return duration<double>(steady_clock::now().time_since_epoch()).count();
+  };
+  const double start = now();
+  const Strategy strategy = choose_strategy(plan, start);
   body(strategy);
-  record_time(plan, strategy, std::chrono::duration<double>(Clock::now() - start).count());
+  record_time(plan, strategy, now() - start);
 }
 
 // Replaces parts of each guess, where they can run. Nothing is measured meanwhile.

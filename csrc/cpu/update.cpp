@@ -4,6 +4,7 @@
 #include "cpu/base/parallel.h"
 #include "cpu/kernels/table.h"
 #include "cpu/operations.h"
+#include "cpu/tuner.h"
 
 namespace sl::cpu {
 
@@ -59,7 +60,7 @@ void update(const Update& op, const Context& context) {
   if (weight.bytes() == 0) return;
   if (op.has_factors()) return update_from_factors(op, context);
   const int64_t rows = op.every_row ? weight.rows : op.gradient.row_ids.size;
-  update_from_rows(op, threads_for_rows(rows, weight, context.threads));
+  update_from_rows(op, threads_for_call(lines_of_stepping(rows, weight), context.threads));
 }
 
 }  // namespace sl::cpu

@@ -105,6 +105,29 @@ def test_threads_win_back_a_job_although_they_are_slow_to_wake():
     assert [statistics.median(times[at : at + 100]) for at in (400, 5900)] == [1, 0.6]
 
 
+@pytest.mark.parametrize("tables", [1, 5, 26])
+@pytest.mark.parametrize("when_shared", [0.6, 0.9, 1.1, 1.4])
+def test_short_calls_share_their_work_if_whole_steps_gain(tables, when_shared):
+    step = "f" * tables + "s" * tables
+
+    def time_of(call, is_shared):  # sharing always helps the forward pass
+        return (0.5 if call == "f" else 2 * when_shared - 0.5) if is_shared else 1
+
+    choices = plans().sharing(step * 5000, time_of)
+    by_step = choices[:: len(step)]
+    assert choices == [choice for choice in by_step for _ in step]
+    assert all(by_step[:600])
+    times = [when_shared if is_shared else 1 for is_shared in by_step[1000:]]
+    assert statistics.mean(times) < 1.01 * min(when_shared, 1)
+
+
+def test_an_evaluation_and_another_model_share_their_work_whatever_training_does():
+    calls = "fs" * 900 + "f" * 1000 + "sfs" + "gs" * 600
+    choices = plans().sharing(calls, lambda _, is_shared: 1 + is_shared)
+    assert [choices[at] for at in (1799, 2799, 2801)] == [False, True, False]
+    assert all(choices[2803:])
+
+
 @given(st.integers(0, LIMIT), st.integers(1, LIMIT))
 def test_buckets_are_few_and_follow_the_entries(nnz, features):
     buckets = -(-features >> plans().bucket_shift(nnz, features))

@@ -16,7 +16,8 @@ set_source_files_properties(simt.cpp PROPERTIES COMPILE_OPTIONS -O2)
 
 pybind11_add_module(_cuda NO_EXTRAS ${cuda_sources} ${simt} platform.cpp)
 pybind11_add_module(_plans NO_EXTRAS plans.cpp ${csrc}/cuda/plan.cpp)
-pybind11_add_module(_cpu_plans NO_EXTRAS cpu_plans.cpp ${csrc}/cpu/contest.cpp ${csrc}/cpu/plan.cpp)
+pybind11_add_module(_cpu_plans NO_EXTRAS cpu_plans.cpp ${csrc}/cpu/contest.cpp ${csrc}/cpu/plan.cpp
+                    ${csrc}/cpu/sharing.cpp)
 
 add_executable(faulty_kernels faulty_kernels.cpp ${simt})
 target_compile_options(faulty_kernels PRIVATE -fsanitize=address,undefined -fno-sanitize-recover=all)

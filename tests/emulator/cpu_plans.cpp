@@ -2,10 +2,12 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <string>
 #include <vector>
 
 #include "cpu/contest.h"
 #include "cpu/plan.h"
+#include "cpu/sharing.h"
 
 namespace py = pybind11;
 using namespace sl;
@@ -38,6 +40,23 @@ std::vector<double> contest(const py::function& time_of, int calls, uint8_t reac
   return times;
 }
 
+// Whether each call shares its work. A letter of `calls` is 's' for a step, and otherwise names the
+// weight of a forward pass. `time_of(letter, is_shared)` says what passes until the next.
+std::vector<bool> sharing(const std::string& calls, const py::function& time_of) {
+  Sharing sharing;
+  std::vector<bool> choices;
+  double now = 0;
+  for (const char call : calls) {
+    Problem problem{};
+    problem.operation = call == 's' ? Operation::kUpdateOfTouchedRows : Operation::kForward;
+    problem.width = static_cast<unsigned char>(call);
+    sharing.note_call(problem, now);
+    choices.push_back(sharing.is_on());
+    now += time_of(call, sharing.is_on()).cast<double>();
+  }
+  return choices;
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_cpu_plans, module) {
@@ -49,6 +68,7 @@ PYBIND11_MODULE(_cpu_plans, module) {
       .value("int32", Type::kInt32)
       .value("int64", Type::kInt64);
   module.def("contest", contest, py::arg(), py::arg(), py::arg("reach_of_blocks") = 2);
+  module.def("sharing", sharing);
   module.def("bucket_shift", [](int32_t nnz, int64_t features) {
     return plan_bucket_shift(rows_of({0, nnz}, features));
   });
