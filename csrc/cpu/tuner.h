@@ -26,8 +26,8 @@ void record_time(const Plan& plan, const Strategy& used, double seconds);
 template <class Body>
 void run_measured(Plan plan, const Body& body) {
   const auto now = [] {
-    using namespace std::chrono;
-    return duration<double>(steady_clock::now().time_since_epoch()).count();
+    const auto time = std::chrono::steady_clock::now().time_since_epoch();
+    return std::chrono::duration<double>(time).count();
   };
   const double start = now();
   const Strategy strategy = choose_strategy(plan, start);
