@@ -138,7 +138,8 @@ class DeferredUpdater(KernelUpdater):
             unfit = self._unfit if rule.can_be_deferred() else costs.why_not_followed(rule)
             most = 0 if is_dense or unfit else self._most_rows[backlog is not None]
             pays = gradient.values.shape[0] < most
-            run = seen.crowded_steps
+            # Replicas must decide alike, whatever steps each took before it became one.
+            run = 0 if self._slot().is_replicated else seen.crowded_steps
             is_time_to_count = run < _STEPS_BETWEEN_COUNTS or run % _STEPS_BETWEEN_COUNTS == 0
             if most and not pays and type(gradient) is Factors and is_time_to_count:
                 features = self.form[0][0]

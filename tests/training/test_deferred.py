@@ -15,7 +15,7 @@ from torch.nn.utils import prune
 from twins import Twins, behind, random_gradient, raw, row_sparse
 
 import sparse_linear as sl
-from sparse_linear._core.slots import memory_of
+from sparse_linear._core.slots import memory_of, slot_of
 
 pytestmark = pytest.mark.usefixtures("defer_small_weights")
 
@@ -335,13 +335,17 @@ def test_the_full_pass_is_taken_when_most_rows_are_touched(monkeypatch):
     twins.assert_same()
 
 
-@pytest.mark.parametrize(("crowded_steps", "full_passes_after"), [(7, 0), (9, 7), (16, 0)])
+@pytest.mark.parametrize(
+    ("crowded_steps", "is_replicated", "full_passes_after"),
+    [(7, False, 0), (9, False, 7), (16, False, 0), (9, True, 0)],
+)
 def test_deferring_resumes_when_long_batches_touch_few_rows(
-    monkeypatch, crowded_steps, full_passes_after
+    monkeypatch, crowded_steps, is_replicated, full_passes_after
 ):
     monkeypatch.undo()
     layer = sl.SparseLinear(20_000, 16)
     optimizer = sl.optim.AdamW(layer.parameters(), updates="deferred")
+    slot_of(layer.weight).is_replicated = is_replicated
     pending = []
     for distinct in [20_000] * crowded_steps + [100] * 8:
         optimizer.zero_grad()
