@@ -73,6 +73,14 @@ bool can_scatter(const Matrix& upstream, double alpha) {
   return upstream.type == sum_type(upstream.type) && alpha == 1;
 }
 
+Plan plan_in_parts(Operation operation, const Rows& x, const Matrix& upstream,
+                   const Context& context) {
+  Plan plan = plan_of(operation, x, upstream, cost(x), context);
+  offer(plan.candidates, Method::kParts, true, true);
+  guess_among(plan.candidates, {{Method::kParts, true}});
+  return plan;
+}
+
 // The methods that sum only the touched rows, whatever the number of features.
 Plan plan_grouping(const Rows& x, const Matrix& upstream, const Context& context) {
   constexpr int64_t kLeastEntriesInARun = 4;
@@ -141,6 +149,8 @@ Plan plan_forward(const Rows& x, const Matrix& weight, const Matrix& out, const 
 
 Plan plan_weight_gradient(const Rows& x, const Matrix& upstream, double alpha,
                           const Context& context) {
+  if (alpha == 1 && parts_of_sum(x, upstream) > 1)
+    return plan_in_parts(Operation::kWeightGradient, x, upstream, context);
   const int64_t row_bytes = upstream.row_bytes();
   const int64_t bytes = x.features * row_bytes;
   const int64_t lines = lines_of(x, row_bytes) + bytes / (4 * kCacheLine);
@@ -189,6 +199,8 @@ Plan plan_weight_gradient(const Rows& x, const Matrix& upstream, double alpha,
 
 Plan plan_sparse_weight_gradient(const Rows& x, const Matrix& upstream, double alpha,
                                  const Context& context) {
+  if (alpha == 1 && parts_of_sum(x, upstream) > 1)
+    return plan_in_parts(Operation::kSparseWeightGradient, x, upstream, context);
   Plan plan = plan_grouping(x, upstream, context);
   Candidates& candidates = plan.candidates;
   // It keeps a rank for each feature, and a scatter's sums must stay in the cache.
@@ -214,12 +226,14 @@ Plan plan_values_gradient(const Rows& x, const Matrix& weight, const Context& co
 Plan plan_update(const Rows& x, const Matrix& upstream, bool every_row, const Context& context) {
   constexpr int64_t kPassesOfAStep = 6;
   constexpr int64_t kMostDenseSumBytes = 8 << 20;
+  const auto operation = every_row ? Operation::kUpdateOfEveryRow : Operation::kUpdateOfTouchedRows;
+  if (parts_of_sum(x, upstream) > 1) return plan_in_parts(operation, x, upstream, context);
   const int64_t row_bytes = upstream.row_bytes();
   const int64_t stepped = every_row
                               ? x.features * row_bytes / kCacheLine
                               : std::min(x.nnz(), x.features) * ceil_div(row_bytes, kCacheLine);
-  Plan plan = plan_of(every_row ? Operation::kUpdateOfEveryRow : Operation::kUpdateOfTouchedRows, x,
-                      upstream, lines_of(x, row_bytes) + kPassesOfAStep * stepped, context);
+  Plan plan =
+      plan_of(operation, x, upstream, lines_of(x, row_bytes) + kPassesOfAStep * stepped, context);
   Candidates& candidates = plan.candidates;
   const Candidates of_rows = plan_grouping(x, upstream, context).candidates;
   candidates.runnable = of_rows.runnable;
@@ -251,6 +265,19 @@ Plan plan_update(const Rows& x, const Matrix& upstream, bool every_row, const Co
                {Method::kRows, 16 * x.nnz() > x.features},
                {of_rows.guess.method, true}});
   return plan;
+}
+
+int64_t parts_of_sum(const Rows& x, const Matrix& upstream) {
+  constexpr int64_t kLeastEntries = 1 << 15;
+  constexpr int64_t kMostLines = 1 << 13;  // a part's sums stay in the L2 cache
+  constexpr uint64_t kMostParts = 8;
+  const int64_t row_bytes = upstream.row_bytes();
+  if (x.nnz() < kLeastEntries || row_bytes > kCacheLine || !can_scatter(upstream, 1)) return 1;
+  // Each line of each part is zeroed and added up, which its entries must outweigh.
+  const int64_t lines = ceil_div(x.features * row_bytes, kCacheLine);
+  if (lines == 0 || lines > kMostLines || x.nnz() < 16 * lines) return 1;
+  const auto wanted = static_cast<uint64_t>(x.nnz() / (48 * lines));
+  return static_cast<int64_t>(std::bit_floor(std::clamp<uint64_t>(wanted, 2, kMostParts)));
 }
 
 bool can_be_sieved(const Rows& x, const Matrix& upstream) {

@@ -53,6 +53,10 @@ inline int64_t widest_tile_bytes(Type type, const Context& context) {
   return widest_tile(type == Type::kFloat32, context.vector_bytes) * lanes * size_of(type);
 }
 
+// More than one only for Method::kParts. It depends on nothing but sizes and the type, so every
+// form of a gradient has the same bits, on any number of threads.
+int64_t parts_of_sum(const Rows& x, const Matrix& upstream);
+
 bool can_be_sieved(const Rows& x, const Matrix& upstream);
 
 // In entries, for rows of this many bytes. It is 0 for no prefetching.

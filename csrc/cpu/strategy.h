@@ -1,4 +1,4 @@
-// The ways to do a job. All give the same bits, so the choice among them may rest on timings.
+// The ways to do a job. All that can run give the same bits, so timings may choose among them.
 #pragma once
 
 #include <array>
@@ -34,10 +34,11 @@ enum class Method : uint8_t {
   kRelay,       // as kBlocks, but two threads take the blocks in turns
   kTwice,       // as kRows, but a row of the weight is fetched to the L2 cache, and later to the L1
   kSlices,      // as kTwice, but threads share out the width, so each cache holds more rows
+  kParts,       // parts of the batch are summed apart. It has other bits, so it has no rival
 };
 inline constexpr const char* kMethodNames[] = {"rows",       "blocks", "ranges", "buckets",
                                                "transposed", "sweeps", "sieves", "columns",
-                                               "relay",      "twice",  "slices"};
+                                               "relay",      "twice",  "slices", "parts"};
 
 inline constexpr int kMethods = std::size(kMethodNames);
 

@@ -7,6 +7,7 @@
 #include "cpu/buckets.h"
 #include "cpu/column_ranges.h"
 #include "cpu/scatter.h"
+#include "cpu/sum_in_parts.h"
 #include "cpu/update.h"
 
 namespace sl::cpu {
@@ -45,6 +46,29 @@ bool is_well_marked(const Update& op, int64_t marked, int64_t rows) {
   return kElementsForAVisit * marked > rows * width;
 }
 
+// `sums` has a row for each of the columns. `row_ids` is room for the marked, and eight more.
+void step_block(const Update& op, Range columns, void* sums, const uint64_t* marks, int64_t marked,
+                int64_t* row_ids) {
+  UpdatePlan step{with_rows(op, nullptr, op.tensors.weight.rows, sums), columns.begin};
+  if (op.every_row || is_well_marked(op, marked, columns.size())) {
+    step.marks = op.every_row ? nullptr : marks;
+    return update_part(step, columns, {});
+  }
+  kernels().list_marks(marks, columns, row_ids);
+  step.gradient.row_ids = {row_ids, Type::kInt64, marked};
+  update_part(step, {0, marked}, {0, marked});
+}
+
+// The weight is small beside the batch, so one thread steps it.
+void by_parts(const Update& op, const Rows& x, int threads) {
+  const Scratch<std::byte> sums(op.tensors.weight.bytes());
+  const Scratch<uint64_t> marks(ceil_div(x.features, 64));
+  const int64_t marked =
+      sum_in_parts(x, op.upstream, sums.data(), op.every_row ? nullptr : marks.data(), threads);
+  const Scratch<int64_t> row_ids(marked + 8);
+  step_block(op, {0, x.features}, sums.data(), marks.data(), marked, row_ids.data());
+}
+
 // For a batch that touches many of the rows. It is scattered into one block of them at a time. With
 // short rows, finding each block's entries is most of the work, so a thread may take only one.
 bool try_by_blocks(const Update& op, const Rows& x, const Strategy& strategy,
@@ -71,16 +95,8 @@ bool try_by_blocks(const Update& op, const Rows& x, const Strategy& strategy,
     std::fill_n(marks, 64 * words, 0);
     kernels().zero_rows(sums, {0, columns.size()}, false);
     const int64_t added = add({x, op.upstream, sums, cursors[thread], 0, marks}, columns);
-    const Range touched{0, kernels().pack_marks(marks, words, bits[thread])};
-    UpdatePlan step{with_rows(op, nullptr, weight.rows, sums.data), columns.begin};
-    if (op.every_row || is_well_marked(op, touched.end, columns.size())) {
-      step.marks = op.every_row ? nullptr : bits[thread];
-      update_part(step, columns, {});
-    } else {
-      kernels().list_marks(bits[thread], columns, row_ids[thread]);
-      step.gradient.row_ids = {row_ids[thread], Type::kInt64, touched.end};
-      update_part(step, touched, touched);
-    }
+    const int64_t marked = kernels().pack_marks(marks, words, bits[thread]);
+    step_block(op, columns, sums.data, bits[thread], marked, row_ids[thread]);
     return added;
   };
   for_each_block(x, block, threads, sieves ? nullptr : &cursors, take_block);
@@ -187,6 +203,7 @@ void update_from_factors(const Update& op, const Context& context) {
   const Rows& x = checked.rows();
   run_measured(plan_update(x, op.upstream, op.every_row, context), [&](const Strategy& strategy) {
     const int threads = threads_of(strategy, context);
+    if (strategy.method == Method::kParts) return by_parts(op, x, threads);
     if (scatters(strategy.method) && try_by_blocks(op, x, strategy, context)) return;
     if (strategy.method == Method::kRanges && try_by_ranges(op, x, threads)) return;
     if (strategy.method == Method::kColumns && try_by_columns(op, x, strategy, threads)) return;

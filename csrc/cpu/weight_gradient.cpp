@@ -9,6 +9,7 @@
 #include "cpu/forward.h"
 #include "cpu/operations.h"
 #include "cpu/scatter.h"
+#include "cpu/sum_in_parts.h"
 
 namespace sl::cpu {
 namespace {
@@ -122,6 +123,10 @@ void weight_gradient(const WeightGradient& op, const Matrix& out, const Context&
   run_measured(plan, [&](const Strategy& strategy) {
     if (scatters(strategy.method)) return scatter(x.rows(), op.upstream, out, strategy, context);
     const int threads = threads_of(strategy, context);
+    if (strategy.method == Method::kParts) {
+      sum_in_parts(x.rows(), op.upstream, out.data, nullptr, threads);
+      return;
+    }
     if (strategy.method == Method::kTransposed && strategy.streams) {
       const Buckets buckets(x.rows(), threads, least_buckets(out.bytes() / kCacheLine, threads));
       return stream_transposed(op, buckets, out, strategy, context);
@@ -140,6 +145,8 @@ void sparse_weight_gradient(const WeightGradient& op, const AllocateRows& alloca
     if (scatters(strategy.method))
       return scatter_touched(x.rows(), op.upstream, allocate, strategy, context);
     const int threads = threads_of(strategy, context);
+    if (strategy.method == Method::kParts)
+      return sum_touched_in_parts(x.rows(), op.upstream, allocate, threads);
     if (strategy.method == Method::kRanges && op.upstream.width > 0 &&
         try_summing_in_ranges(op, x.rows(), allocate, threads))
       return;

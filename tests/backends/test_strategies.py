@@ -62,6 +62,39 @@ def test_few_features_give_exactly_their_touched_rows(width, index_type):
             cpu_module.sparse_weight_gradient(*parts, int(touched[-1]), upstream, allocate, 1.0)
 
 
+@pytest.mark.parametrize("lengths", [[0, 90, 7] * 400, [40_000], [3, 40_000, 0, 0]], ids=len)
+@pytest.mark.parametrize(
+    ("features", "width", "dtype", "index_type"),
+    [
+        (30_001, 1, torch.float32, torch.int32),
+        (1, 3, torch.float32, torch.int64),
+        (200, 16, torch.float32, torch.int32),
+        (777, 5, torch.float64, torch.int64),
+    ],
+    ids=str,
+)
+def test_a_gradient_summed_in_parts(instruction_set, features, width, dtype, index_type, lengths):
+    x = batch_of(lengths, features, dtype=dtype, index_type=index_type)
+    exact = operands(x, width, "cpu")
+    real = operands(x.with_values(torch.randn(x.nnz).to(dtype)), width, "cpu", torch.randn)
+    upstream = exact[3].double().repeat_interleave(x.offsets.diff().long(), 0)
+    want = torch.zeros(features, width).double()
+    want.index_add_(0, x.indices.long(), x.values[:, None] * upstream)
+    first = computed(*real).of_weight
+    for threads, sparse_grad in itertools.product((1, 2, 3, 9), (False, True)):
+        torch.set_num_threads(threads)
+        strategies.pin(cpu_module, "parallel")
+        assert_equal(computed(*real, sparse_grad=sparse_grad).of_weight, first)
+        assert_equal(got := computed(*exact, sparse_grad=sparse_grad).of_weight, want)
+        assert "parts" in {choice[8] for choice in cpu_module.chosen_strategies()}
+    assert_equal(got._indices()[0], x.indices.unique())
+    assert_equal(computed(*exact, alpha=2).of_weight, 2 * want)
+    out = sl.addmm(None, x, exact[1].requires_grad_())
+    x.indices.data[-1] = features
+    with pytest.raises(IndexError, match=f"column {features}"):
+        out.sum().backward()
+
+
 @pytest.mark.parametrize("width", [1, 150])
 @pytest.mark.parametrize("disorder", ["reversed", "two swapped", "rotated"])
 def test_one_unsorted_row_after_many_sorted_ones(width, disorder):

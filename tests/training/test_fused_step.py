@@ -126,6 +126,24 @@ def test_a_pass_over_narrow_rows_changes_only_the_touched(
     assert_every_strategy_agrees(name, options, batches, width, dtype)
 
 
+@pytest.mark.parametrize(("width", "used"), [(1, 3000), (1, 99), (6, 2000)])
+@pytest.mark.parametrize("updates", ["dense", "deferred", "lazy"])
+@pytest.mark.parametrize(("name", "options"), RULES, ids=str)
+def test_a_step_on_sums_in_parts(name, options, updates, width, used):
+    options = options if name == "FTRL" else options | {"updates": updates}
+    batches = [
+        batch_of([400] * 90, 3001, columns=torch.randint(used, (36_000,)) + k) for k in (0, 1)
+    ]
+    batches = [x.with_values(torch.randn(x.nnz)) for x in batches]
+    torch.set_num_threads(1)
+    want = trained(name, options, batches, width, torch.float32, sparse_grad=True)
+    torch.set_num_threads(3)
+    strategies.pin(cpu_module, "parallel")
+    assert_close(trained(name, options, batches, width, torch.float32), want, rtol=0, atol=0)
+    steps = {choice[8] for choice in cpu_module.chosen_strategies() if "step" in choice[0]}
+    assert steps == {"parts"}
+
+
 def test_every_strategy_agrees_when_later_rows_have_other_columns_than_the_first():
     spans = [(0, 2000)] * 9 + [(0, 400), (1600, 2000), (900, 1100), (0, 1200), (800, 2000)] * 3
     columns = torch.cat([torch.randint(*span, (300,)).sort().values for span in spans])
