@@ -6,13 +6,15 @@ namespace {
 constexpr int64_t kStepsInAStretch = 12;
 constexpr int64_t kStepsBeforeTrying = 50 * kStepsInAStretch;  // a shorter run would not repay it
 
-}  // namespace
-
-Candidates Sharing::candidates() {
+Candidates on_or_off() {
   Candidates candidates;
   candidates.guess.is_parallel = candidates.tries_threading = true;
   return candidates;
 }
+
+}  // namespace
+
+Sharing::Sharing() noexcept : contest_(on_or_off()), used_(contest_.best()) {}
 
 void Sharing::note_call(const Problem& problem, double now) {
   forwards_ = problem.operation == Operation::kForward ? forwards_ + 1 : 0;
@@ -22,7 +24,8 @@ void Sharing::note_call(const Problem& problem, double now) {
     first_ = problem;
     forwards_ = 1;
   }
-  if (++steps_ < kStepsBeforeTrying || steps_ % kStepsInAStretch != 0) return;
+  ++steps_;
+  if (steps_ < kStepsBeforeTrying || steps_ % kStepsInAStretch != 0) return;
   if (steps_ > kStepsBeforeTrying) contest_.record(used_, now - start_);
   used_ = contest_.next();
   start_ = now;

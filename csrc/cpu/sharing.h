@@ -12,6 +12,8 @@ namespace sl::cpu {
 // thread. It times stretches of whole steps, with all that happens between their calls.
 class Sharing {
  public:
+  Sharing() noexcept;
+
   // On one thread, such a call takes so little longer that trying is cheap.
   static bool is_short(int64_t cache_lines, int threads) {
     return cache_lines < (int64_t{1} << 20) / threads;
@@ -25,10 +27,8 @@ class Sharing {
  private:
   static constexpr int64_t kMostForwardsInAStep = 256;  // more in a row are an evaluation
 
-  static Candidates candidates();
-
-  Contest contest_{candidates()};
-  Strategy used_ = contest_.best();
+  Contest contest_;
+  Strategy used_;
   Problem first_{};       // of a step
   int64_t forwards_ = 0;  // in a row
   int64_t steps_ = 0;
