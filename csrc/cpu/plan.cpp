@@ -280,6 +280,14 @@ int64_t parts_of_sum(const Rows& x, const Matrix& upstream) {
   return static_cast<int64_t>(std::bit_floor(std::clamp<uint64_t>(wanted, 2, kMostParts)));
 }
 
+// Marks cost a store for each entry and a visit to each touched row, and blanks a pass over every
+// row. Without AVX-512's masked stores, that pass must still visit each touched element.
+bool are_blanks_cheaper(const Rows& x, const Matrix& upstream, const Context& context) {
+  const int64_t elements = x.features * upstream.width;
+  if (context.vector_bytes < kCacheLine) return upstream.width <= 3 && elements < 4 * x.nnz();
+  return upstream.row_bytes() <= kCacheLine && elements < 10 * x.nnz();
+}
+
 bool can_be_sieved(const Rows& x, const Matrix& upstream) {
   return x.indices.type == Type::kInt32 && upstream.type == Type::kFloat32 &&
          upstream.row_bytes() <= kSievedBytes;

@@ -57,6 +57,12 @@ inline int64_t widest_tile_bytes(Type type, const Context& context) {
 // form of a gradient has the same bits, on any number of threads.
 int64_t parts_of_sum(const Rows& x, const Matrix& upstream);
 
+// How a scatter tells the rows that it has touched: by a byte for each, or by sums that start
+// blank.
+enum class Sign : uint8_t { kNone, kMarks, kBlanks };
+
+bool are_blanks_cheaper(const Rows& x, const Matrix& upstream, const Context& context);
+
 bool can_be_sieved(const Rows& x, const Matrix& upstream);
 
 // In entries, for rows of this many bytes. It is 0 for no prefetching.

@@ -9,11 +9,12 @@
 
 namespace sl::cpu {
 
-int64_t sum_in_parts(const Rows& x, const Matrix& upstream, void* dense, uint64_t* marks,
+int64_t sum_in_parts(const Rows& x, const Matrix& upstream, void* dense, Sign sign, uint64_t* marks,
                      int threads) {
   const int64_t parts = parts_of_sum(x, upstream);
   const int64_t bytes = x.features * upstream.row_bytes();
-  const int64_t words = marks == nullptr ? 0 : ceil_div(x.features, 64);
+  const int64_t words = sign == Sign::kMarks ? ceil_div(x.features, 64) : 0;
+  const bool has_blanks = sign == Sign::kBlanks;
   const Scratch<std::byte> sums(parts * bytes);
   const Scratch<uint8_t> all_marks(parts * 64 * words);
   const Scratch<int32_t> cursors(x.count);
@@ -25,17 +26,17 @@ int64_t sum_in_parts(const Rows& x, const Matrix& upstream, void* dense, uint64_
                     {sums.data() + part * bytes, upstream.type, x.features, upstream.width},
                     cursors.data() + rows.begin,
                     0,
-                    marks == nullptr ? nullptr : all_marks.data() + part * 64 * words};
+                    sign == Sign::kMarks ? all_marks.data() + part * 64 * words : nullptr,
+                    has_blanks};
     own.upstream.data = static_cast<std::byte*>(upstream.data) + rows.begin * upstream.row_bytes();
-    std::fill_n(own.marks, 64 * words, 0);
-    kernels().zero_rows(own.out, {0, x.features}, false);
+    kernels().start_sums(own, x.features);
     kernels().find_runs(own.x, 0, own.next);
     added += kernels().scatter(own, {0, x.features});
   });
   if (added != x.nnz()) throw MalformedBatch();
 
   kernels().sum_rows({sums.data(), upstream.type, parts, x.features * upstream.width}, {0, parts},
-                     dense);
+                     has_blanks ? kBlank : 0, dense);
   uint8_t* const of_all = all_marks.data();
   for (int64_t part = 1; part < parts; ++part) {
     const uint8_t* const own = of_all + part * 64 * words;
@@ -49,7 +50,8 @@ void sum_touched_in_parts(const Rows& x, const Matrix& upstream, const AllocateR
   const int64_t row_bytes = upstream.row_bytes();
   const Scratch<std::byte> dense(x.features * row_bytes);
   const Scratch<uint64_t> marks(ceil_div(x.features, 64));
-  const int64_t touched = sum_in_parts(x, upstream, dense.data(), marks.data(), threads);
+  const int64_t touched =
+      sum_in_parts(x, upstream, dense.data(), Sign::kMarks, marks.data(), threads);
   const Scratch<int64_t> row_ids(touched + 8);
   kernels().list_marks(marks.data(), {0, x.features}, row_ids.data());
   const RowSparse out = allocate(touched);

@@ -7,9 +7,9 @@
 
 namespace sl::cpu {
 
-// If given, `marks` gets a bit for each touched row, and the result is their number. Throws
-// MalformedBatch.
-int64_t sum_in_parts(const Rows& x, const Matrix& upstream, void* dense, uint64_t* marks,
+// With Sign::kMarks, `marks` gets a bit for each touched row, and the result is their number.
+// Throws MalformedBatch.
+int64_t sum_in_parts(const Rows& x, const Matrix& upstream, void* dense, Sign sign, uint64_t* marks,
                      int threads);
 
 void sum_touched_in_parts(const Rows& x, const Matrix& upstream, const AllocateRows& allocate,

@@ -38,35 +38,32 @@ void for_each_block(const Rows& x, int64_t block, int threads, const PerThread<i
   if (taken != x.nnz()) throw MalformedBatch();
 }
 
-// Whether a pass over all of a block's rows is cheaper than a visit to each that is marked.
-bool is_well_marked(const Update& op, int64_t marked, int64_t rows) {
-  constexpr int64_t kElementsForAVisit = 8;
-  const int64_t width = op.tensors.weight.width;
-  if (width > kWidestMarkedRow || op.stamps != nullptr || op.rule.is_rowwise()) return false;
-  return kElementsForAVisit * marked > rows * width;
+Sign sign_for(const Update& op, const Rows& x, const Context& context) {
+  if (op.every_row) return Sign::kNone;
+  const bool needs_a_list = op.stamps != nullptr || op.rule.is_rowwise();
+  return !needs_a_list && are_blanks_cheaper(x, op.upstream, context) ? Sign::kBlanks
+                                                                      : Sign::kMarks;
 }
 
 // `sums` has a row for each of the columns. `row_ids` is room for the marked, and eight more.
-void step_block(const Update& op, Range columns, void* sums, const uint64_t* marks, int64_t marked,
-                int64_t* row_ids) {
+void step_block(const Update& op, Sign sign, Range columns, void* sums, const uint64_t* marks,
+                int64_t marked, int64_t* row_ids) {
   UpdatePlan step{with_rows(op, nullptr, op.tensors.weight.rows, sums), columns.begin};
-  if (op.every_row || is_well_marked(op, marked, columns.size())) {
-    step.marks = op.every_row ? nullptr : marks;
-    return update_part(step, columns, {});
-  }
+  step.has_blanks = sign == Sign::kBlanks;
+  if (sign != Sign::kMarks) return update_part(step, columns, {});
   kernels().list_marks(marks, columns, row_ids);
   step.gradient.row_ids = {row_ids, Type::kInt64, marked};
   update_part(step, {0, marked}, {0, marked});
 }
 
 // The weight is small beside the batch, so one thread steps it.
-void by_parts(const Update& op, const Rows& x, int threads) {
+void by_parts(const Update& op, const Rows& x, int threads, const Context& context) {
+  const Sign sign = sign_for(op, x, context);
   const Scratch<std::byte> sums(op.tensors.weight.bytes());
   const Scratch<uint64_t> marks(ceil_div(x.features, 64));
-  const int64_t marked =
-      sum_in_parts(x, op.upstream, sums.data(), op.every_row ? nullptr : marks.data(), threads);
+  const int64_t marked = sum_in_parts(x, op.upstream, sums.data(), sign, marks.data(), threads);
   const Scratch<int64_t> row_ids(marked + 8);
-  step_block(op, {0, x.features}, sums.data(), marks.data(), marked, row_ids.data());
+  step_block(op, sign, {0, x.features}, sums.data(), marks.data(), marked, row_ids.data());
 }
 
 // For a batch that touches many of the rows. It is scattered into one block of them at a time. With
@@ -85,18 +82,20 @@ bool try_by_blocks(const Update& op, const Rows& x, const Strategy& strategy,
     return false;
   const PerThread<std::byte> all_sums(threads, block * weight.row_bytes());
   const PerThread<int32_t> cursors(threads, x.count);
-  const int64_t words = op.every_row ? 0 : ceil_div(block, 64);
+  const Sign sign = sign_for(op, x, context);
+  const int64_t words = sign == Sign::kMarks ? ceil_div(block, 64) : 0;
   const PerThread<uint8_t> all_marks(threads, 64 * words);
   const PerThread<uint64_t> bits(threads, words);
   const PerThread<int64_t> row_ids(threads, 64 * words + 8);
   const auto take_block = [&](Range columns, int64_t thread) {
     const Matrix sums{all_sums[thread], weight.type, block, weight.width};
-    uint8_t* const marks = op.every_row ? nullptr : all_marks[thread];
-    std::fill_n(marks, 64 * words, 0);
-    kernels().zero_rows(sums, {0, columns.size()}, false);
-    const int64_t added = add({x, op.upstream, sums, cursors[thread], 0, marks}, columns);
-    const int64_t marked = kernels().pack_marks(marks, words, bits[thread]);
-    step_block(op, columns, sums.data, bits[thread], marked, row_ids[thread]);
+    uint8_t* const marks = sign == Sign::kMarks ? all_marks[thread] : nullptr;
+    const ScatterPlan plan{x, op.upstream, sums, cursors[thread], 0, marks, sign == Sign::kBlanks};
+    kernels().start_sums(plan, columns.size());
+    const int64_t added = add(plan, columns);
+    const int64_t marked =
+        kernels().pack_marks(marks, std::min(words, ceil_div(columns.size(), 64)), bits[thread]);
+    step_block(op, sign, columns, sums.data, bits[thread], marked, row_ids[thread]);
     return added;
   };
   for_each_block(x, block, threads, sieves ? nullptr : &cursors, take_block);
@@ -203,7 +202,7 @@ void update_from_factors(const Update& op, const Context& context) {
   const Rows& x = checked.rows();
   run_measured(plan_update(x, op.upstream, op.every_row, context), [&](const Strategy& strategy) {
     const int threads = threads_of(strategy, context);
-    if (strategy.method == Method::kParts) return by_parts(op, x, threads);
+    if (strategy.method == Method::kParts) return by_parts(op, x, threads, context);
     if (scatters(strategy.method) && try_by_blocks(op, x, strategy, context)) return;
     if (strategy.method == Method::kRanges && try_by_ranges(op, x, threads)) return;
     if (strategy.method == Method::kColumns && try_by_columns(op, x, strategy, threads)) return;

@@ -45,7 +45,7 @@ def test_workers_in_turn_equal_one_process():
     assert run_python("-c", SCRIPT).stdout == "equal\n"
 
 
-@pytest.mark.parametrize("width", [1, 2, 3])
+@pytest.mark.parametrize("width", [1, 2, 3, 4])
 def test_workers_with_other_features_lose_none_of_each_other_s_steps(width):
     strategies.pin(cpu_module, "rows,serial")
     shared, steps = torch.zeros(100_000, width), 100

@@ -108,7 +108,7 @@ def test_every_strategy_agrees_for_each_rule_and_type(instruction_set, name, opt
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("width", [1, 2, 3])
+@pytest.mark.parametrize("width", [1, 2, 3, 7, 13])
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -124,6 +124,36 @@ def test_a_pass_over_narrow_rows_changes_only_the_touched(
 ):
     batches = unsorted_and_sorted([500, 0, 5, 400], 601)
     assert_every_strategy_agrees(name, options, batches, width, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("width", [1, 3, 8])
+@pytest.mark.parametrize("rows", [2, 300], ids=["whole", "in parts"])
+@pytest.mark.parametrize(
+    ("tinies", "slope"),
+    [(0, 1), (0, -1), (1, -1e-3), (1, -1e-30)],
+    ids=["zero", "minus zero", "denormal", "underflow"],
+)
+def test_a_row_whose_gradient_is_zero_is_still_touched(
+    instruction_set, tinies, slope, rows, width, dtype
+):
+    x = sl.multi_hot(torch.arange(0, 301, 2).repeat(rows, 1), 301)
+    x = x.with_values(torch.full((x.nnz,), tinies * torch.finfo(dtype).tiny, dtype=dtype))
+    want = torch.ones(301, width, dtype=dtype)
+    want[::2] = 0.5
+    torch.set_num_threads(2)
+    signs = set()
+    for method in cpu_module.methods:
+        strategies.pin(cpu_module, f"{method},parallel")
+        weight = torch.ones_like(want, requires_grad=True)
+        optimizer = sl.optim.AdamW([weight], lr=1, weight_decay=0.5, updates="lazy")
+        moment = torch.full_like(want, -0.0)
+        optimizer.state[weight] = {"step": 1, "exp_avg": moment, "exp_avg_sq": want.clone()}
+        sl.addmm(None, x, weight).backward(torch.full((rows, width), slope, dtype=dtype))
+        optimizer.step()
+        assert_equal(weight.detach(), want)
+        signs.add(optimizer.state[weight]["exp_avg"].signbit().numpy().tobytes())
+    assert len(signs) == 1
 
 
 @pytest.mark.parametrize(("width", "used"), [(1, 3000), (1, 99), (6, 2000)])

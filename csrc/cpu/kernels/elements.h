@@ -53,6 +53,18 @@ struct Partial {
   }
 };
 
+struct Masked {
+  FirstLanes lanes;
+  template <class Stored>
+  SL_INLINE auto read(const Stored* p) const {
+    return load(p, lanes);
+  }
+  template <class Stored>
+  SL_INLINE void write(Stored* p, Vector<Stored> v) const {
+    store(p, v, lanes);
+  }
+};
+
 struct Single {
   template <class Stored>
   SL_INLINE auto read(const Stored* p) const {
@@ -70,6 +82,7 @@ struct Single {
 struct Later {
   int64_t soon;
   int64_t after_that;
+  bool is_of_moments_too = true;
 };
 
 // The float32 rows that are compiled for their width are at most this wide.
@@ -110,6 +123,12 @@ class Elements {
     return {element + kAhead, element + 2 * kAhead};
   }
 
+  // For a long loop of that kind with no pause. The processor then fetches the moments by itself,
+  // and requests for them would hold up those that take the weight from other cores.
+  SL_INLINE static Later later_of_weight(int64_t element) {
+    return {later(element).soon, 0, false};
+  }
+
   // Calls change(element, read) on each vector of a stretch. read(p) loads the vector that is as
   // far past p as this one is past `first`. Meanwhile it fetches as long a stretch from `later`, a
   // line at a time: fetching it all at once would leave memory idle during the arithmetic.
@@ -141,6 +160,27 @@ class Elements {
     const auto at_end = changed(last, Whole{});
     if (i < last) write(first + i, changed(i, Whole{}), Whole{});
     write(first + last, at_end, Whole{});
+  }
+
+  // Calls change(element, its sums) for a stretch, and writes only where the sum is not blank.
+  template <class Change>
+  SL_INLINE void change_unless_blank(int64_t first, int64_t count, const T* sums,
+                                     const Change& change) const {
+    const auto change_some = [&](int64_t i, int64_t some) {
+      const FirstLanes lanes = first_lanes<T>(static_cast<int>(some));
+      const auto own = load(sums + i, lanes);
+      auto x = read(first + i, Masked{lanes});
+      change(x, own);
+      write(first + i, x, Masked{without_blanks(lanes, own)});
+    };
+    int64_t i =
+        std::min(count, -first & (kLanes<T> - 1));  // so that no later store straddles lines
+    if (i > 0) change_some(0, i);
+    for (; i + kLanes<T> <= count; i += kLanes<T>) {
+      fetch(later_of_weight(first), i);
+      change_some(i, kLanes<T>);
+    }
+    if (i < count) change_some(i, count - i);
   }
 
   // As `change`, but the results go to the start of `target`, and are not rounded.
@@ -211,6 +251,8 @@ class Elements {
   }
 
   SL_INLINE void fetch(const Later& later, int64_t offset) const {
+    if (!later.is_of_moments_too)
+      return prefetch_to_write(row_address(weight(), later.soon + offset, 1));
     each_array<Sum<T>>([&](const auto* start, auto /*member*/) {
       prefetch(row_address(start, later.after_that + offset, 1));
       prefetch_to_write(row_address(start, later.soon + offset, 1));

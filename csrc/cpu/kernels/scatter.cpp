@@ -13,7 +13,7 @@ namespace {
 constexpr int kScatterVectors = 8;
 
 // What a loop does besides adding. Asking the plan at each entry is half of a narrow row's work.
-enum class Extra : uint8_t { kNothing, kMarks, kAsPlanned };
+enum class Extra : uint8_t { kNothing, kMarks, kBlanks, kAsPlanned };
 
 // A column outside `columns` gives a place past their end.
 template <class Index>
@@ -36,10 +36,14 @@ SL_INLINE void prefetch_own(const ScatterPlan& plan, int64_t k, Range columns, c
 }
 
 template <class T, class Shape>
-SL_INLINE void add_scaled(Shape tile, T* target, T scale, const typename Shape::Sums& row) {
+SL_INLINE void add_scaled(Shape tile, T* target, T scale, const typename Shape::Sums& row,
+                          bool has_blanks) {
   constexpr int kLast = Shape::kSize - 1;
   const auto value = Shape::spread(scale);
-  const auto sum = [&](int i) { return multiply_add(value, row.v[i], tile.read(target, i)); };
+  const auto sum = [&](int i) {
+    const auto total = multiply_add(value, row.v[i], tile.read(target, i));
+    return has_blanks ? unblanked(total) : total;
+  };
   const auto last = sum(kLast);  // before the one that it may overlap is written
   SL_UNROLL
   for (int i = 0; i < kLast; ++i) tile.write(target, i, sum(i));
@@ -65,6 +69,7 @@ SL_APART int64_t scatter_tile(const ScatterPlan plan, Range columns, Range outpu
   const bool is_last_tile = outputs.end == width;
   const bool skips_entries = columns.size() < x.features;
   const bool marks = kExtra == Extra::kAsPlanned ? plan.marks != nullptr : kExtra == Extra::kMarks;
+  const bool has_blanks = kExtra == Extra::kAsPlanned ? plan.has_blanks : kExtra == Extra::kBlanks;
   typename Shape::Sums upstream;
 
   // A load may have to wait until each earlier store has its address, so several columns are read
@@ -80,7 +85,7 @@ SL_APART int64_t scatter_tile(const ScatterPlan plan, Range columns, Range outpu
     SL_UNROLL
     for (int j = 0; j < kCount; ++j) {
       if (marks) plan.mark(places[j]);
-      add_scaled(tile, out + places[j] * width, x.values.as<T>()[k + j], upstream);
+      add_scaled(tile, out + places[j] * width, x.values.as<T>()[k + j], upstream, has_blanks);
     }
     if constexpr (kExtra == Extra::kAsPlanned)
       prefetch_own<kCount, Index>(plan, k, columns, out, width, Shape::kElements * sizeof(T));
@@ -103,6 +108,8 @@ SL_APART int64_t scatter_tile(const ScatterPlan plan, Range columns, Range outpu
 template <class T, class Index, class Shape>
 int64_t scatter_with_extras(const ScatterPlan& plan, Range columns, Range outputs, Shape tile) {
   if constexpr (Shape::kSize <= 2) {
+    if (plan.has_blanks)
+      return scatter_tile<T, Index, Extra::kBlanks>(plan, columns, outputs, tile);
     if (plan.prefetch_distance == 0 && plan.marks == nullptr)
       return scatter_tile<T, Index, Extra::kNothing>(plan, columns, outputs, tile);
     if (plan.prefetch_distance == 0)
@@ -221,6 +228,15 @@ void zero_rows(const Matrix& out, Range rows, bool streams) {
     finish_streaming();
   }
   std::memset(next, 0, end - next);
+}
+
+// It also clears their marks, up to a multiple of 64.
+void start_sums(const ScatterPlan& plan, int64_t rows) {
+  if (plan.marks != nullptr) std::fill_n(plan.marks, 64 * ceil_div(rows, 64), 0);
+  if (!plan.has_blanks) return zero_rows(plan.out, {0, rows}, false);
+  with_sum_type(plan.out.type, [&]<class T>(T) {
+    std::fill_n(plan.out.row<T>(0), rows * plan.out.width, static_cast<T>(kBlank));
+  });
 }
 
 // Moves the first rows of `staged` to these of `out`, past the caches, and leaves zeros behind.

@@ -22,16 +22,18 @@ SL_INLINE void fetch_later_entries(const Rows& x, int64_t k) {
 }
 
 // In pieces that do not overlap, since a load must wait long for a store that covers part of it.
-template <int kWidth>
+template <int kWidth, bool kHasBlanks>
 SL_INLINE void add_scaled(float* target, float scale, const float* source) {
+  const auto finish = [](auto sum) SL_ALWAYS_INLINE { return kHasBlanks ? unblanked(sum) : sum; };
   if constexpr (kWidth == 1) {
-    *target = multiply_add(scale, *source, *target);
+    *target = finish(multiply_add(scale, *source, *target));
   } else if constexpr (kWidth > 1) {
     constexpr int kPiece = std::min<int>(std::bit_floor(unsigned{kWidth}), kLanes<float>);
     const Tile<float, 1, kPiece> piece(kPiece);
-    piece.write(target, 0,
-                multiply_add(piece.spread(scale), piece.read(source, 0), piece.read(target, 0)));
-    add_scaled<kWidth - kPiece>(target + kPiece, scale, source + kPiece);
+    const auto sum =
+        multiply_add(piece.spread(scale), piece.read(source, 0), piece.read(target, 0));
+    piece.write(target, 0, finish(sum));
+    add_scaled<kWidth - kPiece, kHasBlanks>(target + kPiece, scale, source + kPiece);
   }
 }
 
@@ -42,9 +44,11 @@ struct Sieved {
   float values[kChunk + kStep];
   float sources[kChunk + kStep];  // the row's upstream gradient, or the bits of the row's number
 
+  template <bool kHasBlanks = false>
   SL_INLINE void add_to(float* target, int64_t i, const float* upstream) const {
     const int64_t row = sl::bit_cast<int32_t>(sources[i]);
-    add_scaled<kWidth>(target, values[i], kWidth == 1 ? &sources[i] : upstream + row * kWidth);
+    add_scaled<kWidth, kHasBlanks>(target, values[i],
+                                   kWidth == 1 ? &sources[i] : upstream + row * kWidth);
   }
 
   // Calls use(count) whenever it is full, and at the end. Returns the sum of what that returns.
@@ -69,12 +73,15 @@ struct Sieved {
   }
 };
 
-template <int kWidth>
+template <int kWidth, bool kHasBlanks>
 SL_APART int64_t sieve_rows(const ScatterPlan plan, Range columns) {
   const auto* upstream = plan.upstream.row<float>(0);
   auto* const out = plan.out.row<float>(0);
   Sieved<kWidth> kept;
   const auto place_of = [&](int64_t i) SL_ALWAYS_INLINE { return kept.columns[i] - columns.begin; };
+  const auto add = [&](int64_t place, int64_t i) SL_ALWAYS_INLINE {
+    kept.template add_to<kHasBlanks>(out + place * kWidth, i, upstream);
+  };
   // A loop for each purpose, since asking at each entry would be half of the work.
   return kept.fill(plan.x, upstream, columns, [&](int64_t count) SL_ALWAYS_INLINE {
     int64_t i = 0;
@@ -83,15 +90,15 @@ SL_APART int64_t sieve_rows(const ScatterPlan plan, Range columns) {
         prefetch_row(out, place_of(j), kWidth, kWidth * sizeof(float));
       for (; i + ahead < count; ++i) {
         prefetch_row(out, place_of(i + ahead), kWidth, kWidth * sizeof(float));
-        kept.add_to(out + place_of(i) * kWidth, i, upstream);
+        add(place_of(i), i);
       }
     }
     for (; i + 4 <= count; i += 4) {
       const int64_t places[] = {place_of(i), place_of(i + 1), place_of(i + 2), place_of(i + 3)};
       SL_UNROLL
-      for (int j = 0; j < 4; ++j) kept.add_to(out + places[j] * kWidth, i + j, upstream);
+      for (int j = 0; j < 4; ++j) add(places[j], i + j);
     }
-    for (; i < count; ++i) kept.add_to(out + place_of(i) * kWidth, i, upstream);
+    for (; i < count; ++i) add(place_of(i), i);
     for (i = 0; plan.marks != nullptr && i < count; ++i) plan.mark(place_of(i));
     return count;
   });
@@ -129,8 +136,10 @@ SL_APART int64_t sum_sieved(const ColumnRange own, const RangeSums plan) {
 }  // namespace
 
 int64_t sieve(const ScatterPlan& plan, Range columns) {
-  return with_width<kMostWidth>(
-      plan.out.width, [&]<int kWidth>(Count<kWidth>) { return sieve_rows<kWidth>(plan, columns); });
+  return with_width<kMostWidth>(plan.out.width, [&]<int kWidth>(Count<kWidth>) {
+    return plan.has_blanks ? sieve_rows<kWidth, true>(plan, columns)
+                           : sieve_rows<kWidth, false>(plan, columns);
+  });
 }
 
 // Returns the number of entries that it has marked.

@@ -3,14 +3,17 @@
 
 namespace sl::cpu::SL_ISA {
 
-// Adds up rows of `matrix`, in order, into one row of its Sum type.
-void sum_rows(const Matrix& matrix, Range rows, void* sums) {
+// Adds up rows of `matrix`, in order, into one row of its Sum type, which starts as `zero`.
+void sum_rows(const Matrix& matrix, Range rows, double zero, void* sums) {
   with_real_type(matrix.type, [&]<class T>(T) {
     const Stretches<T, 8> tiles({0, matrix.width});
     for (int64_t number = 0; number < tiles.count(); ++number) {
       const int64_t first = tiles[number].begin;
       with_tile<T, 8>(tiles[number].size(), [&]<class Shape>(Shape tile) {
-        typename Shape::Sums total{};
+        typename Shape::Sums total;
+        SL_UNROLL
+        for (int i = 0; i < Shape::kSize; ++i)
+          total.v[i] = Shape::spread(static_cast<Sum<T>>(zero));
         for (int64_t row = rows.begin; row < rows.end; ++row) {
           SL_UNROLL
           for (int i = 0; i < Shape::kSize; ++i)

@@ -39,6 +39,10 @@ struct ColumnBlock {
   std::atomic<int32_t>* next;  // in each row, the first entry that is not in its sums
 };
 
+// A sum that starts as minus zero, and has zero added after each term, shows whether it has had
+// any.
+inline constexpr double kBlank = -0.0;
+
 struct ScatterPlan {
   Rows x;
   Matrix upstream;
@@ -48,6 +52,7 @@ struct ScatterPlan {
   // If given, a byte for each row of `out`, set if that is touched. With bits, each entry would
   // wait for the store of the one before.
   uint8_t* marks = nullptr;
+  bool has_blanks = false;  // `out` starts as kBlank, in place of zeros and marks
 
   SL_INLINE void mark(uint64_t row) const { marks[row] = UINT8_MAX; }
 };
@@ -161,11 +166,8 @@ struct UpdatePlan : Update {
   // If given, each row is summed from these, and the gradient's values are room for just one.
   const Transpose* columns = nullptr;
   const FlushDenormals* flush = nullptr;
-  // If given, a bit for each row from `first_row` on. Only those whose bit is set are changed.
-  const uint64_t* marks = nullptr;
+  bool has_blanks = false;  // an element whose gradient is kBlank is left alone
 };
-
-inline constexpr int64_t kWidestMarkedRow = 3;
 
 // Denormal numbers are slow, so a drift's number of less than this size becomes zero.
 inline constexpr double kTinyDrift = 1e-150;
@@ -193,6 +195,7 @@ struct MovingDrifts {
   X(forward_block, bool, const ForwardPlan& plan, const ColumnBlock& block, Range rows, \
     Range slice)                                                                        \
   X(zero_rows, void, const Matrix& out, Range rows, bool streams)                       \
+  X(start_sums, void, const ScatterPlan& plan, int64_t rows)                            \
   X(stream_rows, void, const Matrix& staged, const Matrix& out, Range rows)             \
   X(find_runs, void, const Rows& x, int64_t column, int32_t* starts)                    \
   X(scatter, int64_t, const ScatterPlan& plan, Range columns)                           \
@@ -200,7 +203,7 @@ struct MovingDrifts {
   X(pack_marks, int64_t, const uint8_t* marks, int64_t words, uint64_t* bits)           \
   X(list_marks, void, const uint64_t* marks, Range columns, int64_t* marked)            \
   X(values_gradient, bool, const ValuesGradientPlan& plan, Range entries)               \
-  X(sum_rows, void, const Matrix& matrix, Range rows, void* sums)                       \
+  X(sum_rows, void, const Matrix& matrix, Range rows, double zero, void* sums)          \
   X(count_by_bucket, bool, const Distribution& given, Range entries)                    \
   X(move_to_buckets, bool, const Distribution& plan, Range entries)                     \
   X(rank, int64_t, const Bucket& bucket, int shift)                                     \

@@ -38,36 +38,63 @@ struct Usual {
 // Updates adjacent elements, so that vectors run across the ends of rows.
 template <class T, class Kind>
 SL_FLATTEN void update_stretch(const WeightAndMoments tensors, const Kind rule, uint32_t step,
-                               int64_t first, int64_t count, const T* gradient) {
+                               int64_t first, int64_t count, const T* gradient,
+                               bool is_whole_part) {
   const Elements<T, Kind::kKeeps> elements(tensors, step);
-  elements.change(first, count, elements.later(first),
+  elements.change(first, count,
+                  is_whole_part ? elements.later_of_weight(first) : elements.later(first),
                   [&](auto& x, auto read) { rule.step(x, read(gradient), SquareRoot{}); });
 }
 
-// For rows so narrow, and so often touched, that it is faster to step a copy of them all in whole
-// vectors. Only the marked are written back, since another process may be stepping the others.
-template <class T, int kWidth, class Kind>
-SL_FLATTEN void update_marked(const UpdatePlan& op, const Kind rule, Range rows) {
-  constexpr int64_t kChunk = 256;
-  T room[4][kChunk * kWidth];
-  WeightAndMoments copies = op.tensors;
-  copies.weight.data = room[0];
-  copies.first = copies.first != nullptr ? room[1] : nullptr;
-  copies.second = copies.second != nullptr ? room[2] : nullptr;
-  copies.largest = copies.largest != nullptr ? room[3] : nullptr;
-  const Elements<T, Kind::kKeeps> elements(op.tensors);
-  const Elements<T, Kind::kKeeps> stepped(copies);
-  for (int64_t done = 0; done < rows.size(); done += kChunk) {
-    const int64_t count = std::min(kChunk, rows.size() - done);
-    const int64_t first = (rows.begin + done) * kWidth;
-    const T* gradient = op.gradient.values.row<T>(done);
-    elements.change_into(stepped, first, count * kWidth,
-                         [&](auto& x, auto read) { rule.step(x, read(gradient), SquareRoot{}); });
-    for (int64_t row = 0; row < count; row += 64) {
-      for (uint64_t marks = op.marks[(done + row) / 64]; marks != 0; marks &= marks - 1) {
-        const int64_t at = (row + std::countr_zero(marks)) * kWidth;
-        SL_UNROLL
-        for (int i = 0; i < kWidth; ++i) stepped.copy_to(elements, at + i, first + at + i);
+// A sum that underflows gets the same sign, whether it began blank or as zero.
+template <class Kind, class Value>
+SL_INLINE void step_touched(const Kind& rule, Element<Value>& x, Value sum) {
+  rule.step(x, unblanked(sum), SquareRoot{});
+}
+
+template <class T>
+concept HasFastMasks = requires(const T* p) { without_blanks(first_lanes<T>(1), load(p)); };
+
+// A bit for each of up to 64 sums that is not blank.
+template <class T>
+SL_INLINE uint64_t bits_not_blank(const T* sums, int64_t count) {
+  using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+  uint8_t bytes[64] = {};
+  for (int64_t i = 0; i < count; ++i)
+    bytes[i] =
+        sl::bit_cast<Bits>(sums[i]) == sl::bit_cast<Bits>(static_cast<T>(kBlank)) ? 0 : UINT8_MAX;
+  return top_bits(bytes);
+}
+
+// For rows so narrow, and so often touched, that it is faster to step them all in whole vectors.
+// Only the touched are written, since another process may be stepping the others.
+template <class T, class Kind>
+SL_FLATTEN void update_unless_blank(const WeightAndMoments tensors, const Kind rule, int64_t first,
+                                    int64_t count, const T* sums) {
+  const Elements<T, Kind::kKeeps> elements(tensors);
+  if constexpr (HasFastMasks<T>) {
+    elements.change_unless_blank(first, count, sums,
+                                 [&](auto& x, auto sum) { step_touched(rule, x, sum); });
+  } else {
+    constexpr int64_t kChunk = 512;
+    T room[4][kChunk];
+    WeightAndMoments copies = tensors;
+    copies.weight.data = room[0];
+    copies.first = copies.first != nullptr ? room[1] : nullptr;
+    copies.second = copies.second != nullptr ? room[2] : nullptr;
+    copies.largest = copies.largest != nullptr ? room[3] : nullptr;
+    const Elements<T, Kind::kKeeps> stepped(copies);
+    for (; count > 0; count -= kChunk, first += kChunk, sums += kChunk) {
+      const int64_t some = std::min(kChunk, count);
+      elements.change_into(stepped, first, some,
+                           [&](auto& x, auto read) { step_touched(rule, x, read(sums)); });
+      for (int64_t i = 0; i < some; i += 64) {
+        uint64_t bits =
+            i + 64 <= some ? bits_not_blank(sums + i, 64) : bits_not_blank(sums + i, some - i);
+        for (; bits != 0; bits &= bits - 1) {
+          const int64_t at = i + std::countr_zero(bits);
+          stepped.copy_to(elements, at, first + at);
+        }
       }
     }
   }
@@ -88,7 +115,7 @@ SL_APART void update_touched(const UpdatePlan& given, const Kind rule, Range pos
         elements.later(k, op.gradient.row_ids.size, [&](int64_t i) { return row_ids[i]; });
     const T* gradient = gradients.at(k, row);
     elements.change(row * width, width, later,
-                    [&](auto& x, auto read) { rule.step(x, read(gradient), SquareRoot{}); });
+                    [&](auto& x, auto read) { step_touched(rule, x, read(gradient)); });
   }
 }
 
@@ -126,17 +153,18 @@ void update_every(const UpdatePlan& op, Range rows, const Stretch& stretch) {
 
 template <class T, int kMostWidth, class Kind>
 void update_elements(const UpdatePlan& op, const Kind& rule, Range part) {
+  const bool is_dense = op.has_every_row() && op.columns == nullptr;
   const auto stretch = [&](int64_t first, int64_t count, const T* gradient) {
-    if (count > 0) update_stretch(op.tensors, rule, op.step, first, count, gradient);
+    if (count > 0) update_stretch(op.tensors, rule, op.step, first, count, gradient, is_dense);
   };
   const int64_t width = op.gradient.values.width;
   if constexpr (std::is_floating_point_v<T>) {
-    const auto marked = [&]<int kWidth>(Count<kWidth>) {
-      update_marked<T, kWidth>(op, rule, part);
-    };
-    if (op.marks != nullptr) return with_width<kWidestMarkedRow>(width, marked);
+    if (op.has_blanks) {
+      return update_unless_blank(op.tensors, rule, part.begin * width, part.size() * width,
+                                 op.gradient.values.row<T>(0));
+    }
   }
-  if (op.has_every_row() && op.columns == nullptr) {
+  if (is_dense) {
     const T* gradient = GradientRows<T>(op).at(part.begin, part.begin);
     stretch(part.begin * width, part.size() * width, gradient);
   } else if (op.every_row) {
@@ -164,7 +192,7 @@ void update_typed(const UpdatePlan& op, const Kind<Sum<T>>& rule, Range part) {
 
 }  // namespace
 
-// `part` is of the weight's rows if the update is of every row or of marked ones, and otherwise of
+// `part` is of the weight's rows if the update is of every row or has blanks, and otherwise of
 // the gradient's.
 void update(const UpdatePlan& op, Range part) {
   with_real_type(op.tensors.weight.type, [&]<class T>(T) {

@@ -10,6 +10,7 @@
 //   square_root           of each element
 //   sum_lanes             the sum of a vector's elements
 //   top_bits              the top bit of each of 64 bytes
+//   without_blanks        only where masked stores are fast: drops the lanes that hold minus zero
 //   keep_within           copies those of up to a vector of entries whose columns are in a range,
 //                         and returns their number. It may write a whole vector of each
 #pragma once
@@ -54,6 +55,12 @@ auto with_width_if_narrow(int64_t width, const Body& body) {
 // Subtraction, unlike addition, keeps the sign of zero and so compiles to nothing.
 SL_INLINE Floats broadcast(float x) { return x - Floats{}; }
 SL_INLINE Doubles broadcast(double x) { return x - Doubles{}; }
+
+// Turns minus zero, which is kBlank, into zero.
+template <class Value>
+SL_INLINE Value unblanked(Value x) {
+  return x + Value{};
+}
 
 // The address `row` rows after `start`, as an integer because the row may be any number.
 template <class T>

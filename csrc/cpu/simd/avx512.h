@@ -108,6 +108,15 @@ SL_INLINE void store(Half* p, Floats v, FirstLanes lanes) {
   _mm256_mask_storeu_epi16(p, lanes.mask, pack(Half{}, v));
 }
 
+SL_INLINE FirstLanes without_blanks(FirstLanes lanes, Floats v) {
+  return {_mm512_mask_cmpneq_epi32_mask(lanes.mask, _mm512_castps_si512(v),
+                                        _mm512_castps_si512(_mm512_set1_ps(-0.0F)))};
+}
+SL_INLINE FirstLanes without_blanks(FirstLanes lanes, Doubles v) {
+  return {_mm512_mask_cmpneq_epi64_mask(static_cast<__mmask8>(lanes.mask), _mm512_castpd_si512(v),
+                                        _mm512_castpd_si512(_mm512_set1_pd(-0.0)))};
+}
+
 SL_INLINE uint64_t top_bits(const uint8_t* bytes) {
   return _mm512_movepi8_mask(_mm512_loadu_si512(bytes));
 }
