@@ -108,7 +108,7 @@ def test_every_strategy_agrees_for_each_rule_and_type(instruction_set, name, opt
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-@pytest.mark.parametrize("width", [1, 2, 3, 7, 13])
+@pytest.mark.parametrize("width", [1, 2, 3, 7, 13, 26])
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -119,7 +119,7 @@ def test_every_strategy_agrees_for_each_rule_and_type(instruction_set, name, opt
     ],
     ids=str,
 )
-def test_a_pass_over_narrow_rows_changes_only_the_touched(
+def test_a_pass_over_all_rows_changes_only_the_touched(
     instruction_set, name, options, width, dtype
 ):
     batches = unsorted_and_sorted([500, 0, 5, 400], 601)

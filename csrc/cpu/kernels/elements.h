@@ -173,8 +173,8 @@ class Elements {
       change(x, own);
       write(first + i, x, Masked{without_blanks(lanes, own)});
     };
-    int64_t i =
-        std::min(count, -first & (kLanes<T> - 1));  // so that no later store straddles lines
+    // After these, no store straddles two cache lines.
+    int64_t i = std::min(count, -first & (kLanes<T> - 1));
     if (i > 0) change_some(0, i);
     for (; i + kLanes<T> <= count; i += kLanes<T>) {
       fetch(later_of_weight(first), i);

@@ -39,8 +39,7 @@ struct ColumnBlock {
   std::atomic<int32_t>* next;  // in each row, the first entry that is not in its sums
 };
 
-// A sum that starts as minus zero, and has zero added after each term, shows whether it has had
-// any.
+// A sum with no terms. No other is minus zero, if zero is added after each term.
 inline constexpr double kBlank = -0.0;
 
 struct ScatterPlan {
