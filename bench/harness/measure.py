@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 ROUNDS = 5
+_LONG_SECONDS = 1.0
 
 Rounds = dict[str, list[float]]  # each contender's seconds in each round that it ran
 
@@ -76,8 +77,8 @@ def in_turns(timers: dict[str, Callable[[], float]], count: int = ROUNDS) -> Rou
     rounds = {name: [timer()] for name, timer in timers.items()}
     for _ in range(count - 1):
         for name, timer in timers.items():
-            # The others are out of the running, and slow to measure.
-            if min(rounds[name]) <= 5 * min(map(min, rounds.values())):
+            # A short round may be slow only because its memory is new, so that timer stays.
+            if min(rounds[name]) <= max(5 * min(map(min, rounds.values())), _LONG_SECONDS):
                 rounds[name].append(timer())
     return rounds
 

@@ -62,6 +62,12 @@ def test_benchmarks_stop_at_one_wrong_element(script, wrong):
         script("harness.measure").require_close("it", got, np.ones((1000, 10)))
 
 
+def test_a_peer_with_a_cold_start_stays_in_the_race_and_a_very_slow_one_leaves(script):
+    times = {"ours": [0.001] * 3, "cold": [0.07, 0.07, 0.008], "slow": [9.0] * 3}
+    timers = {name: iter(seconds).__next__ for name, seconds in times.items()}
+    assert script("harness.measure").in_turns(timers, 3) == times | {"slow": [9.0]}
+
+
 def test_variations_restore_their_settings(run, script):
     settings = lambda: script("harness.report").machine(torch.device("cpu"))  # noqa: E731
     before, results = settings(), run("variations", "onehot", "--rows=8")
