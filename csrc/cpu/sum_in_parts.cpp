@@ -8,6 +8,18 @@
 #include "cpu/kernels/table.h"
 
 namespace sl::cpu {
+namespace {
+
+// If denormal numbers are flushed, parts that nearly cancel add up to minus zero, which is blank.
+template <class T>
+void unblank_touched(const Matrix& parts, T* totals) {
+  for (int64_t part = 0; part < parts.rows; ++part) {
+    const T* const own = parts.row<T>(part);
+    for (int64_t i = 0; i < parts.width; ++i) totals[i] += is_blank(own[i]) ? own[i] : 0;
+  }
+}
+
+}  // namespace
 
 int64_t sum_in_parts(const Rows& x, const Matrix& upstream, void* dense, Sign sign, uint64_t* marks,
                      int threads) {
@@ -35,8 +47,11 @@ int64_t sum_in_parts(const Rows& x, const Matrix& upstream, void* dense, Sign si
   });
   if (added != x.nnz()) throw MalformedBatch();
 
-  kernels().sum_rows({sums.data(), upstream.type, parts, x.features * upstream.width}, {0, parts},
-                     has_blanks ? kBlank : 0, dense);
+  const Matrix by_part{sums.data(), upstream.type, parts, x.features * upstream.width};
+  kernels().sum_rows(by_part, {0, parts}, has_blanks ? kBlank : 0, dense);
+  if (has_blanks)
+    with_sum_type(upstream.type,
+                  [&]<class T>(T) { unblank_touched(by_part, static_cast<T*>(dense)); });
   uint8_t* const of_all = all_marks.data();
   for (int64_t part = 1; part < parts; ++part) {
     const uint8_t* const own = of_all + part * 64 * words;

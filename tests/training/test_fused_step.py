@@ -156,6 +156,23 @@ def test_a_row_whose_gradient_is_zero_is_still_touched(
     assert len(signs) == 1
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_parts_that_cancel_to_a_flushed_denormal_are_still_touched(instruction_set, dtype):
+    x = sl.multi_hot(torch.arange(0, 301, 2).repeat(300, 1), 301)
+    upstream, tiny = torch.zeros(300, 1, dtype=dtype), torch.finfo(dtype).tiny
+    upstream[0], upstream[-1] = 2 * tiny, -2.5 * tiny
+    weight = torch.ones(301, 1, dtype=dtype, requires_grad=True)
+    optimizer = sl.optim.AdamW([weight], lr=1, weight_decay=0.5, updates="lazy")
+    torch.set_num_threads(1)  # a new worker would keep the flushing for good
+    torch.set_flush_denormal(True)
+    try:
+        sl.addmm(None, x, weight).backward(upstream)
+        optimizer.step()
+    finally:
+        torch.set_flush_denormal(False)
+    assert weight.flatten().tolist() == [0.5, 1] * 150 + [0.5]
+
+
 @pytest.mark.parametrize(("width", "used"), [(1, 3000), (1, 99), (6, 2000)])
 @pytest.mark.parametrize("updates", ["dense", "deferred", "lazy"])
 @pytest.mark.parametrize(("name", "options"), RULES, ids=str)

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <bit>
 #include <cstdint>
+#include <type_traits>
 
 #include "core/operations.h"
 #include "cpu/base/system.h"
@@ -41,6 +42,12 @@ struct ColumnBlock {
 
 // A sum with no terms. No other is minus zero, if zero is added after each term.
 inline constexpr double kBlank = -0.0;
+
+template <class T>
+SL_INLINE bool is_blank(T sum) {
+  using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+  return sl::bit_cast<Bits>(sum) == sl::bit_cast<Bits>(static_cast<T>(kBlank));
+}
 
 struct ScatterPlan {
   Rows x;

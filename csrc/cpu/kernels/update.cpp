@@ -58,11 +58,8 @@ concept HasFastMasks = requires(const T* p) { without_blanks(first_lanes<T>(1), 
 // A bit for each of up to 64 sums that is not blank.
 template <class T>
 SL_INLINE uint64_t bits_not_blank(const T* sums, int64_t count) {
-  using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
   uint8_t bytes[64] = {};
-  for (int64_t i = 0; i < count; ++i)
-    bytes[i] =
-        sl::bit_cast<Bits>(sums[i]) == sl::bit_cast<Bits>(static_cast<T>(kBlank)) ? 0 : UINT8_MAX;
+  for (int64_t i = 0; i < count; ++i) bytes[i] = is_blank(sums[i]) ? 0 : UINT8_MAX;
   return top_bits(bytes);
 }
 
