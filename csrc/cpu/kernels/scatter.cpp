@@ -41,7 +41,7 @@ SL_INLINE void add_scaled(Shape tile, T* target, T scale, const typename Shape::
   constexpr int kLast = Shape::kSize - 1;
   const auto value = Shape::spread(scale);
   const auto sum = [&](int i) {
-    const auto total = multiply_add(value, row.v[i], tile.read(target, i));
+    const auto total = add_term(value, row.v[i], tile.read(target, i));
     return has_blanks ? unblanked(total) : total;
   };
   const auto last = sum(kLast);  // before the one that it may overlap is written

@@ -16,23 +16,27 @@ constexpr int64_t kStep = kLanes<float>;
 
 // Each thread reads the whole batch, much of which is still in another core's cache.
 SL_INLINE void fetch_later_entries(const Rows& x, int64_t k) {
-  constexpr int64_t kAhead = 256;
+  constexpr int64_t kAhead = 1024;
   prefetch_near(row_address(x.indices.as<int32_t>(), k + kAhead, 1));
   prefetch_near(row_address(x.values.as<float>(), k + kAhead, 1));
+}
+
+template <bool kHasBlanks, class Value>
+SL_INLINE Value finished(Value sum) {
+  return kHasBlanks ? unblanked(sum) : sum;
 }
 
 // In pieces that do not overlap, since a load must wait long for a store that covers part of it.
 template <int kWidth, bool kHasBlanks>
 SL_INLINE void add_scaled(float* target, float scale, const float* source) {
-  const auto finish = [](auto sum) SL_ALWAYS_INLINE { return kHasBlanks ? unblanked(sum) : sum; };
   if constexpr (kWidth == 1) {
-    *target = finish(multiply_add(scale, *source, *target));
+    *target = finished<kHasBlanks>(multiply_add(scale, *source, *target));
   } else if constexpr (kWidth > 1) {
     constexpr int kPiece = std::min<int>(std::bit_floor(unsigned{kWidth}), kLanes<float>);
     const Tile<float, 1, kPiece> piece(kPiece);
     const auto sum =
         multiply_add(piece.spread(scale), piece.read(source, 0), piece.read(target, 0));
-    piece.write(target, 0, finish(sum));
+    piece.write(target, 0, finished<kHasBlanks>(sum));
     add_scaled<kWidth - kPiece, kHasBlanks>(target + kPiece, scale, source + kPiece);
   }
 }
@@ -40,15 +44,17 @@ SL_INLINE void add_scaled(float* target, float scale, const float* source) {
 // Some of a thread's entries, in stored order.
 template <int kWidth>
 struct Sieved {
-  int32_t columns[kChunk + kStep];
-  float values[kChunk + kStep];
-  float sources[kChunk + kStep];  // the row's upstream gradient, or the bits of the row's number
+  int32_t places[kChunk + kStep];  // the columns, counted from the thread's first
+  float values[kChunk + kStep];    // for one output, already times the upstream gradient
+  int32_t rows[kChunk + kStep];    // unused for one output
 
   template <bool kHasBlanks = false>
   SL_INLINE void add_to(float* target, int64_t i, const float* upstream) const {
-    const int64_t row = sl::bit_cast<int32_t>(sources[i]);
-    add_scaled<kWidth, kHasBlanks>(target, values[i],
-                                   kWidth == 1 ? &sources[i] : upstream + row * kWidth);
+    if constexpr (kWidth == 1) {
+      *target = finished<kHasBlanks>(*target + values[i]);
+    } else {
+      add_scaled<kWidth, kHasBlanks>(target, values[i], upstream + int64_t{rows[i]} * kWidth);
+    }
   }
 
   // Calls use(count) whenever it is full, and at the end. Returns the sum of what that returns.
@@ -57,14 +63,13 @@ struct Sieved {
     int64_t used = 0;
     int64_t count = 0;
     for (int64_t row = 0; row < x.count; ++row) {
-      const float source =
-          kWidth == 1 ? upstream[row] : sl::bit_cast<float>(static_cast<int32_t>(row));
+      const float factor = kWidth == 1 ? upstream[row] : 1;
       for (int64_t k = x.offsets[row], end = x.offsets[row + 1]; k < end; k += kStep) {
         fetch_later_entries(x, k);
-        std::fill_n(sources + count, kStep, source);
-        count += keep_within(own, x.indices.as<int32_t>() + k, x.values.as<float>() + k,
-                             static_cast<int>(std::min(end - k, kStep)), columns + count,
-                             values + count);
+        if constexpr (kWidth > 1) std::fill_n(rows + count, kStep, static_cast<int32_t>(row));
+        count +=
+            keep_within(own, x.indices.as<int32_t>() + k, x.values.as<float>() + k, factor,
+                        static_cast<int>(std::min(end - k, kStep)), places + count, values + count);
         if (count >= kChunk) [[unlikely]]
           used += use(std::exchange(count, 0));
       }
@@ -78,7 +83,7 @@ SL_APART int64_t sieve_rows(const ScatterPlan plan, Range columns) {
   const auto* upstream = plan.upstream.row<float>(0);
   auto* const out = plan.out.row<float>(0);
   Sieved<kWidth> kept;
-  const auto place_of = [&](int64_t i) SL_ALWAYS_INLINE { return kept.columns[i] - columns.begin; };
+  const auto place_of = [&](int64_t i) SL_ALWAYS_INLINE { return int64_t{kept.places[i]}; };
   const auto add = [&](int64_t place, int64_t i) SL_ALWAYS_INLINE {
     kept.template add_to<kHasBlanks>(out + place * kWidth, i, upstream);
   };
@@ -117,15 +122,15 @@ SL_APART int64_t sum_sieved(const ColumnRange own, const RangeSums plan) {
         // The sums' addresses are all known before the first is needed, so no load waits for a
         // store.
         for (int64_t i = 0; i < count; ++i) {
-          const int64_t column = kept.columns[i];
+          const int64_t column = own.columns.begin + kept.places[i];
           const int64_t slot = own.slot_of(column);
           if (slot < 0) [[unlikely]]
             return int64_t{0};
-          kept.columns[i] = static_cast<int32_t>(slot);
+          kept.places[i] = static_cast<int32_t>(slot);
           row_ids[slot] = column;
         }
         for (int64_t i = 0; i < count; ++i)
-          kept.add_to(sums + int64_t{kept.columns[i]} * kWidth, i, upstream);
+          kept.add_to(sums + int64_t{kept.places[i]} * kWidth, i, upstream);
         return count;
       });
   const auto alpha = static_cast<float>(plan.alpha);
@@ -151,11 +156,11 @@ int64_t mark_sieved_range(const ColumnRange& given) {
     int64_t count = 0;
     for (; k < end && count < kChunk; k += kStep) {
       fetch_later_entries(own.x, k);
-      count += keep_within(own.columns, own.x.indices.as<int32_t>() + k,
-                           own.x.values.as<float>() + k, static_cast<int>(std::min(end - k, kStep)),
-                           kept.columns + count, kept.values);
+      count +=
+          keep_within(own.columns, own.x.indices.as<int32_t>() + k, own.x.values.as<float>() + k, 1,
+                      static_cast<int>(std::min(end - k, kStep)), kept.places + count, kept.values);
     }
-    for (int64_t i = 0; i < count; ++i) own.mark(kept.columns[i]);
+    for (int64_t i = 0; i < count; ++i) own.mark(own.columns.begin + kept.places[i]);
     marked += count;
   }
   return marked;

@@ -20,7 +20,7 @@ void sum_bucket_typed(const BucketSums plan, const Bucket bucket, Shape tile) {
     const T* upstream = plan.upstream.row<T>(entries[k].row);
     SL_UNROLL
     for (int i = 0; i < Shape::kSize; ++i) {
-      sum.v[i] = multiply_add(value, tile.read(upstream, i), sum.v[i]);
+      sum.v[i] = add_term(value, tile.read(upstream, i), sum.v[i]);
     }
   }
   const auto alpha = Shape::spread(static_cast<Sum<T>>(plan.alpha));

@@ -61,7 +61,7 @@ int64_t sum_range_typed(const ColumnRange own, const RangeSums plan, Shape tile)
       const auto value = Shape::spread(widen(values[k]));
       SL_UNROLL
       for (int i = 0; i < Shape::kSize; ++i)
-        sums[slot].v[i] = multiply_add(value, upstream.v[i], sums[slot].v[i]);
+        sums[slot].v[i] = add_term(value, upstream.v[i], sums[slot].v[i]);
     }
   }
   const auto alpha = Shape::spread(static_cast<Sum<T>>(plan.alpha));

@@ -11,8 +11,9 @@
 //   sum_lanes             the sum of a vector's elements
 //   top_bits              the top bit of each of 64 bytes
 //   without_blanks        only where masked stores are fast: drops the lanes that hold minus zero
-//   keep_within           copies those of up to a vector of entries whose columns are in a range,
-//                         and returns their number. It may write a whole vector of each
+//   keep_within           of up to a vector of entries, keeps those whose columns are in a range:
+//                         their places in it, and their values times a factor. It returns their
+//                         number, and may write a whole vector of each
 #pragma once
 
 #include <algorithm>
@@ -55,6 +56,17 @@ auto with_width_if_narrow(int64_t width, const Body& body) {
 // Subtraction, unlike addition, keeps the sign of zero and so compiles to nothing.
 SL_INLINE Floats broadcast(float x) { return x - Floats{}; }
 SL_INLINE Doubles broadcast(double x) { return x - Doubles{}; }
+
+// How every method adds an entry to a weight's gradient. For one output the product is rounded
+// first, so that a sieve can multiply a whole vector of entries at once.
+template <class Value>
+SL_INLINE Value add_term(Value value, Value upstream, Value sum) {
+  if constexpr (std::is_floating_point_v<Value>) {
+    return sum + value * upstream;
+  } else {
+    return multiply_add(value, upstream, sum);
+  }
+}
 
 // Turns minus zero, which is kBlank, into zero.
 template <class Value>

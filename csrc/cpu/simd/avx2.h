@@ -121,19 +121,21 @@ SL_INLINE uint64_t top_bits(const uint8_t* bytes) {
   return half(0) | half(1) << 32;
 }
 
-SL_INLINE int keep_within(Range range, const int32_t* columns, const float* values, int count,
-                          int32_t* kept_columns, float* kept_values) {
+SL_INLINE int keep_within(Range range, const int32_t* columns, const float* values, float factor,
+                          int count, int32_t* kept_places, float* kept_values) {
   const __m256i lanes = first_lanes<float>(count).words;
   const __m256i all = _mm256_maskload_epi32(columns, lanes);
-  const __m256i is_low = _mm256_cmpgt_epi32(_mm256_set1_epi32(static_cast<int>(range.begin)), all);
+  const __m256i begin = _mm256_set1_epi32(static_cast<int>(range.begin));
+  const __m256i is_low = _mm256_cmpgt_epi32(begin, all);
   const __m256i is_below = _mm256_cmpgt_epi32(_mm256_set1_epi32(static_cast<int>(range.end)), all);
   const __m256i is_kept = _mm256_andnot_si256(is_low, _mm256_and_si256(is_below, lanes));
   const auto kept = static_cast<unsigned>(_mm256_movemask_ps(_mm256_castsi256_ps(is_kept)));
   const __m256i order =
       _mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(&kLanesOfMask[kept])));
-  _mm256_storeu_si256(reinterpret_cast<__m256i*>(kept_columns),
-                      _mm256_permutevar8x32_epi32(all, order));
-  store(kept_values, _mm256_permutevar8x32_ps(_mm256_maskload_ps(values, lanes), order));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(kept_places),
+                      _mm256_permutevar8x32_epi32(_mm256_sub_epi32(all, begin), order));
+  store(kept_values,
+        _mm256_permutevar8x32_ps(load(values, first_lanes<float>(count)) * factor, order));
   return std::popcount(kept);
 }
 

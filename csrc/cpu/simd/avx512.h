@@ -121,15 +121,15 @@ SL_INLINE uint64_t top_bits(const uint8_t* bytes) {
   return _mm512_movepi8_mask(_mm512_loadu_si512(bytes));
 }
 
-SL_INLINE int keep_within(Range range, const int32_t* columns, const float* values, int count,
-                          int32_t* kept_columns, float* kept_values) {
+SL_INLINE int keep_within(Range range, const int32_t* columns, const float* values, float factor,
+                          int count, int32_t* kept_places, float* kept_values) {
   const __mmask16 lanes = first_lanes<float>(count).mask;
   const __m512i all = _mm512_maskz_loadu_epi32(lanes, columns);
   const __m512i places = _mm512_sub_epi32(all, _mm512_set1_epi32(static_cast<int>(range.begin)));
   const __mmask16 kept = _mm512_mask_cmplt_epu32_mask(
       lanes, places, _mm512_set1_epi32(static_cast<int>(range.size())));
-  _mm512_storeu_si512(kept_columns, _mm512_maskz_compress_epi32(kept, all));
-  store(kept_values, _mm512_maskz_compress_ps(kept, _mm512_maskz_loadu_ps(lanes, values)));
+  _mm512_storeu_si512(kept_places, _mm512_maskz_compress_epi32(kept, places));
+  store(kept_values, _mm512_maskz_compress_ps(kept, load(values, {lanes}) * factor));
   return std::popcount(kept);
 }
 

@@ -89,13 +89,14 @@ SL_INLINE uint64_t top_bits(const uint8_t* bytes) {
   return bits;
 }
 
-SL_INLINE int keep_within(Range range, const int32_t* columns, const float* values, int count,
-                          int32_t* kept_columns, float* kept_values) {
+SL_INLINE int keep_within(Range range, const int32_t* columns, const float* values, float factor,
+                          int count, int32_t* kept_places, float* kept_values) {
   int kept = 0;
   for (int lane = 0; lane < count; ++lane) {
-    kept_columns[kept] = read_once(columns[lane]);
-    kept_values[kept] = values[lane];
-    kept += static_cast<int>(range.contains(kept_columns[kept]));
+    const int64_t column = read_once(columns[lane]);
+    kept_places[kept] = static_cast<int32_t>(column - range.begin);
+    kept_values[kept] = values[lane] * factor;
+    kept += static_cast<int>(range.contains(column));
   }
   return kept;
 }
