@@ -36,11 +36,10 @@ void copy_and_validate(const Batch& source, const Batch& target, const Context& 
   const CheckedBatch checked(target);
   const int64_t entry_bytes = size_of(source.indices.type) + size_of(source.values.type);
   const int threads = threads_for_copy(source.nnz() * entry_bytes, context);
-  const auto take = [&](int64_t part) {
+  const auto take = [&](Range own) {
     // It is still in the L2 cache when it is checked. Short copies are slow to take lines that
     // another core has read.
     constexpr int64_t kChunk = 1 << 15;
-    const Range own = even_part(source.nnz(), part, threads);
     for (int64_t first = own.begin; first < own.end; first += kChunk) {
       const Range entries{first, std::min(first + kChunk, own.end)};
       copy_part(source.values, target.values.data, entries);
@@ -49,7 +48,9 @@ void copy_and_validate(const Batch& source, const Batch& target, const Context& 
     }
     return true;
   };
-  if (!parallel_all(threads, threads, take)) throw MalformedBatch();
+  // The caller's thread is often done first, since its cache has the source.
+  const int64_t lines = source.nnz() * entry_bytes / kCacheLine;
+  if (!parallel_stretches(source.nnz(), lines, threads, take)) throw MalformedBatch();
 }
 
 }  // namespace sl::cpu
