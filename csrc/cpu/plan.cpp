@@ -125,7 +125,8 @@ Plan plan_forward(const Rows& x, const Matrix& weight, const Matrix& out, const 
         has_short_vectors && misses && x.nnz() >= 4 * x.count);
   const bool fills_blocks = x.nnz() > 2 * x.features && in_a_block >= 8;
   const bool is_from_memory = weight.bytes() > 32 * context.cache_bytes;
-  candidates.reaches.fill(uint8_t{misses});
+  // The processor itself gets far enough ahead in the few instructions of a narrow row.
+  candidates.reaches.fill(uint8_t{misses && weight.row_bytes() > kCacheLine / 2});
   if (is_from_memory) {
     candidates.reach_of(Method::kRows) = 2;
     candidates.reach_of(Method::kTwice) = has_short_vectors ? 1 : kLongestReach;
@@ -179,7 +180,7 @@ Plan plan_weight_gradient(const Rows& x, const Matrix& upstream, double alpha,
   const uint8_t reach = misses && row_bytes > kCacheLine ? 2 : 0;
   candidates.reach_of(Method::kRows) = reach;
   candidates.reach_of(Method::kBlocks) = 2;
-  candidates.reach_of(Method::kSieves) = uint8_t{misses};
+  candidates.reach_of(Method::kSieves) = uint8_t{misses && row_bytes > 8};
   candidates.reach_of(Method::kTransposed) = candidates.guess.streams ? kLongestReach : reach;
   const bool repeats_wide_rows = misses && row_bytes > kNarrowSumBytes && x.nnz() > 2 * x.features;
   guess_among(candidates, {{Method::kBlocks, row_bytes > kCacheLine && in_a_block >= 8},
