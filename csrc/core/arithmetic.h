@@ -6,6 +6,9 @@
 
 namespace sl {
 
+// 2^32 over the golden ratio. Its multiples spread evenly.
+inline constexpr uint32_t kGoldenFraction = 2654435769U;
+
 SL_INLINE constexpr int64_t ceil_div(int64_t dividend, int64_t divisor) {
   return (dividend + divisor - 1) / divisor;
 }

@@ -10,11 +10,8 @@
 
 namespace sl::cpu {
 
-// 2^32 over the golden ratio. Its multiples spread evenly, where a stride could keep to one field
-// of each row.
-inline constexpr uint32_t kGoldenFraction = 2654435769U;
-
-// Fills `sample` with some of `indices`, which must not be empty. They are not checked.
+// Fills `sample` with some of `indices`, which must not be empty. They are not checked. A stride
+// could keep to one field of each row.
 inline void draw_sample(const Array& indices, std::span<int64_t> sample) {
   with_index_type(indices.type, [&]<class Index>(Index) {
     uint32_t fraction = 0;

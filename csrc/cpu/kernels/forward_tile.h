@@ -100,6 +100,7 @@ class ForwardTile {
 
  private:
   static constexpr int64_t kBytes = Shape::kElements * sizeof(Weight);
+  static constexpr auto kOrder = kShuffled<Shape::kSize, kBytes / Shape::kSize>;
   static constexpr bool kIsQuantized = std::is_same_v<Weight, int8_t>;
 
   struct Total {
@@ -119,7 +120,7 @@ class ForwardTile {
   SL_INLINE void prefetch_weights(int64_t column) const {
     const uintptr_t address = row_address(weight_, column, width());
     SL_UNROLL
-    for (int i = 0; i < Shape::kSize; ++i) prefetch_with_vector<kIsNear>(address, i);
+    for (int i = 0; i < Shape::kSize; ++i) prefetch_with_vector<kIsNear>(address, kOrder[i]);
   }
 
   // The lines of the tile at `address` that go with vector number `i`.
@@ -192,7 +193,8 @@ class ForwardTile {
       prefetch_weights<true>(column_at<Index>(x_, k + again_));
     }
     SL_UNROLL
-    for (int i = 0; i < Shape::kSize; ++i) {
+    for (int j = 0; j < Shape::kSize; ++j) {
+      const int i = kFetch == Fetch::kNever ? j : kOrder[j];
       // A burst of prefetches would hold up the loads behind it.
       if constexpr (kFetch == Fetch::kOnce) prefetch_with_vector<true>(later, i);
       total.sums.v[i] = multiply_add(value, read(row, i), total.sums.v[i]);

@@ -17,7 +17,10 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <numeric>
 #include <type_traits>
+#include <utility>
 
 #include SL_SIMD
 #include "core/arithmetic.h"
@@ -73,6 +76,19 @@ template <class Value>
 SL_INLINE Value unblanked(Value x) {
   return x + Value{};
 }
+
+// An order in which to take the kCount pieces of a row, each of kBytes, that jumps about among its
+// cache lines. Lines in order look like a stream, which the processor fetches far past the row.
+template <int kCount, int64_t kBytes>
+inline constexpr auto kShuffled = [] {
+  std::array<int, kCount> order{};
+  std::iota(order.begin(), order.end(), 0);
+  const auto key = [](int piece) {
+    return std::pair(static_cast<uint32_t>(piece * kBytes / kCacheLine) * kGoldenFraction, piece);
+  };
+  std::ranges::sort(order, {}, key);
+  return order;
+}();
 
 // The address `row` rows after `start`, as an integer because the row may be any number.
 template <class T>
