@@ -19,7 +19,7 @@ PINS = [",".join(pin) for pin in itertools.product(cpu_module.methods, SWITCHES)
 @pytest.mark.parametrize(
     ("width", "dtype"),
     [
-        *((width, torch.float32) for width in (1, 2, 3, 5, 12, 16, 17, 50, 64, 300, 1100)),
+        *((width, torch.float32) for width in (1, 2, 3, 5, 12, 16, 17, 36, 44, 50, 64, 300, 1100)),
         *((3, torch.float64), (70, torch.float64), (5, torch.float16), (160, torch.bfloat16)),
     ],
     ids=str,

@@ -93,7 +93,7 @@ def unsorted_and_sorted(lengths, features, scale=1):
     return [x.with_values(torch.randn(x.nnz) * scale) for x in batches]
 
 
-@pytest.mark.parametrize("width", [1, 3, 16, 24, 130, 257, 1100])
+@pytest.mark.parametrize("width", [1, 3, 16, 24, 44, 70, 130, 257, 1100])
 @pytest.mark.parametrize("updates", ["dense", "deferred", "lazy"])
 def test_every_strategy_gives_the_same_step(instruction_set, updates, width):
     batches = unsorted_and_sorted([900, 0, 5, 300], 200_000 // max(width, 8))

@@ -129,9 +129,12 @@ SL_INLINE auto with_tile(int64_t elements, const Body& body) {
   if constexpr (kVectors > 1) {
     if (elements <= (kVectors - 1) * kLanes<T>)
       return with_tile<T, kVectors - 1, Stored>(elements, body);
-    // Each unaligned 64-byte vector crosses a line, so here three of half that size are faster.
-    if constexpr (kVectors == 2 && kLanes<T> == 16 && std::is_same_v<Stored, float>) {
-      if (elements <= 24) return body(Tile<float, 3, 8>(elements));
+    // Each unaligned 64-byte vector crosses a line, so a few are slower than their halves.
+    if constexpr (kVectors <= 5 && kLanes<T> == 16 && std::is_same_v<Stored, float>) {
+      if (elements <= 16 * kVectors - 8) return body(Tile<float, 2 * kVectors - 1, 8>(elements));
+      if constexpr (kVectors == 3) {
+        if (elements < 16 * kVectors) return body(Tile<float, 2 * kVectors, 8>(elements));
+      }
     }
   } else if (elements == 1) {
     return body(ScalarTile<T>{});
