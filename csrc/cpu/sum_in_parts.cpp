@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <limits>
 
 #include "core/arithmetic.h"
 #include "cpu/base/parallel.h"
@@ -10,7 +11,12 @@
 namespace sl::cpu {
 namespace {
 
-// If denormal numbers are flushed, parts that nearly cancel add up to minus zero, which is blank.
+bool are_denormals_flushed() {
+  const volatile float least_normal = std::numeric_limits<float>::min();
+  return least_normal / 2 == 0;
+}
+
+// If they are, parts that nearly cancel add up to minus zero, which is blank.
 template <class T>
 void unblank_touched(const Matrix& parts, T* totals) {
   for (int64_t part = 0; part < parts.rows; ++part) {
@@ -26,7 +32,6 @@ int64_t sum_in_parts(const Rows& x, const Matrix& upstream, void* dense, Sign si
   const int64_t parts = parts_of_sum(x, upstream);
   const int64_t bytes = x.features * upstream.row_bytes();
   const int64_t words = sign == Sign::kMarks ? ceil_div(x.features, 64) : 0;
-  const bool has_blanks = sign == Sign::kBlanks;
   const Scratch<std::byte> sums(parts * bytes);
   const Scratch<uint8_t> all_marks(parts * 64 * words);
   const Scratch<int32_t> cursors(x.count);
@@ -38,8 +43,8 @@ int64_t sum_in_parts(const Rows& x, const Matrix& upstream, void* dense, Sign si
                     {sums.data() + part * bytes, upstream.type, x.features, upstream.width},
                     cursors.data() + rows.begin,
                     0,
-                    sign == Sign::kMarks ? all_marks.data() + part * 64 * words : nullptr,
-                    has_blanks};
+                    sign,
+                    all_marks.data() + part * 64 * words};
     own.upstream.data = static_cast<std::byte*>(upstream.data) + rows.begin * upstream.row_bytes();
     kernels().start_sums(own, x.features);
     kernels().find_runs(own.x, 0, own.next);
@@ -48,8 +53,8 @@ int64_t sum_in_parts(const Rows& x, const Matrix& upstream, void* dense, Sign si
   if (added != x.nnz()) throw MalformedBatch();
 
   const Matrix by_part{sums.data(), upstream.type, parts, x.features * upstream.width};
-  kernels().sum_rows(by_part, {0, parts}, has_blanks ? kBlank : 0, dense);
-  if (has_blanks)
+  kernels().sum_rows(by_part, {0, parts}, sign == Sign::kBlanks ? kBlank : 0, dense);
+  if (sign == Sign::kBlanks && are_denormals_flushed())
     with_sum_type(upstream.type,
                   [&]<class T>(T) { unblank_touched(by_part, static_cast<T*>(dense)); });
   uint8_t* const of_all = all_marks.data();

@@ -89,8 +89,8 @@ bool try_by_blocks(const Update& op, const Rows& x, const Strategy& strategy,
   const PerThread<int64_t> row_ids(threads, 64 * words + 8);
   const auto take_block = [&](Range columns, int64_t thread) {
     const Matrix sums{all_sums[thread], weight.type, block, weight.width};
-    uint8_t* const marks = sign == Sign::kMarks ? all_marks[thread] : nullptr;
-    const ScatterPlan plan{x, op.upstream, sums, cursors[thread], 0, marks, sign == Sign::kBlanks};
+    uint8_t* const marks = all_marks[thread];
+    const ScatterPlan plan{x, op.upstream, sums, cursors[thread], 0, sign, marks};
     kernels().start_sums(plan, columns.size());
     const int64_t added = add(plan, columns);
     const int64_t marked =

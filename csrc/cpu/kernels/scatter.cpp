@@ -12,9 +12,6 @@ namespace {
 
 constexpr int kScatterVectors = 8;
 
-// What a loop does besides adding. Asking the plan at each entry is half of a narrow row's work.
-enum class Extra : uint8_t { kNothing, kMarks, kBlanks, kAsPlanned };
-
 // A column outside `columns` gives a place past their end.
 template <class Index>
 SL_INLINE uint64_t place_of(const Rows& x, int64_t k, Range columns) {
@@ -37,12 +34,12 @@ SL_INLINE void prefetch_own(const ScatterPlan& plan, int64_t k, Range columns, c
 
 template <class T, class Shape>
 SL_INLINE void add_scaled(Shape tile, T* target, T scale, const typename Shape::Sums& row,
-                          bool has_blanks) {
+                          Sign sign) {
   constexpr int kLast = Shape::kSize - 1;
   const auto value = Shape::spread(scale);
   const auto sum = [&](int i) {
     const auto total = add_term(value, row.v[i], tile.read(target, i));
-    return has_blanks ? unblanked(total) : total;
+    return sign == Sign::kBlanks ? unblanked(total) : total;
   };
   const auto last = sum(kLast);  // before the one that it may overlap is written
   SL_UNROLL
@@ -61,15 +58,16 @@ SL_INLINE int64_t add_run(Range entries, const Add& add) {
   return k;
 }
 
-template <class T, class Index, Extra kExtra, class Shape>
+// Asking the plan at each entry is half of a narrow row's work. A loop that is given its sign does
+// not ask, and does not prefetch.
+template <class T, class Index, bool kAsks, Sign kSign = Sign::kNone, class Shape>
 SL_APART int64_t scatter_tile(const ScatterPlan plan, Range columns, Range outputs, Shape tile) {
   const Rows& x = plan.x;
   const int64_t width = Shape::kElements == 1 ? 1 : plan.out.width;
   T* const out = plan.out.row<T>(0) + outputs.begin;
   const bool is_last_tile = outputs.end == width;
   const bool skips_entries = columns.size() < x.features;
-  const bool marks = kExtra == Extra::kAsPlanned ? plan.marks != nullptr : kExtra == Extra::kMarks;
-  const bool has_blanks = kExtra == Extra::kAsPlanned ? plan.has_blanks : kExtra == Extra::kBlanks;
+  const Sign sign = kAsks ? plan.sign : kSign;
   typename Shape::Sums upstream;
 
   // A load may have to wait until each earlier store has its address, so several columns are read
@@ -84,10 +82,10 @@ SL_APART int64_t scatter_tile(const ScatterPlan plan, Range columns, Range outpu
     }
     SL_UNROLL
     for (int j = 0; j < kCount; ++j) {
-      if (marks) plan.mark(places[j]);
-      add_scaled(tile, out + places[j] * width, x.values.as<T>()[k + j], upstream, has_blanks);
+      if (sign == Sign::kMarks) plan.mark(places[j]);
+      add_scaled(tile, out + places[j] * width, x.values.as<T>()[k + j], upstream, sign);
     }
-    if constexpr (kExtra == Extra::kAsPlanned)
+    if constexpr (kAsks)
       prefetch_own<kCount, Index>(plan, k, columns, out, width, Shape::kElements * sizeof(T));
     return true;
   };
@@ -106,16 +104,16 @@ SL_APART int64_t scatter_tile(const ScatterPlan plan, Range columns, Range outpu
 }
 
 template <class T, class Index, class Shape>
-int64_t scatter_with_extras(const ScatterPlan& plan, Range columns, Range outputs, Shape tile) {
+int64_t scatter_as_planned(const ScatterPlan& plan, Range columns, Range outputs, Shape tile) {
   if constexpr (Shape::kSize <= 2) {
-    if (plan.has_blanks)
-      return scatter_tile<T, Index, Extra::kBlanks>(plan, columns, outputs, tile);
-    if (plan.prefetch_distance == 0 && plan.marks == nullptr)
-      return scatter_tile<T, Index, Extra::kNothing>(plan, columns, outputs, tile);
+    if (plan.sign == Sign::kBlanks)
+      return scatter_tile<T, Index, false, Sign::kBlanks>(plan, columns, outputs, tile);
+    if (plan.sign == Sign::kMarks)
+      return scatter_tile<T, Index, false, Sign::kMarks>(plan, columns, outputs, tile);
     if (plan.prefetch_distance == 0)
-      return scatter_tile<T, Index, Extra::kMarks>(plan, columns, outputs, tile);
+      return scatter_tile<T, Index, false>(plan, columns, outputs, tile);
   }
-  return scatter_tile<T, Index, Extra::kAsPlanned>(plan, columns, outputs, tile);
+  return scatter_tile<T, Index, true>(plan, columns, outputs, tile);
 }
 
 // A search of a long row would wait for line after line, often from another core. But a column is
@@ -161,7 +159,7 @@ int64_t scatter(const ScatterPlan& plan, Range columns) {
     for (int64_t i = 0; i < tiles.count(); ++i) {
       added = with_tile<T, kScatterVectors>(tiles[i].size(), [&]<class Shape>(Shape tile) {
         return with_index_for<Shape>(plan.x, [&]<class Index>(Index) {
-          return scatter_with_extras<T, Index>(plan, columns, tiles[i], tile);
+          return scatter_as_planned<T, Index>(plan, columns, tiles[i], tile);
         });
       });
     }
@@ -232,8 +230,8 @@ void zero_rows(const Matrix& out, Range rows, bool streams) {
 
 // It also clears their marks, up to a multiple of 64.
 void start_sums(const ScatterPlan& plan, int64_t rows) {
-  if (plan.marks != nullptr) std::fill_n(plan.marks, 64 * ceil_div(rows, 64), 0);
-  if (!plan.has_blanks) return zero_rows(plan.out, {0, rows}, false);
+  if (plan.sign == Sign::kMarks) std::fill_n(plan.marks, 64 * ceil_div(rows, 64), 0);
+  if (plan.sign != Sign::kBlanks) return zero_rows(plan.out, {0, rows}, false);
   with_sum_type(plan.out.type, [&]<class T>(T) {
     std::fill_n(plan.out.row<T>(0), rows * plan.out.width, static_cast<T>(kBlank));
   });

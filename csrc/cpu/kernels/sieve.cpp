@@ -104,7 +104,7 @@ SL_APART int64_t sieve_rows(const ScatterPlan plan, Range columns) {
       for (int j = 0; j < 4; ++j) add(places[j], i + j);
     }
     for (; i < count; ++i) add(place_of(i), i);
-    for (i = 0; plan.marks != nullptr && i < count; ++i) plan.mark(place_of(i));
+    for (i = 0; plan.sign == Sign::kMarks && i < count; ++i) plan.mark(place_of(i));
     return count;
   });
 }
@@ -142,8 +142,8 @@ SL_APART int64_t sum_sieved(const ColumnRange own, const RangeSums plan) {
 
 int64_t sieve(const ScatterPlan& plan, Range columns) {
   return with_width<kMostWidth>(plan.out.width, [&]<int kWidth>(Count<kWidth>) {
-    return plan.has_blanks ? sieve_rows<kWidth, true>(plan, columns)
-                           : sieve_rows<kWidth, false>(plan, columns);
+    return plan.sign == Sign::kBlanks ? sieve_rows<kWidth, true>(plan, columns)
+                                      : sieve_rows<kWidth, false>(plan, columns);
   });
 }
 

@@ -55,10 +55,10 @@ struct ScatterPlan {
   Matrix out;     // its first row is for the first of the columns that a kernel is given
   int32_t* next;  // in each row, the entry that this thread has come to
   int64_t prefetch_distance;
-  // If given, a byte for each row of `out`, set if that is touched. With bits, each entry would
-  // wait for the store of the one before.
+  Sign sign = Sign::kNone;
+  // For kMarks, a byte for each row of `out`. With bits, each entry would wait for the store of the
+  // one before.
   uint8_t* marks = nullptr;
-  bool has_blanks = false;  // `out` starts as kBlank, in place of zeros and marks
 
   SL_INLINE void mark(uint64_t row) const { marks[row] = UINT8_MAX; }
 };
