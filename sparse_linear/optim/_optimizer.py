@@ -103,7 +103,7 @@ class Optimizer(torch.optim.Optimizer):
                     continue
                 state = states.get(parameter, _NO_STATE)
                 held = (parameter, *map(state.get, settings.keys))  # type: ignore[arg-type]
-                updater: Any = self._slots.get(parameter, _EMPTY_SLOT).updater
+                updater: Any = self._slots.get(id(parameter), _EMPTY_SLOT).updater
                 is_ours = updater.settings is settings or updater.settings == settings
                 if not is_ours or (checked := updater.checked(held, gradient)) is None:
                     request = self._request(settings, group, parameter, state, gradient)
@@ -170,14 +170,15 @@ class Optimizer(torch.optim.Optimizer):
 
     def _checked(self, group: Group) -> tuple[Settings, Rules]:
         """Checks the options, unless they are the very objects that passed last time."""
-        identity, known = [*map(id, group.values())], self._checked_groups.get(id(group))
-        if known is not None and known[0] == identity:
-            return known[1]
+        options, decided = self._checked_groups.get(id(group), ((), None))
+        is_same = len(options) == len(group) and all(map(operator.is_, options, group.values()))
+        if is_same and decided:
+            return decided
         check_mode(group)
         check_numbers(group)
         decided = self._read_settings(group), self._rules(group)
         if not can_change_unseen(group):
-            self._checked_groups[id(group)] = identity, decided, [*group.values()]  # holds the ids
+            self._checked_groups[id(group)] = (*group.values(),), decided
         return decided
 
     def _read_settings(self, group: Group) -> Settings:
@@ -204,9 +205,9 @@ class Optimizer(torch.optim.Optimizer):
             resize.grow_state(self)
         self._check_complete(state, settings.keys[:2])  # the third, a maximum, can start late
         _checkpoint.check_moments(state, settings, parameter, parameter.device)
-        if parameter not in self._slots:
+        if id(parameter) not in self._slots:
             self._hold_parameters()
-        slot = self._slots[parameter]
+        slot = self._slots[id(parameter)]
         return Request(settings, self.param_groups, group, slot, parameter, dict(state), gradient)
 
     def _make_state(self, parameters: Iterable[Tensor]) -> None:
@@ -223,11 +224,13 @@ class Optimizer(torch.optim.Optimizer):
 
     def _hold_parameters(self) -> None:
         """Called whenever the groups or their parameters have changed."""
-        self._slots = {p: slots.setdefault(id(p), Slot()) for p in self._parameters()}
-        self._checked_groups: dict[int, tuple[object, tuple[Settings, Rules], object]] = {}
+        # Hashing a tensor is slow, so the key is its id, which the list keeps from being reused.
+        self._held = [*self._parameters()]
+        self._slots = {id(p): slots.setdefault(id(p), Slot()) for p in self._held}
+        self._checked_groups: dict[int, tuple[tuple[object, ...], tuple[Settings, Rules]]] = {}
         for group in self.param_groups:
             for parameter in group["params"]:
-                self._slots[parameter].needs_rows = group.get("updates", "dense") != "dense"
+                self._slots[id(parameter)].needs_rows = group.get("updates", "dense") != "dense"
         self._tell("groups")
 
     def _tell(self, event: str) -> None:

@@ -72,6 +72,8 @@ class Rules(dict[tuple[int, bool, bool], Rule]):
 
     def __init__(self, group: Group, at: Callable[..., Rule], schedule: Schedule) -> None:
         self.group, self.at, self.schedule = group, at, schedule  # `at` takes the lr first
+        # Then every step but the first has the rule of the second.
+        self.are_steady = not (schedule.lr_decay or schedule.first_keep or schedule.second_keep)
 
     def __missing__(self, key: tuple[int, bool, bool]) -> Rule:
         step, is_lazy, is_rowwise = key
@@ -182,7 +184,7 @@ class KernelUpdater(ParameterUpdater):
         is_lazy = self.settings.updates == "lazy" and type(gradient) is not DenseGradient
         # Read only now, as a parameter may be listed twice.
         taken = int(read_count(held[4])) if self.settings.counts_steps else self.has_started
-        rule = rules[taken + 1, is_lazy, self.is_rowwise]
+        rule = rules[2 if rules.are_steady and taken else taken + 1, is_lazy, self.is_rowwise]
         return self.update(held, gradient, rule, is_lazy, wrappers)
 
     def update(
