@@ -131,9 +131,10 @@ SL_INLINE auto with_tile(int64_t elements, const Body& body) {
       return with_tile<T, kVectors - 1, Stored>(elements, body);
     // Each unaligned 64-byte vector crosses a line, so a few are slower than their halves.
     if constexpr (kVectors <= 5 && kLanes<T> == 16 && std::is_same_v<Stored, float>) {
-      if (elements <= 16 * kVectors - 8) return body(Tile<float, 2 * kVectors - 1, 8>(elements));
+      if (elements <= kVectors * kLanes<T> - 8)
+        return body(Tile<float, 2 * kVectors - 1, 8>(elements));
       if constexpr (kVectors == 3) {
-        if (elements < 16 * kVectors) return body(Tile<float, 2 * kVectors, 8>(elements));
+        if (elements < kVectors * kLanes<T>) return body(Tile<float, 2 * kVectors, 8>(elements));
       }
     }
   } else if (elements == 1) {
