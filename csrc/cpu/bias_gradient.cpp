@@ -21,12 +21,12 @@ void bias_gradient(const Matrix& upstream, const Array& out, double beta, const 
       const Range own = even_part(blocks, part, threads);
       for (int64_t block = own.begin; block < own.end; ++block) {
         const Range rows{block * kBlockRows, std::min((block + 1) * kBlockRows, upstream.rows)};
-        kernels().sum_rows(upstream, rows, 0, sums.data() + block * width);
+        kernels().sum_rows(upstream, rows, {0, width}, 0, sums.data() + block * width);
       }
     });
     Sum<T>* total = sums.data() + blocks * width;
-    kernels().sum_rows({sums.data(), sum_type(upstream.type), blocks, width}, {0, blocks}, 0,
-                       total);
+    kernels().sum_rows({sums.data(), sum_type(upstream.type), blocks, width}, {0, blocks},
+                       {0, width}, 0, total);
     for (int64_t i = 0; i < width; ++i)
       out.as<T>()[i] = narrow<T>(static_cast<Sum<T>>(beta) * total[i]);
   });

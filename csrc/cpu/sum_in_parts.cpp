@@ -18,48 +18,56 @@ bool are_denormals_flushed() {
 
 // If they are, parts that nearly cancel add up to minus zero, which is blank.
 template <class T>
-void unblank_touched(const Matrix& parts, T* totals) {
+void unblank_touched(const Matrix& parts, Range elements, T* totals) {
   for (int64_t part = 0; part < parts.rows; ++part) {
     const T* const own = parts.row<T>(part);
-    for (int64_t i = 0; i < parts.width; ++i) totals[i] += is_blank(own[i]) ? own[i] : 0;
+    for (int64_t i = elements.begin; i < elements.end; ++i)
+      totals[i] += is_blank(own[i]) ? own[i] : 0;
   }
 }
 
 }  // namespace
 
-int64_t sum_in_parts(const Rows& x, const Matrix& upstream, void* dense, Sign sign, uint64_t* marks,
-                     int threads) {
-  const int64_t parts = parts_of_sum(x, upstream);
-  const int64_t bytes = x.features * upstream.row_bytes();
-  const int64_t words = sign == Sign::kMarks ? ceil_div(x.features, 64) : 0;
-  const Scratch<std::byte> sums(parts * bytes);
-  const Scratch<uint8_t> all_marks(parts * 64 * words);
+PartSums::PartSums(const Rows& x, const Matrix& upstream, Sign sign, int threads)
+    : parts_(parts_of_sum(x, upstream)),
+      like_one_{nullptr, upstream.type, x.features, upstream.width},
+      sign_(sign),
+      marks_in_a_part_(sign == Sign::kMarks ? 64 * ceil_div(x.features, 64) : 0),
+      sums_(parts_ * like_one_.bytes()),
+      marks_(parts_ * marks_in_a_part_) {
   const Scratch<int32_t> cursors(x.count);
   std::atomic<int64_t> added{0};
-  parallel_for(parts, threads, [&](int64_t part) {
-    const Range rows = rows_of_part(x, part, parts);
+  parallel_for(parts_, threads, [&](int64_t part) {
+    const Range rows = rows_of_part(x, part, parts_);
     ScatterPlan own{{x.offsets + rows.begin, rows.size(), x.indices, x.values, x.features},
                     upstream,
-                    {sums.data() + part * bytes, upstream.type, x.features, upstream.width},
+                    like_one_,
                     cursors.data() + rows.begin,
                     0,
                     sign,
-                    all_marks.data() + part * 64 * words};
+                    marks_.data() + part * marks_in_a_part_};
     own.upstream.data = static_cast<std::byte*>(upstream.data) + rows.begin * upstream.row_bytes();
+    own.out.data = sums_.data() + part * like_one_.bytes();
     kernels().start_sums(own, x.features);
     kernels().find_runs(own.x, 0, own.next);
     added += kernels().scatter(own, {0, x.features});
   });
   if (added != x.nnz()) throw MalformedBatch();
+}
 
-  const Matrix by_part{sums.data(), upstream.type, parts, x.features * upstream.width};
-  kernels().sum_rows(by_part, {0, parts}, sign == Sign::kBlanks ? kBlank : 0, dense);
-  if (sign == Sign::kBlanks && are_denormals_flushed())
-    with_sum_type(upstream.type,
-                  [&]<class T>(T) { unblank_touched(by_part, static_cast<T*>(dense)); });
-  uint8_t* const of_all = all_marks.data();
-  for (int64_t part = 1; part < parts; ++part) {
-    const uint8_t* const own = of_all + part * 64 * words;
+int64_t PartSums::add_up(Range columns, void* dense, uint64_t* marks) const {
+  const int64_t width = like_one_.width;
+  const Matrix by_part{sums_.data(), like_one_.type, parts_, like_one_.rows * width};
+  const Range elements{columns.begin * width, columns.end * width};
+  kernels().sum_rows(by_part, {0, parts_}, elements, sign_ == Sign::kBlanks ? kBlank : 0, dense);
+  if (sign_ == Sign::kBlanks && are_denormals_flushed())
+    with_sum_type(by_part.type,
+                  [&]<class T>(T) { unblank_touched(by_part, elements, static_cast<T*>(dense)); });
+  if (sign_ != Sign::kMarks) return 0;
+  const int64_t words = ceil_div(columns.size(), 64);
+  uint8_t* const of_all = marks_.data() + columns.begin;
+  for (int64_t part = 1; part < parts_; ++part) {
+    const uint8_t* const own = of_all + part * marks_in_a_part_;
     for (int64_t i = 0; i < 64 * words; ++i) of_all[i] |= own[i];
   }
   return kernels().pack_marks(of_all, words, marks);
@@ -70,8 +78,8 @@ void sum_touched_in_parts(const Rows& x, const Matrix& upstream, const AllocateR
   const int64_t row_bytes = upstream.row_bytes();
   const Scratch<std::byte> dense(x.features * row_bytes);
   const Scratch<uint64_t> marks(ceil_div(x.features, 64));
-  const int64_t touched =
-      sum_in_parts(x, upstream, dense.data(), Sign::kMarks, marks.data(), threads);
+  const int64_t touched = PartSums(x, upstream, Sign::kMarks, threads)
+                              .add_up({0, x.features}, dense.data(), marks.data());
   const Scratch<int64_t> row_ids(touched + 8);
   kernels().list_marks(marks.data(), {0, x.features}, row_ids.data());
   const RowSparse out = allocate(touched);

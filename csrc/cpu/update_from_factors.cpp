@@ -56,14 +56,25 @@ void step_block(const Update& op, Sign sign, Range columns, void* sums, const ui
   update_part(step, {0, marked}, {0, marked});
 }
 
-// The weight is small beside the batch, so one thread steps it.
 void by_parts(const Update& op, const Rows& x, int threads, const Context& context) {
+  const Matrix& weight = op.tensors.weight;
   const Sign sign = sign_for(op, x, context);
-  const Scratch<std::byte> sums(op.tensors.weight.bytes());
-  const Scratch<uint64_t> marks(ceil_div(x.features, 64));
-  const int64_t marked = sum_in_parts(x, op.upstream, sums.data(), sign, marks.data(), threads);
-  const Scratch<int64_t> row_ids(marked + 8);
-  step_block(op, sign, {0, x.features}, sums.data(), marks.data(), marked, row_ids.data());
+  const PartSums parts(x, op.upstream, sign, threads);
+  const int steppers =
+      threads_for(lines_of_stepping(ceil_div(weight.bytes(), kCacheLine), weight), threads);
+  const int64_t words = ceil_div(x.features, 64);
+  const int64_t marked_words = sign == Sign::kMarks ? ceil_div(words, steppers) : 0;
+  const Scratch<std::byte> sums(weight.bytes());
+  const PerThread<uint64_t> marks(steppers, marked_words);
+  const PerThread<int64_t> row_ids(steppers, 64 * marked_words + 8);
+  parallel_for(steppers, steppers, [&](int64_t thread) {
+    const Range own = even_part(words, thread, steppers);
+    const Range columns{64 * own.begin, std::min(64 * own.end, x.features)};
+    if (own.size() == 0) return;
+    const int64_t marked = parts.add_up(columns, sums.data(), marks[thread]);
+    step_block(op, sign, columns, sums.data() + columns.begin * weight.row_bytes(), marks[thread],
+               marked, row_ids[thread]);
+  });
 }
 
 // For a batch that touches many of the rows. It is scattered into one block of them at a time. With

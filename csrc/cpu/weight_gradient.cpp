@@ -124,7 +124,8 @@ void weight_gradient(const WeightGradient& op, const Matrix& out, const Context&
     if (scatters(strategy.method)) return scatter(x.rows(), op.upstream, out, strategy, context);
     const int threads = threads_of(strategy, context);
     if (strategy.method == Method::kParts) {
-      sum_in_parts(x.rows(), op.upstream, out.data, Sign::kNone, nullptr, threads);
+      PartSums(x.rows(), op.upstream, Sign::kNone, threads)
+          .add_up({0, out.rows}, out.data, nullptr);
       return;
     }
     if (strategy.method == Method::kTransposed && strategy.streams) {

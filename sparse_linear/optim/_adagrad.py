@@ -100,7 +100,7 @@ class Adagrad(Optimizer):
             rate, _, eps = schedule.at(lr, step)
             return (RowwiseAdagradRule if is_rowwise else AdagradRule)(rate, sign, decay, eps)
 
-        return Rules(group, at, schedule)
+        return Rules(group, at, schedule, need_count=schedule.lr_decay != 0)
 
     def _step_by_torch(self, group: Group, lists: list[Any], **options: Any) -> None:
         parameters, gradients, _, sums, _, steps = lists

@@ -91,7 +91,7 @@ class SGD(Optimizer):
         def at(lr: float, step: int, *_: bool) -> SgdRule:
             return SgdRule(lr, sign, decay, momentum, gain if step > 1 else 1.0, nesterov)
 
-        return Rules(group, at, Schedule())
+        return Rules(group, at, Schedule(), need_count=False)
 
     def _step_by_torch(self, group: Group, lists: list[Any], **options: Any) -> None:
         parameters, gradients, buffers = lists[:3]

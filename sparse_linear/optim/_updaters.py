@@ -70,10 +70,11 @@ class Rules(dict[tuple[int, bool, bool], Rule]):
     once: one rule alone takes several times as long, as its code has left the processor's caches.
     """
 
-    def __init__(self, group: Group, at: Callable[..., Rule], schedule: Schedule) -> None:
-        self.group, self.at, self.schedule = group, at, schedule  # `at` takes the lr first
-        # Then every step but the first has the rule of the second.
-        self.are_steady = not (schedule.lr_decay or schedule.first_keep or schedule.second_keep)
+    def __init__(
+        self, group: Group, at: Callable[..., Rule], schedule: Schedule, need_count: bool = True
+    ) -> None:
+        """`at` takes the lr first. If they do not `need_count`, it is told only step 1 or 2."""
+        self.group, self.at, self.schedule, self.need_count = group, at, schedule, need_count
 
     def __missing__(self, key: tuple[int, bool, bool]) -> Rule:
         step, is_lazy, is_rowwise = key
@@ -183,8 +184,8 @@ class KernelUpdater(ParameterUpdater):
     ) -> str | None:
         is_lazy = self.settings.updates == "lazy" and type(gradient) is not DenseGradient
         # Read only now, as a parameter may be listed twice.
-        taken = int(read_count(held[4])) if self.settings.counts_steps else self.has_started
-        rule = rules[2 if rules.are_steady and taken else taken + 1, is_lazy, self.is_rowwise]
+        taken = int(read_count(held[4])) if rules.need_count else self.has_started
+        rule = rules[taken + 1, is_lazy, self.is_rowwise]
         return self.update(held, gradient, rule, is_lazy, wrappers)
 
     def update(

@@ -96,7 +96,8 @@ class Elements {
   SL_INLINE explicit Elements(const WeightAndMoments& tensors, uint32_t step = 0)
       : trained_(tensors),
         rounding_(step),
-        rows_ahead_(std::clamp<int64_t>(kBytesAhead / tensors.weight.row_bytes(), 1, 32)) {}
+        rows_ahead_(
+            std::clamp<int64_t>(kBytesAhead / tensors.weight.row_bytes(), 1, kMostRowsAhead)) {}
 
   SL_INLINE int64_t width() const { return kWidth > 0 ? kWidth : trained_.weight.width; }
 
@@ -206,6 +207,7 @@ class Elements {
 
  private:
   static constexpr int64_t kBytesAhead = 2048;
+  static constexpr int64_t kMostRowsAhead = 96;  // the narrowest take a few nanoseconds each
   static constexpr int64_t kInALine = kCacheLine / sizeof(Sum<T>);
 
   // Two short vectors that overlap are faster than a mask, whose store would hold up the next row.

@@ -41,10 +41,10 @@ SL_INLINE Range last_tile(int64_t width) {
   return {std::min(before, width - kLanes<T>), width};
 }
 
-// A lookup uses each row of the upstream gradient once, so this core's cache seldom has it.
+// Another core may have written a row of the upstream gradient, so its first use here is slow.
 template <class T>
 SL_INLINE void prefetch_later_entries(const UpdatePlan& plan, int64_t position) {
-  constexpr int64_t kAhead = 6;
+  constexpr int64_t kAhead = 8;
   const Transpose& columns = *plan.columns;
   const int64_t all = columns.offsets[plan.gradient.row_ids.size];
   const int64_t end = std::min(columns.offsets[position + 1] + kAhead, all);
@@ -55,7 +55,8 @@ SL_INLINE void prefetch_later_entries(const UpdatePlan& plan, int64_t position) 
 
 template <class T, class Last>
 SL_APART void sum_column(const UpdatePlan& plan, int64_t position) {
-  if (plan.x.nnz() <= 2 * plan.upstream.rows) prefetch_later_entries<T>(plan, position);
+  constexpr int64_t kMostUses = 12;  // with more, too few of them are first uses
+  if (plan.x.nnz() <= kMostUses * plan.upstream.rows) prefetch_later_entries<T>(plan, position);
   const KeepDenormals as_in_other_sums(*plan.flush);
   constexpr int64_t kStep = WidestTile<T>::kElements;
   for (int64_t first = 0; first + kStep < plan.upstream.width; first += kStep)

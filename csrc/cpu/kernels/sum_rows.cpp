@@ -3,10 +3,11 @@
 
 namespace sl::cpu::SL_ISA {
 
-// Adds up rows of `matrix`, in order, into one row of its Sum type, which starts as `zero`.
-void sum_rows(const Matrix& matrix, Range rows, double zero, void* sums) {
+// Adds up rows of `matrix`, in order, into the same columns of one row of its Sum type. Those start
+// as `zero`.
+void sum_rows(const Matrix& matrix, Range rows, Range columns, double zero, void* sums) {
   with_real_type(matrix.type, [&]<class T>(T) {
-    const Stretches<T, 8> tiles({0, matrix.width});
+    const Stretches<T, 8> tiles(columns);
     for (int64_t number = 0; number < tiles.count(); ++number) {
       const int64_t first = tiles[number].begin;
       with_tile<T, 8>(tiles[number].size(), [&]<class Shape>(Shape tile) {

@@ -193,37 +193,37 @@ struct MovingDrifts {
 };
 
 // Each kernel's name, result and parameters.
-#define SL_EACH_KERNEL(X)                                                               \
-  X(copy_offsets, bool, const Array& offsets, int64_t nnz, int32_t* copy)               \
-  X(indices_in_range, bool, const Array& indices, Range entries, int64_t features)      \
-  X(do_columns_ascend, bool, const Rows& x, Range rows)                                 \
-  X(forward, bool, const ForwardPlan& plan, Range rows, Range outputs)                  \
-  X(forward_block, bool, const ForwardPlan& plan, const ColumnBlock& block, Range rows, \
-    Range slice)                                                                        \
-  X(zero_rows, void, const Matrix& out, Range rows, bool streams)                       \
-  X(start_sums, void, const ScatterPlan& plan, int64_t rows)                            \
-  X(stream_rows, void, const Matrix& staged, const Matrix& out, Range rows)             \
-  X(find_runs, void, const Rows& x, int64_t column, int32_t* starts)                    \
-  X(scatter, int64_t, const ScatterPlan& plan, Range columns)                           \
-  X(sieve, int64_t, const ScatterPlan& plan, Range columns)                             \
-  X(pack_marks, int64_t, const uint8_t* marks, int64_t words, uint64_t* bits)           \
-  X(list_marks, void, const uint64_t* marks, Range columns, int64_t* marked)            \
-  X(values_gradient, bool, const ValuesGradientPlan& plan, Range entries)               \
-  X(sum_rows, void, const Matrix& matrix, Range rows, double zero, void* sums)          \
-  X(count_by_bucket, bool, const Distribution& given, Range entries)                    \
-  X(move_to_buckets, bool, const Distribution& plan, Range entries)                     \
-  X(rank, int64_t, const Bucket& bucket, int shift)                                     \
-  X(sum_bucket, void, const BucketSums& plan, const Bucket& bucket)                     \
-  X(mark_range, int64_t, const ColumnRange& own)                                        \
-  X(mark_sieved_range, int64_t, const ColumnRange& given)                               \
-  X(count_marks, int64_t, const ColumnRange& own)                                       \
-  X(sum_sieved_range, int64_t, const ColumnRange& own, const RangeSums& plan)           \
-  X(sum_range, int64_t, const ColumnRange& own, const RangeSums& plan)                  \
-  X(count_runs, int64_t, const BlockOfRuns& own)                                        \
-  X(transpose_runs, int64_t, const BlockOfRuns& own, const Transpose& out)              \
-  X(update, void, const UpdatePlan& op, Range part)                                     \
-  X(catch_up, void, const CatchUp& op, uint32_t factor, int part, int parts)            \
-  X(advance_drifts, void, const MovingDrifts& given, const Adam<double>& rule)          \
+#define SL_EACH_KERNEL(X)                                                                     \
+  X(copy_offsets, bool, const Array& offsets, int64_t nnz, int32_t* copy)                     \
+  X(indices_in_range, bool, const Array& indices, Range entries, int64_t features)            \
+  X(do_columns_ascend, bool, const Rows& x, Range rows)                                       \
+  X(forward, bool, const ForwardPlan& plan, Range rows, Range outputs)                        \
+  X(forward_block, bool, const ForwardPlan& plan, const ColumnBlock& block, Range rows,       \
+    Range slice)                                                                              \
+  X(zero_rows, void, const Matrix& out, Range rows, bool streams)                             \
+  X(start_sums, void, const ScatterPlan& plan, int64_t rows)                                  \
+  X(stream_rows, void, const Matrix& staged, const Matrix& out, Range rows)                   \
+  X(find_runs, void, const Rows& x, int64_t column, int32_t* starts)                          \
+  X(scatter, int64_t, const ScatterPlan& plan, Range columns)                                 \
+  X(sieve, int64_t, const ScatterPlan& plan, Range columns)                                   \
+  X(pack_marks, int64_t, const uint8_t* marks, int64_t words, uint64_t* bits)                 \
+  X(list_marks, void, const uint64_t* marks, Range columns, int64_t* marked)                  \
+  X(values_gradient, bool, const ValuesGradientPlan& plan, Range entries)                     \
+  X(sum_rows, void, const Matrix& matrix, Range rows, Range columns, double zero, void* sums) \
+  X(count_by_bucket, bool, const Distribution& given, Range entries)                          \
+  X(move_to_buckets, bool, const Distribution& plan, Range entries)                           \
+  X(rank, int64_t, const Bucket& bucket, int shift)                                           \
+  X(sum_bucket, void, const BucketSums& plan, const Bucket& bucket)                           \
+  X(mark_range, int64_t, const ColumnRange& own)                                              \
+  X(mark_sieved_range, int64_t, const ColumnRange& given)                                     \
+  X(count_marks, int64_t, const ColumnRange& own)                                             \
+  X(sum_sieved_range, int64_t, const ColumnRange& own, const RangeSums& plan)                 \
+  X(sum_range, int64_t, const ColumnRange& own, const RangeSums& plan)                        \
+  X(count_runs, int64_t, const BlockOfRuns& own)                                              \
+  X(transpose_runs, int64_t, const BlockOfRuns& own, const Transpose& out)                    \
+  X(update, void, const UpdatePlan& op, Range part)                                           \
+  X(catch_up, void, const CatchUp& op, uint32_t factor, int part, int parts)                  \
+  X(advance_drifts, void, const MovingDrifts& given, const Adam<double>& rule)                \
   X(scale_drifts, void, Drift<double>* drifts, int64_t count, const Drift<double>& factors)
 
 struct Kernels {
