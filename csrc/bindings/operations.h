@@ -60,7 +60,7 @@ inline Update read_update(const Arguments& read, const tuple& tensors, const tup
   const int64_t count = row_ids.is_none() ? weight.rows : read.matrix(row_ids, "row_ids").width;
   const Array ids = row_ids.is_none() ? Array{nullptr, Type::kInt64, count}
                                       : read.array(row_ids, "row_ids", Type::kInt64, count);
-  const Matrix rows = read.matrix(values, "values", weight.type, count, weight.width);
+  const Matrix rows = read.input(values, "values", weight.type, count, weight.width);
   return {views, {ids, rows}, rule, every_row};
 }
 

@@ -123,7 +123,7 @@ class Kernels:
 
     def update(
         self,
-        tensors: WeightAndMoments,
+        parts: tuple[Any, ...],
         gradient: Gradient,
         rule: Rule,
         every_row: bool,
@@ -133,10 +133,12 @@ class Kernels:
     ) -> bool:
         """Steps the gradient's rows or, with zeros for the others, every row.
 
-        `clock` counts the steps: a tensor on the CPU, or a Clock, which also sets the numbers of
-        the rule that change from step to step. A `history` records the step for the other rows, and
-        these get its number as their `stamps`. If it refuses, nothing changes and this is False.
+        `parts` are those of a WeightAndMoments. `clock` counts the steps: a tensor on the CPU, or a
+        Clock, which also sets the numbers of the rule that change from step to step. A `history`
+        records the step for the other rows, and these get its number as their `stamps`. If it
+        refuses, nothing changes and this is False.
         """
+        tensors = WeightAndMoments(*parts)
         if isinstance(gradient, Factors):
             x = gradient.batch(len(tensors.weight))
             gradient = Kernels.sparse_weight_gradient(self, x, gradient.upstream, 1.0)

@@ -14,7 +14,6 @@ from sparse_linear._core.arguments import (
     PaddedRows,
     Rows,
     Rule,
-    WeightAndMoments,
 )
 from sparse_linear._core.kernels import NativeKernels
 from sparse_linear._core.reference import Kernels
@@ -102,7 +101,7 @@ class GpuKernels(GpuReference, NativeKernels):
 
     def update(
         self,
-        tensors: WeightAndMoments,
+        parts: tuple[Any, ...],
         gradient: Gradient,
         rule: Rule,
         every_row: bool,
@@ -110,13 +109,13 @@ class GpuKernels(GpuReference, NativeKernels):
         history: Any = None,
         stamps: Tensor | None = None,
     ) -> bool:
-        streams.record_use(*tensors[1:], *(clock[:2] if isinstance(clock, Clock) else ()))
+        streams.record_use(*parts[1:], *(clock[:2] if isinstance(clock, Clock) else ()))
         if not isinstance(clock, Clock):
-            arguments = (tensors, gradient, rule, every_row, clock, history, stamps)
+            arguments = (parts, gradient, rule, every_row, clock, history, stamps)
             return bool(self.launch(self.module.update, *arguments))
         lr, steps = (part if part is None else part.view(1) for part in clock[:2])
         timing = (lr, steps, clock.schedule)
-        self.launch(self.module.update_by_clock, tensors, gradient, rule, every_row, *timing)
+        self.launch(self.module.update_by_clock, parts, gradient, rule, every_row, *timing)
         return True
 
     def catch_up(self, *arguments: Any) -> None:

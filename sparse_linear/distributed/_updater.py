@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sparse_linear._core.arguments import Gradient, WeightAndMoments
+from sparse_linear._core.arguments import Gradient
 from sparse_linear._core.reference import Kernels
 from sparse_linear._core.slots import settle
 from sparse_linear.distributed._dtensor import (
@@ -90,10 +90,10 @@ class _SplitRows(Kernels):
     def __init__(self, weight: Tensor) -> None:
         self._group, self._width = group_of(weight), weight.shape[1:].numel()
 
-    def update(self, tensors: WeightAndMoments, gradient: Gradient, rule: Any, *rest: Any) -> bool:
+    def update(self, parts: tuple[Any, ...], gradient: Gradient, rule: Any, *rest: Any) -> bool:
         rule = _SplitRowsRule(*rule)
         rule.group, rule.width = self._group, self._width
-        return super().update(tensors, gradient, rule, *rest)
+        return super().update(parts, gradient, rule, *rest)
 
 
 def values_of_shard(parameter: Any, trained: list[Tensor]) -> StoredValues | None:

@@ -12,6 +12,7 @@ from torch.autograd.graph import increment_version
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from sparse_linear._core.kernels import traced_kernels
+from sparse_linear._core.native import fingerprint
 from sparse_linear._core.private import not_compiled, subclasses_ignored
 from sparse_linear._core.slots import Slot, settle, slots
 from sparse_linear._core.validation import refuse_tracing
@@ -170,15 +171,14 @@ class Optimizer(torch.optim.Optimizer):
 
     def _checked(self, group: Group) -> tuple[Settings, Rules]:
         """Checks the options, unless they are the very objects that passed last time."""
-        options, decided = self._checked_groups.get(id(group), ((), None))
-        is_same = len(options) == len(group) and all(map(operator.is_, options, group.values()))
-        if is_same and decided:
-            return decided
+        options = fingerprint(*group.values())
+        if (known := self._checked_groups.get(id(group))) and known[0] == options:
+            return known[1]
         check_mode(group)
         check_numbers(group)
         decided = self._read_settings(group), self._rules(group)
         if not can_change_unseen(group):
-            self._checked_groups[id(group)] = (*group.values(),), decided
+            self._checked_groups[id(group)] = options, decided, [*group.values()]  # keeps their ids
         return decided
 
     def _read_settings(self, group: Group) -> Settings:
@@ -227,7 +227,7 @@ class Optimizer(torch.optim.Optimizer):
         # Hashing a tensor is slow, so the key is its id, which the list keeps from being reused.
         self._held = [*self._parameters()]
         self._slots = {id(p): slots.setdefault(id(p), Slot()) for p in self._held}
-        self._checked_groups: dict[int, tuple[tuple[object, ...], tuple[Settings, Rules]]] = {}
+        self._checked_groups: dict[int, tuple[object, tuple[Settings, Rules], list[object]]] = {}
         for group in self.param_groups:
             for parameter in group["params"]:
                 self._slots[id(parameter)].needs_rows = group.get("updates", "dense") != "dense"

@@ -20,7 +20,6 @@ from sparse_linear._core.arguments import (
     Factors,
     Gradient,
     Rule,
-    WeightAndMoments,
 )
 from sparse_linear._core.kernels import kernels_for, on_huge_pages
 from sparse_linear._core.native import HAS_KERNELS, fingerprint, read_count
@@ -143,9 +142,8 @@ class KernelUpdater(ParameterUpdater):
         self.takes_dense = not suits_torch(request)
         self.is_packed = weight.is_contiguous() and not weight.is_neg()
         self.is_atomic = self.is_packed and hasattr(self.kernels, "module")
-        self._dense_as_is = weight.dim() == 2 or (
-            weight.dim() == 1 and not self.kernels.has_streams
-        )
+        self._dims = weight.dim()
+        self._dense_as_is = self._dims == 2 or (self._dims == 1 and not self.kernels.has_streams)
         if self.has_counter:
             make_counter(state, counter_device)
         for name in filter(None, settings.keys[:3]):
@@ -176,8 +174,7 @@ class KernelUpdater(ParameterUpdater):
             raise gradient_error(held[0], gradient)
         if not is_dense:
             return rows_of(gradient.detach() if gradient.requires_grad else gradient, self.kernels)
-        values = gradient if self._dense_as_is else as_matrix(gradient.detach())
-        return DenseGradient(None, values.resolve_neg().contiguous())
+        return DenseGradient(None, gradient if self._dense_as_is else as_matrix(gradient.detach()))
 
     def apply(
         self, held: Held, gradient: Gradient, rules: Rules, wrappers: Held = ()
@@ -191,19 +188,19 @@ class KernelUpdater(ParameterUpdater):
     def update(
         self, held: Held, gradient: Gradient, rule: Rule, is_lazy: bool, wrappers: Held = ()
     ) -> str | None:
-        parameter, first, second, largest, clock = held
-        weight = parameter if self.is_packed else parameter.detach().resolve_neg().contiguous()
-        tensors = WeightAndMoments(weight, first, second, largest)
+        tensors = held[:4]
+        if not self.is_packed:
+            weight = held[0].detach().resolve_neg().contiguous()
+            tensors = weight, *tensors[1:]
         kind, values = type(gradient), gradient.values
-        if len(self.form[0]) != (2 if kind is Factors else values.ndim):
-            tensors = WeightAndMoments(*(t if t is None else as_matrix(t.data) for t in tensors))  # type: ignore[arg-type]
+        if self._dims != 2 and (kind is Factors or values.ndim != self._dims):
+            tensors = tuple(t if t is None else as_matrix(t.data) for t in tensors)
         every_row = kind is not DenseGradient and not is_lazy and rule.has_drift()
         kernels = self.kernels if type(values) in ORDINARY_TYPES else REFERENCE
-        kernels.update(
-            tensors, gradient, rule, every_row, clock if self.has_counter else None, None, None
-        )
+        clock = held[4] if self.has_counter else None
+        kernels.update(tensors, gradient, rule, every_row, clock, None, None)
         if not self.is_packed:
-            parameter.copy_(weight)
+            held[0].copy_(weight)
         self.has_started = True
         return None
 
