@@ -34,7 +34,7 @@ std::vector<int64_t> first_words(const Rows& x, int threads) {
 }
 
 bool try_summing_in_ranges(const WeightGradient& op, const Rows& x, const AllocateRows& allocate,
-                           int threads) {
+                           int threads, const UseRange& use) {
   const std::vector<int64_t> words = first_words(x, threads);
   const bool sieves = can_be_sieved(x, op.upstream);
   const Scratch<Range> runs(sieves ? 0 : threads * x.count);
@@ -51,26 +51,29 @@ bool try_summing_in_ranges(const WeightGradient& op, const Rows& x, const Alloca
   };
 
   std::vector<int64_t> slots(threads + 1);
-  std::atomic<int64_t> marked{0};
+  std::vector<int64_t> marked(threads);
   parallel_for(threads, threads, [&](int64_t part) {
     const ColumnRange own = range_of(part);
     std::fill_n(own.marks, words[part + 1] - words[part], 0);
-    marked += sieves ? kernels().mark_sieved_range(own) : kernels().mark_range(own);
+    marked[part] = sieves ? kernels().mark_sieved_range(own) : kernels().mark_range(own);
     slots[part + 1] = kernels().count_marks(own);
   });
-  if (marked != x.nnz()) return false;
+  if (std::reduce(marked.begin(), marked.end()) != x.nnz()) return false;
   std::partial_sum(slots.begin(), slots.end(), slots.begin());
 
   const RowSparse out = allocate(slots.back());
   const int64_t sum_bytes = sieves ? 0 : kRangeSumBytes;
   const Scratch<std::byte> sums(slots.back() * sum_bytes);
-  std::atomic<int64_t> added{0};
-  parallel_for(threads, threads, [&](int64_t part) {
+  const bool is_done = parallel_all(threads, threads, [&](int64_t part) {
+    const ColumnRange range = range_of(part);
     const Range own{slots[part], slots[part + 1]};
     const RangeSums plan{op.upstream, op.alpha, out, own, sums.data() + own.begin * sum_bytes};
-    added += (sieves ? kernels().sum_sieved_range : kernels().sum_range)(range_of(part), plan);
+    const auto sum = sieves ? kernels().sum_sieved_range : kernels().sum_range;
+    if (sum(range, plan) != marked[part]) return false;
+    if (use) use(range.columns, own);
+    return true;
   });
-  if (added != x.nnz()) throw MalformedBatch();
+  if (!is_done) throw MalformedBatch();
   return true;
 }
 

@@ -47,20 +47,16 @@ void update_part(UpdatePlan op, Range part, Range positions) {
   }
 }
 
-void update_from_rows(const Update& op, int threads) {
-  const int64_t touched = op.gradient.row_ids.size;
-  const int64_t rows = op.every_row ? op.tensors.weight.rows : touched;
-  parallel_for(threads, threads, [&](int64_t part) {
-    update_part({op}, even_part(rows, part, threads), even_part(touched, part, threads));
-  });
-}
-
 void update(const Update& op, const Context& context) {
   const Matrix& weight = op.tensors.weight;
   if (weight.bytes() == 0) return;
   if (op.has_factors()) return update_from_factors(op, context);
-  const int64_t rows = op.every_row ? weight.rows : op.gradient.row_ids.size;
-  update_from_rows(op, threads_for_call(lines_of_stepping(rows, weight), context.threads));
+  const int64_t touched = op.gradient.row_ids.size;
+  const int64_t rows = op.every_row ? weight.rows : touched;
+  const int threads = threads_for_call(lines_of_stepping(rows, weight), context.threads);
+  parallel_for(threads, threads, [&](int64_t part) {
+    update_part({op}, even_part(rows, part, threads), even_part(touched, part, threads));
+  });
 }
 
 }  // namespace sl::cpu

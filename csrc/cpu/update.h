@@ -13,7 +13,4 @@ void update_from_factors(const Update& op, const Context& context);
 // One thread's share of any step. It also stamps the rows at these positions of the gradient.
 void update_part(UpdatePlan op, Range part, Range positions);
 
-// The step on a gradient that is given as its rows.
-void update_from_rows(const Update& op, int threads);
-
 }  // namespace sl::cpu

@@ -60,8 +60,8 @@ void by_parts(const Update& op, const Rows& x, int threads, const Context& conte
   const Matrix& weight = op.tensors.weight;
   const Sign sign = sign_for(op, x, context);
   const PartSums parts(x, op.upstream, sign, threads);
-  const int steppers =
-      threads_for(lines_of_stepping(ceil_div(weight.bytes(), kCacheLine), weight), threads);
+  const int64_t rows_in_a_line = kCacheLine / weight.row_bytes();
+  const int steppers = threads_for(lines_of_stepping(x.features / rows_in_a_line, weight), threads);
   const int64_t words = ceil_div(x.features, 64);
   const int64_t marked_words = sign == Sign::kMarks ? ceil_div(words, steppers) : 0;
   const Scratch<std::byte> sums(weight.bytes());
@@ -147,15 +147,18 @@ bool try_by_columns(const Update& op, const Rows& x, const Strategy& strategy, i
 bool try_by_ranges(const Update& op, const Rows& x, int threads) {
   std::optional<Scratch<int64_t>> row_ids;
   std::optional<Scratch<std::byte>> values;
-  Update of_rows = op;
+  const int64_t row_bytes = op.upstream.row_bytes();
   const auto allocate = [&](int64_t count) {
-    void* sums = values.emplace(count * op.upstream.row_bytes()).data();
-    of_rows = with_rows(op, row_ids.emplace(count).data(), count, sums);
-    return of_rows.gradient;
+    void* sums = values.emplace(count * row_bytes).data();
+    return with_rows(op, row_ids.emplace(count).data(), count, sums).gradient;
   };
-  if (!try_summing_in_ranges({op.x, op.upstream, 1}, x, allocate, threads)) return false;
-  update_from_rows(of_rows, threads);
-  return true;
+  const auto step = [&](Range columns, Range own) {
+    const Range positions{0, own.size()};
+    void* sums = values->data() + own.begin * row_bytes;
+    update_part({with_rows(op, row_ids->data() + own.begin, own.size(), sums)},
+                op.every_row ? columns : positions, positions);
+  };
+  return try_summing_in_ranges({op.x, op.upstream, 1}, x, allocate, threads, step);
 }
 
 // The update prefetches only for later rows. These arrive while the bucket is summed.

@@ -43,6 +43,26 @@ def test_a_parameter_with_the_negation_bit(updates, defer_small_weights):
     twins.train(4).assert_same()
 
 
+@pytest.mark.parametrize("shape", [(6,), (6, 4), (6, 4, 2)], ids=str)
+@pytest.mark.parametrize(
+    "disguise",
+    [
+        lambda x: torch._neg_view(-x),
+        lambda x: torch.stack([x, -x], -1)[..., 0],
+        lambda x: x[:1].expand_as(x),
+    ],
+    ids=["negated", "strided", "expanded"],
+)
+def test_a_dense_gradient_in_any_layout(device, disguise, shape):
+    got, want = (torch.ones(shape, device=device) for _ in range(2))
+    got.grad = disguise(torch.randn(shape, device=device))
+    want.grad = got.grad.resolve_neg().contiguous()
+    for weight in (got, want):
+        sl.optim.FTRL([weight], 0.1).step()
+    assert (want != 1).all()
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
 def test_moments_with_swapped_leading_dimensions_are_refused():
     weight = torch.ones(4, 6, 2)
     weight.grad, optimizer = torch.ones_like(weight), sl.optim.Adam([weight])

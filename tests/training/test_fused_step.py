@@ -173,7 +173,7 @@ def test_parts_that_cancel_to_a_flushed_denormal_are_still_touched(instruction_s
     assert weight.flatten().tolist() == [0.5, 1] * 150 + [0.5]
 
 
-@pytest.mark.parametrize(("width", "used"), [(1, 3000), (1, 99), (6, 2000)])
+@pytest.mark.parametrize(("width", "used"), [(1, 3000), (1, 99), (6, 2000), (9, 2900)])
 @pytest.mark.parametrize("updates", ["dense", "deferred", "lazy"])
 @pytest.mark.parametrize(("name", "options"), RULES, ids=str)
 def test_a_step_on_sums_in_parts(name, options, updates, width, used):
