@@ -27,12 +27,16 @@ class CpuCall {
     body(cpu::Context{cpu::pool_threads(), cpu::core_cache_bytes(), cpu::vector_bytes()});
   }
 
+  static cpu::History& history_of(handle history) {
+    if (!pybind11::isinstance<cpu::History>(history))
+      throw pybind11::type_error("expected a History");
+    return history.cast<cpu::History&>();
+  }
+
   // History::record, which calls step(its number).
   template <class Step>
   static bool record(handle history, handle /*numbers*/, const Rule& rule, const Step& step) {
-    if (!pybind11::isinstance<cpu::History>(history))
-      throw pybind11::type_error("expected a History");
-    auto& own = history.cast<cpu::History&>();
+    cpu::History& own = history_of(history);
     return own.record(rule, [&] { step(own.steps() + 1); });
   }
 

@@ -9,6 +9,7 @@
 #include "bindings/operations.h"
 #include "bindings/product.h"
 #include "bindings/results.h"
+#include "bindings/whole_steps.h"
 #include "cpu/base/system.h"
 #include "cpu/base/threads.h"
 #include "cpu/dropout_factors.h"
@@ -149,6 +150,7 @@ PYBIND11_MODULE(_cpu, module) {
   bindings::bind_product(module);
   py::register_exception<cpu::MalformedBatch>(module, "MalformedBatch", PyExc_ValueError);
 
+  module.def("update_all", bindings::update_all);
   module.def("validate", bindings::validate);
   module.def("validate_all", bindings::validate_all);
   module.def("dropout_factors", bindings::dropout_factors);
@@ -167,6 +169,7 @@ PYBIND11_MODULE(_cpu, module) {
            [](History& history, const py::tuple& rule, const py::function& take_step) {
              return history.record(bindings::read_rule(rule), [&] { take_step(); });
            })
+      .def("close", &History::close)
       .def_property_readonly("steps", &History::steps)
       .def_buffer([](History& history) {
         return py::buffer_info(reinterpret_cast<double*>(history.drifts()),

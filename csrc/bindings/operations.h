@@ -80,6 +80,18 @@ inline void require_moments_of_rule(const Update& op) {
           "be those of the rule");
 }
 
+inline Update read_step(const Arguments& read, const tuple& tensors, const tuple& gradient,
+                        const tuple& rule, bool every_row, const float* taken, bool is_deferred,
+                        handle stamps) {
+  Update op = read_update(read, tensors, gradient, read_rule(rule), every_row);
+  require_moments_of_rule(op);
+  if (taken != nullptr && *taken >= 0 && *taken < 0x1p31F)
+    op.step = static_cast<uint32_t>(*taken) + 1;
+  if (is_deferred)
+    op.stamps = read.array(stamps, "stamps", Type::kInt32, op.tensors.weight.rows).as<int32_t>();
+  return op;
+}
+
 inline WeightGradient read_weight_gradient(const Arguments& read, handle offsets, handle indices,
                                            handle values, int64_t features, handle upstream,
                                            double alpha) {
@@ -179,17 +191,13 @@ template <class Call, class... Place>
 bool call_update(const tuple& tensors, const tuple& gradient, const tuple& rule, bool every_row,
                  handle counter, handle history, handle stamps, Place... place) {
   Call call{place...};
-  Update op = read_update(call.read, tensors, gradient, read_rule(rule), every_row);
-  require_moments_of_rule(op);
   float* const taken = read_counter(counter);
-  if (taken != nullptr && *taken >= 0 && *taken < 0x1p31F)
-    op.step = static_cast<uint32_t>(*taken) + 1;
+  Update op =
+      read_step(call.read, tensors, gradient, rule, every_row, taken, !history.is_none(), stamps);
   const auto take_step = [&] { call.run([&](const auto& context) { update(op, context); }); };
   if (history.is_none()) {
     take_step();
   } else {
-    const Array all = call.read.array(stamps, "stamps", Type::kInt32, op.tensors.weight.rows);
-    op.stamps = all.as<int32_t>();
     const auto take_numbered_step = [&](int32_t number) {
       op.mark = number;
       take_step();

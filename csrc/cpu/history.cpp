@@ -98,21 +98,38 @@ class History::Advance {
   bool is_sound_ = true;
 };
 
-bool History::record(const Rule& rule, const std::function<void()>& take_step) {
-  if (steps_ == kMostSteps) return false;
-  if (rule.is<Sgd>()) {
-    take_step();
-    record_sgd(rule.as<Sgd, double>());
-  } else if (!rule.is<Adam>()) {
-    throw std::invalid_argument("only SGD and Adam can be deferred");
-  } else if (!record_adam(rule.as<Adam, double>(), take_step)) {
-    return false;
+std::optional<History::Step> History::next(const Rule& rule) const {
+  if (is_closed_ || steps_ == kMostSteps) return {};
+  if (rule.is<Sgd>()) return Step{rule, nullptr};
+  if (!rule.is<Adam>()) throw std::invalid_argument("only SGD and Adam can be deferred");
+  const auto adam = rule.as<Adam, double>();
+  if (steps_ > 0 && drifts_[0].weight_from_weight * adam.shrink < kLeastWeightScale) return {};
+  // A model's tables mostly have the same history, so only the first of them pays for the fit.
+  thread_local std::shared_ptr<const Advance> latest;
+  if (!latest || !latest->follows(last_.get(), adam))
+    latest = std::make_shared<const Advance>(last_.get(), adam);
+  if (steps_ > 0 && !latest->is_sound()) return {};
+  return Step{rule, latest};
+}
+
+void History::add(const Step& step) {
+  if (step.advance) {
+    add_adam(step.rule.as<Adam, double>(), step.advance);
+  } else {
+    add_sgd(step.rule.as<Sgd, double>());
   }
   ++steps_;
+}
+
+bool History::record(const Rule& rule, const std::function<void()>& take_step) {
+  const std::optional<Step> step = next(rule);
+  if (!step) return false;
+  take_step();
+  add(*step);
   return true;
 }
 
-void History::record_sgd(const Sgd<double>& rule) {
+void History::add_sgd(const Sgd<double>& rule) {
   // The step is linear, so it can be applied to each column of the drift's matrix.
   const auto advance = [&](double& weight, double& first) {
     const double gradient = rule.decay * weight;
@@ -126,26 +143,16 @@ void History::record_sgd(const Sgd<double>& rule) {
   }
 }
 
-bool History::record_adam(const Adam<double>& rule, const std::function<void()>& take_step) {
-  if (steps_ > 0 && drifts_[0].weight_from_weight * rule.shrink < kLeastWeightScale) return false;
-  // A model's tables mostly have the same history, so only the first of them pays for the fit.
-  thread_local std::shared_ptr<const Advance> latest;
-  if (!latest || !latest->follows(last_.get(), rule))
-    latest = std::make_shared<const Advance>(last_.get(), rule);
-  std::shared_ptr<const Advance> next = latest;
-  if (steps_ > 0 && !next->is_sound()) return false;
-
-  take_step();
-  const int64_t settled = steps_ + 1 - next->count();
+void History::add_adam(const Adam<double>& rule, std::shared_ptr<const Advance> advance) {
+  const int64_t settled = steps_ + 1 - advance->count();
   kernels().scale_drifts(drifts_.data(), settled,
                          {.weight_from_weight = rule.shrink,
                           .first_from_first = rule.first_keep,
                           .second_from_second = rule.second_keep,
                           .pull = {rule.shrink, rule.shrink},
                           .eps = {1, 1}});
-  next->write(drifts_.data() + settled);
-  last_ = std::move(next);
-  return true;
+  advance->write(drifts_.data() + settled);
+  last_ = std::move(advance);
 }
 
 }  // namespace sl::cpu

@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "core/optim/drift.h"
@@ -19,27 +20,37 @@
 namespace sl::cpu {
 
 class History {
+  class Advance;
+
  public:
   static constexpr int kMostSteps = 2048;
 
+  struct Step {
+    Rule rule;
+    std::shared_ptr<const Advance> advance;  // only of Adam
+  };
+
   History() : drifts_(kMostSteps) {}
 
-  // Adds a step, of SGD throughout or of Adam throughout. Returns false, and changes nothing, if
-  // the history is full or would become inaccurate: bring every row up to date and start another. A
-  // first step is never refused.
-  // It calls `take_step` in between, and changes nothing if that throws.
+  // What to add for a step, of SGD throughout or of Adam throughout. Nothing if the history is
+  // closed or full, or would become inaccurate: bring every row up to date and start another. An
+  // open one never refuses its first step.
+  std::optional<Step> next(const Rule& rule) const;
+  void add(const Step& step);
+
+  // Both, with `take_step` in between. It changes nothing if that throws, or if it returns false.
   bool record(const Rule& rule, const std::function<void()>& take_step);
 
+  void close() { is_closed_ = true; }
   int steps() const { return steps_; }
   Drift<double>* drifts() { return drifts_.data(); }  // its address never changes
 
  private:
-  class Advance;
-
-  void record_sgd(const Sgd<double>& rule);
-  bool record_adam(const Adam<double>& rule, const std::function<void()>& take_step);
+  void add_sgd(const Sgd<double>& rule);
+  void add_adam(const Adam<double>& rule, std::shared_ptr<const Advance> advance);
 
   int steps_ = 0;
+  bool is_closed_ = false;
   std::vector<Drift<double>> drifts_;
   std::shared_ptr<const Advance> last_;  // histories that share it have had the same steps
 };

@@ -29,16 +29,19 @@ class Backlog:
 
     def step(self, gradient: Any, rule: Rule, counter: Tensor | None) -> None:
         """Updates the gradient's rows, and defers the rest."""
+        if not self._kernels.update(*self.prepare(gradient, rule, counter)):
+            self.flush(False)  # the history has refused the step, which a new one never does
+            self._start()
+            self.step(gradient, rule, counter)
+
+    def prepare(self, gradient: Any, rule: Rule, counter: Tensor | None) -> tuple[Any, ...]:
+        """Catches up the gradient's rows, and gives the arguments of the kernels' `update`."""
         if type(gradient) is not Factors:
             self.catch_up(gradient.row_ids, are_distinct=True)
         elif gradient.indices is not self._current:
             self.catch_up(gradient.indices)
         self._current = None
-        arguments = (self._tensors, gradient, rule, False, counter)
-        if not self._kernels.update(*arguments, self.history, self._stamps):
-            self.flush(False)  # the history has refused the step, which a new one never does
-            self._start()
-            self.step(gradient, rule, counter)
+        return self._tensors, gradient, rule, False, counter, self.history, self._stamps
 
     def catch_up(self, indices: Tensor | None, are_distinct: bool = False) -> None:
         kernels = self._kernels if indices is None or type(indices) is Tensor else REFERENCE
@@ -48,6 +51,7 @@ class Backlog:
         self._current = indices
 
     def flush(self, waits: bool) -> None:
+        self.history.close()  # so it refuses a step that is still in a queue
         self.catch_up(None, True)
 
 

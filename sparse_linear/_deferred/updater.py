@@ -5,6 +5,7 @@ guard. Any other use is an interruption, which brings every row up to date first
 """
 
 import dataclasses
+import functools
 import os
 import threading
 import weakref
@@ -20,7 +21,7 @@ from sparse_linear._core.private import backward_pass_id, outside_transforms, ru
 from sparse_linear._core.slots import slots
 from sparse_linear._deferred import costs, guard, views
 from sparse_linear._deferred.backlog import Backlog, new_backlog
-from sparse_linear.optim._updaters import Held, KernelUpdater, Request, goes_to_torch
+from sparse_linear.optim._updaters import Held, KernelUpdater, Queue, Request, goes_to_torch
 
 _MOST_INTERRUPTED_STEPS = 3  # in a row. After that, the full pass is cheaper
 _STEPS_BETWEEN_TRIES = 16
@@ -123,13 +124,20 @@ class DeferredUpdater(KernelUpdater):
             self._own_reads.append(indices.clone())
 
     def update(
-        self, held: Held, gradient: Gradient, rule: Rule, is_lazy: bool, wrappers: Held = ()
+        self,
+        held: Held,
+        gradient: Gradient,
+        rule: Rule,
+        is_lazy: bool,
+        queue: Queue = None,
+        wrappers: Held = (),
     ) -> str | None:
         with self._lock:
             if self._lent is not None and views.references(self._lent[0]) != self._lent[1]:
                 self.settle("a view of some of its rows")
             seen, backlog = self._interruptions, self._backlog
             self._lent, self._own_reads = None, []
+            counter = held[4] if self.has_counter else None
             is_dense = type(gradient) is DenseGradient
             if is_dense and self._slot().gets_rows:
                 seen.cause = "a dense gradient, as from a penalty, a tied module or fullgraph=True"
@@ -151,10 +159,13 @@ class DeferredUpdater(KernelUpdater):
                 seen.steps_until_try = max(seen.steps_until_try - 1, 0)
                 self._flush()
                 super().update(held, gradient, rule, is_lazy)
-            elif backlog is not None:
-                backlog.step(gradient, rule, held[4] if self.has_counter else None)
-            else:
+            elif backlog is None:
                 obstacle = self._first_step(held, gradient, rule, wrappers)
+            elif queue is None:
+                backlog.step(gradient, rule, counter)
+            else:
+                afresh = functools.partial(self.update, held, gradient, rule, is_lazy)
+                queue.append((backlog.prepare(gradient, rule, counter), self._lock, afresh))
             return obstacle and self._warning(obstacle)
 
     def _warning(self, obstacle: str) -> str | None:

@@ -14,7 +14,7 @@ from sparse_linear._core.slots import memory_of, slot_of
 from sparse_linear._gpu.gradients import refuse_if_from_before_the_capture
 from sparse_linear.optim._optimizer import Optimizer, before_step
 from sparse_linear.optim._options import Group, check_numbers
-from sparse_linear.optim._updaters import Held, KernelUpdater, Request, Rules, rate_of
+from sparse_linear.optim._updaters import Held, KernelUpdater, Queue, Request, Rules, rate_of
 
 # The others are for schedulers and users, and no step reads them.
 _FROZEN_OPTIONS = {
@@ -154,7 +154,9 @@ class CapturedUpdater(KernelUpdater):
         rows = super().checked(held, gradient)
         return None if rows is None else (rows, self._group.lr_for(held[0]))
 
-    def apply(self, held: Held, gradient: Any, rules: Rules, wrappers: Held = ()) -> str | None:
+    def apply(
+        self, held: Held, gradient: Any, rules: Rules, queue: Queue, wrappers: Held = ()
+    ) -> str | None:
         rows, lr = gradient
         self._group.was_captured |= streams.is_capturing()
         is_lazy = self.settings.updates == "lazy" and type(rows) is not DenseGradient

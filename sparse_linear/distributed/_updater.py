@@ -23,6 +23,7 @@ from sparse_linear.optim._updaters import (
     HALVES,
     Held,
     ParameterUpdater,
+    Queue,
     Request,
     Rules,
     make_updater,
@@ -68,10 +69,12 @@ class ShardedUpdater(ParameterUpdater):
             gradient = gradient.redistribute(placements=held[0].placements)
         return self._part.checked(tuple(map(local_of, held)), local_of(gradient))
 
-    def apply(self, held: Held, gradient: Any, rules: Rules, wrappers: Held = ()) -> str | None:
+    def apply(
+        self, held: Held, gradient: Any, rules: Rules, queue: Queue, wrappers: Held = ()
+    ) -> str | None:
         wrappers = tuple(filter(is_dtensor, held[:4]))
         parts = tuple(map(local_of, held))
-        return self._part.apply(parts, gradient, rules, wrappers)  # type: ignore[no-any-return]
+        return self._part.apply(parts, gradient, rules, None, wrappers)  # type: ignore[no-any-return]
 
 
 class _SplitRowsRule(RowwiseAdagradRule):

@@ -1,5 +1,6 @@
 """What the optimizers share. A step is two loops: check every parameter, then apply all."""
 
+import itertools
 import operator
 import warnings
 from collections import ChainMap
@@ -11,8 +12,9 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from sparse_linear._core.arguments import Factors
 from sparse_linear._core.kernels import traced_kernels
-from sparse_linear._core.native import fingerprint
+from sparse_linear._core.native import cpu_module, fingerprint
 from sparse_linear._core.private import not_compiled, subclasses_ignored
 from sparse_linear._core.slots import Slot, settle, slots
 from sparse_linear._core.validation import refuse_tracing
@@ -25,6 +27,7 @@ from sparse_linear.optim._updaters import (
     Held,
     Names,
     ParameterUpdater,
+    Queue,
     Request,
     Rules,
     Settings,
@@ -43,11 +46,24 @@ observers: list[Callable[["Optimizer", str], None]] = []
 before_step: list[Callable[[list[Group]], None]] = []
 
 
-def _apply(work: list[_Work]) -> list[str]:
+def _apply(work: Iterable[_Work], queue: Queue = None) -> list[str]:
     complaints = []
     for updater, held, gradient, rules in work:
-        if complaint := updater.apply(held, gradient, rules):
+        if complaint := updater.apply(held, gradient, rules, queue):
             complaints.append(complaint)
+    return complaints
+
+
+def _apply_to_many_tables(work: list[_Work]) -> list[str]:
+    """Neighbours with factored gradients share a native call, whose threads take whole weights."""
+    complaints = []
+    for are_factored, neighbours in itertools.groupby(work, lambda each: type(each[2]) is Factors):
+        queue: Queue = [] if are_factored else None
+        complaints += _apply(neighbours, queue)
+        if queue:
+            for (_, _, afresh), is_taken in zip(queue, cpu_module.update_all(*queue), strict=True):
+                if not is_taken and (complaint := afresh()):
+                    complaints.append(complaint)
     return complaints
 
 
@@ -94,7 +110,7 @@ class Optimizer(torch.optim.Optimizer):
         stepped = []
         states: Mapping[Tensor, State] = self.state
         new_states: dict[Tensor, State] = {}
-        is_atomic = True
+        is_atomic, factored = True, 0
         for group in self.param_groups:
             settings, rules = self._checked(group)
             with subclasses_ignored():
@@ -113,14 +129,18 @@ class Optimizer(torch.optim.Optimizer):
                     states = ChainMap(new_states, self.state)  # it may be listed twice
                     checked = updater.checked(held, gradient)
                 is_atomic &= updater.is_atomic
+                factored += type(checked) is Factors
                 work.append((updater, held, checked, rules))
                 stepped.append(parameter)
 
         increment_version(stepped)  # no fused kernel does
+        # A parameter that is listed twice must be counted before its second rule is chosen.
+        has_many = factored > 1 and len({*map(id, stepped)}) == len(stepped)
+        apply = _apply_to_many_tables if has_many else _apply
         if is_atomic and not new_states:
-            complaints = _apply(work)
+            complaints = apply(work)
         else:
-            complaints = run_whole(self._save_and_apply, new_states, work)
+            complaints = run_whole(self._save_and_apply, new_states, work, apply)
         for complaint in complaints:  # last, as a warning may be raised
             warnings.warn(complaint, stacklevel=3)
         return loss
@@ -146,11 +166,13 @@ class Optimizer(torch.optim.Optimizer):
     step.hooked = True  # type: ignore[attr-defined]  # tells PyTorch not to wrap it
 
     @torch.no_grad()
-    def _save_and_apply(self, new_states: dict[Tensor, State], work: list[_Work]) -> list[str]:
+    def _save_and_apply(
+        self, new_states: dict[Tensor, State], work: list[_Work], apply: Callable[..., list[str]]
+    ) -> list[str]:
         for parameter, state in new_states.items():
             if state:
                 self.state[parameter].update(state)
-        complaints = _apply(work)
+        complaints = apply(work)
         self._hand_to_torch(work)
         return complaints
 

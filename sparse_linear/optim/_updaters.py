@@ -21,7 +21,7 @@ from sparse_linear._core.arguments import (
     Gradient,
     Rule,
 )
-from sparse_linear._core.kernels import kernels_for, on_huge_pages
+from sparse_linear._core.kernels import CpuKernels, kernels_for, on_huge_pages
 from sparse_linear._core.native import HAS_KERNELS, fingerprint, read_count
 from sparse_linear._core.reference import REFERENCE
 from sparse_linear._core.slots import Slot, Updater
@@ -32,6 +32,10 @@ from sparse_linear.optim._options import Group
 State: TypeAlias = dict[str, Any]
 Names: TypeAlias = tuple[str | None, str | None, str | None]
 Held: TypeAlias = tuple[Any, ...]  # a parameter, its three moments and its count of steps, or None
+
+# Steps that wait for one native call. Each has the arguments of the kernels' `update`, a lock or
+# None, and if it can be refused, what takes it afresh.
+Queue: TypeAlias = list[tuple[tuple[Any, ...], Any, Any]] | None
 
 HALVES = (torch.float16, torch.bfloat16)
 _CPU = torch.device("cpu")
@@ -124,8 +128,10 @@ class ParameterUpdater(Updater):
     def checked(self, held: Held, gradient: Tensor) -> Any:
         """The gradient as `apply` takes it, or None if this updater is no longer the right one."""
 
-    def apply(self, held: Held, gradient: Any, rules: Rules, wrappers: Held = ()) -> str | None:
-        """Takes the step, and may return a warning. `wrappers` are other tensors around `held`."""
+    def apply(
+        self, held: Held, gradient: Any, rules: Rules, queue: Queue, wrappers: Held = ()
+    ) -> str | None:
+        """Takes or queues the step, and may return a warning. `wrappers` are around `held`."""
 
 
 class KernelUpdater(ParameterUpdater):
@@ -142,6 +148,7 @@ class KernelUpdater(ParameterUpdater):
         self.takes_dense = not suits_torch(request)
         self.is_packed = weight.is_contiguous() and not weight.is_neg()
         self.is_atomic = self.is_packed and hasattr(self.kernels, "module")
+        self.can_queue = self.is_packed and type(self.kernels) is CpuKernels
         self._dims = weight.dim()
         self._dense_as_is = self._dims == 2 or (self._dims == 1 and not self.kernels.has_streams)
         if self.has_counter:
@@ -177,16 +184,24 @@ class KernelUpdater(ParameterUpdater):
         return DenseGradient(None, gradient if self._dense_as_is else as_matrix(gradient.detach()))
 
     def apply(
-        self, held: Held, gradient: Gradient, rules: Rules, wrappers: Held = ()
+        self, held: Held, gradient: Gradient, rules: Rules, queue: Queue, wrappers: Held = ()
     ) -> str | None:
         is_lazy = self.settings.updates == "lazy" and type(gradient) is not DenseGradient
         # Read only now, as a parameter may be listed twice.
         taken = int(read_count(held[4])) if rules.need_count else self.has_started
         rule = rules[taken + 1, is_lazy, self.is_rowwise]
-        return self.update(held, gradient, rule, is_lazy, wrappers)
+        return self.update(
+            held, gradient, rule, is_lazy, queue if self.can_queue else None, wrappers
+        )
 
     def update(
-        self, held: Held, gradient: Gradient, rule: Rule, is_lazy: bool, wrappers: Held = ()
+        self,
+        held: Held,
+        gradient: Gradient,
+        rule: Rule,
+        is_lazy: bool,
+        queue: Queue = None,
+        wrappers: Held = (),
     ) -> str | None:
         tensors = held[:4]
         if not self.is_packed:
@@ -198,7 +213,11 @@ class KernelUpdater(ParameterUpdater):
         every_row = kind is not DenseGradient and not is_lazy and rule.has_drift()
         kernels = self.kernels if type(values) in ORDINARY_TYPES else REFERENCE
         clock = held[4] if self.has_counter else None
-        kernels.update(tensors, gradient, rule, every_row, clock, None, None)
+        arguments = (tensors, gradient, rule, every_row, clock, None, None)
+        if queue is not None and self.has_started:
+            queue.append((arguments, None, None))
+            return None
+        kernels.update(*arguments)
         if not self.is_packed:
             held[0].copy_(weight)
         self.has_started = True
