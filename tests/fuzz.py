@@ -146,6 +146,10 @@ def unit_rows(c):
     return [*c.batch, c.x.values.clone(), c.rng.choice([1.0, 2.0, 0.3])]
 
 
+def equal_shares(c):
+    return [*c.structure, c.x.values]
+
+
 def gather_rows(c):
     rows = torch.randint(max(c.rows, 1), (c.rng.randint(0, 9),))
     allocate = c.allocator(lambda count: tuple(part.new_empty(count) for part in c.batch[1:]))
@@ -169,6 +173,10 @@ def update(c):
     deferral = (cpu_module.History(), integers(c.features, dtype=torch.int32))
     rest = (rule, every_row, torch.ones(()), *(deferral if is_deferred else (None, None)))
     return [tensors, gradient, *rest]
+
+
+def update_all(c):
+    return [(tuple(update(c)), None) for _ in range(2)]
 
 
 def count_columns(c):
@@ -195,7 +203,7 @@ CALLS = {
         *(values_gradient, bias_gradient, dropout_factors, gather_rows, is_ascending),
         *(update, fingerprint, read_count, count_columns, unit_rows, catch_up, quantized_forward),
         *(checked_copies, copy_as_matrix, copy_as_vector, device_if_fit),
-        *(product, transposed_product),
+        *(product, transposed_product, equal_shares, update_all),
     )
 }
 

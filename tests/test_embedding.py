@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from support import COMPILER_WARNINGS, assert_equal
+from support import COMPILER_WARNINGS, DTYPES, assert_equal
 from torch import nn
 from torch.testing import assert_close
 
@@ -81,6 +81,18 @@ def test_embedding_bag(device, form, mode, padding_idx):
     stock.scale_grad_by_freq = mode == "by frequency"
     count = 3 if mode == "weighted" else 2
     compare(stock, device, lambda *a: BAGS[form](*a)[:count], mode in ("sum", "weighted", "mean"))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_mean_of_bags_of_many_lengths(device, dtype):
+    lengths = torch.tensor([0, 1, 3, 41, 300, 0, 7])
+    ids, starts = torch.randint(40, (int(lengths.sum()),)), lengths.cumsum(0) - lengths
+    table = sl.EmbeddingBag(40, 5, dtype=dtype, device=device)
+    stock = nn.EmbeddingBag.from_pretrained(table.weight.detach().cpu().double(), freeze=False)
+    got, want = table(ids.to(device), starts.to(device)), stock(ids, starts)
+    torch.autograd.backward([got.sum(), want.sum()])
+    assert_close(got.cpu(), want.to(dtype))
+    assert_close(table.weight.grad.cpu(), stock.weight.grad.to(dtype))
 
 
 def test_the_padding_row_is_read_and_gets_no_gradient_even_a_nan():

@@ -58,6 +58,16 @@ void unit_rows(handle offsets, handle indices, handle values, handle out, double
   call.run([&](const auto& context) { cpu::unit_rows(x, p, scaled, context); });
 }
 
+py::object equal_shares(handle offsets, handle indices, handle like) {
+  const CpuCall call;
+  const Type type = Arguments::type_of(dlpack::borrow(like), "like");
+  require(is_real(type) && type == sum_type(type), "like", "be float32 or float64");
+  const Batch x = call.read.structure(offsets, indices, 0);
+  const Pooled shares = new_pooled({type, {x.nnz()}});
+  call.run([&](const auto& /*context*/) { cpu::equal_shares(x, {shares.data, type, x.nnz()}); });
+  return shares.tensor;
+}
+
 cpu::Bytes bytes_of(handle vector, const char* name) {
   const dlpack::Tensor tensor = dlpack::borrow(vector);
   require(Arguments().is_on_device(tensor.device) && tensor.dimensions == 1, name,
@@ -155,6 +165,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("validate_all", bindings::validate_all);
   module.def("dropout_factors", bindings::dropout_factors);
   module.def("unit_rows", bindings::unit_rows);
+  module.def("equal_shares", bindings::equal_shares);
   module.def("gather_rows", bindings::gather_rows);
   module.def("is_ascending", bindings::is_ascending);
   module.def("count_columns", bindings::count_columns);

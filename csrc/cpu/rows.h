@@ -24,6 +24,7 @@ struct Rows {
   Array indices;
   Array values;
   int64_t features;
+  bool has_one_in_each_row = false;  // as a lookup has. Entry k is then that of row k
 
   SL_INLINE int64_t nnz() const { return indices.size; }
 };

@@ -1,6 +1,7 @@
 // Its definition is _unit_rows in sparse_linear/_batch/norms.py.
 #include "cpu/unit_rows.h"
 
+#include <algorithm>
 #include <cmath>
 #include <functional>
 #include <limits>
@@ -64,6 +65,17 @@ void unit_rows(const Batch& x, double p, const Array& out, const Context& contex
         scale_row<T>({values + first, values + rows.offsets[row + 1]}, p, out.as<T>() + first);
       }
     });
+  });
+}
+
+void equal_shares(const Batch& x, const Array& out) {
+  const CheckedBatch checked(x);
+  const int32_t* offsets = checked.rows().offsets;
+  with_sum_type(out.type, [&]<class T>(T) {
+    for (int64_t row = 0; row < x.rows(); ++row) {
+      const int32_t length = offsets[row + 1] - offsets[row];
+      std::fill_n(out.as<T>() + offsets[row], length, 1 / static_cast<T>(std::max(length, 1)));
+    }
   });
 }
 

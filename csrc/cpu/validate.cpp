@@ -7,6 +7,8 @@ namespace sl::cpu {
 CheckedBatch::CheckedBatch(const Batch& x)
     : offsets_(x.offsets.size), rows_{offsets_.data(), x.rows(), x.indices, x.values, x.features} {
   if (!kernels().copy_offsets(x.offsets, x.nnz(), offsets_.data())) throw MalformedBatch();
+  rows_.has_one_in_each_row =
+      x.nnz() == x.rows() && kernels().is_counting(offsets_.data(), x.rows());
 }
 
 void validate(const Array& offsets, const Array& indices, int64_t features,

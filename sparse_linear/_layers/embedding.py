@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from sparse_linear._core.private import not_compiled, running_data_parallel
 from sparse_linear._core.slots import slots
 from sparse_linear._layers.base import RowSparseModule
+from sparse_linear._layers.linear import Registered
 from sparse_linear._ops.lookup import embedding, embedding_bag, rows_of_ids, sums_of_bags
 
 torch.fx.wrap("embedding")
@@ -21,6 +22,9 @@ class Table(RowSparseModule):
 
     sparse: bool
     padding_idx: int | None
+
+    if not TYPE_CHECKING:
+        weight = Registered("weight")
 
     def _weights_with_sparse_gradients(self) -> list[Tensor]:
         return self._row_sparse_parameters() if self.sparse else []

@@ -20,7 +20,7 @@ torch.fx.wrap("addmm")  # torch.fx.symbolic_trace then records the call, whateve
 _STOCK_GETATTR = nn.Module.__getattr__  # torch.fx replaces it while it traces
 
 
-class _Registered:
+class Registered:
     """Finds a parameter as nn.Module does, but without first raising and catching an error.
 
     It ends with Python 3.12, which raises none. An instance's own attribute still comes first.
@@ -65,7 +65,7 @@ class SparseLinear(TransposedWeight):
     _ROW_SPARSE = ("weight",)
 
     if not TYPE_CHECKING:
-        weight, bias = _Registered("weight"), _Registered("bias")
+        weight, bias = Registered("weight"), Registered("bias")
 
     def __init__(
         self,

@@ -15,9 +15,10 @@ from torch.nn import functional
 
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._core import streams
-from sparse_linear._core.arguments import ORDINARY_TYPES, WEIGHT_TYPES
+from sparse_linear._core.arguments import ORDINARY_TYPES, WEIGHT_TYPES, Csr
 from sparse_linear._core.coordinates import offsets_of_lengths, row_of_each_entry
 from sparse_linear._core.kernels import CpuKernels, by_device, kernels_for, traced_kernels
+from sparse_linear._core.native import CPU, cpu_module
 from sparse_linear._core.private import not_compiled
 from sparse_linear._core.reference import REFERENCE
 from sparse_linear._core.slots import memory_of, settle, slot_of
@@ -183,6 +184,10 @@ def sums_of_bags(
         values = values if values is None else values.index_select(0, entries)
     if mode == "sum":
         return _multiply(starts, ids, values, weight, sparse, product)
+    if product is None and like.dtype.itemsize > 2 and _is_native(like):  # 16 bits would round them
+        kernels: Any = by_device[CPU]
+        shares = kernels.run(cpu_module.equal_shares, Csr(starts, ids, ids, like.shape[:1]), like)
+        return _multiply(starts, ids, shares, weight, sparse, None)
     lengths = starts.diff().clamp_(min=1)
     if like.dtype is torch.float16:  # the sum could overflow, and a power of two scales it exactly
         scales = torch.exp2(-lengths.float().log2().ceil().clamp(max=14))

@@ -61,9 +61,12 @@ def _apply_to_many_tables(work: list[_Work]) -> list[str]:
         queue: Queue = [] if are_factored else None
         complaints += _apply(neighbours, queue)
         if queue:
-            for (_, _, afresh), is_taken in zip(queue, cpu_module.update_all(*queue), strict=True):
-                if not is_taken and (complaint := afresh()):
-                    complaints.append(complaint)
+            are_taken = cpu_module.update_all(*queue)
+            refused = [
+                each[2] for each, is_taken in zip(queue, are_taken, strict=True) if not is_taken
+            ]
+            queue.clear()  # its tensors would pass for a user's views
+            complaints += filter(None, (take_afresh() for take_afresh in refused))
     return complaints
 
 

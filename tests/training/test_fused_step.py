@@ -199,6 +199,21 @@ def test_every_strategy_agrees_when_later_rows_have_other_columns_than_the_first
     assert_every_strategy_agrees("Adagrad", {}, batches, 2, torch.float32)
 
 
+@pytest.mark.parametrize("width", [1, 16, 70])
+@pytest.mark.parametrize("last", [[1, 1], [2, 0], [0, 2]], ids=str)
+def test_one_entry_in_each_row_or_only_as_many_in_all(instruction_set, last, width):
+    x = batch_of([1] * 9000 + last, 2400)
+    weight, upstream = integers(2400, width), integers(len(x), width)
+    want = x.to_dense() @ weight, weight - x.to_dense().T @ upstream
+    torch.set_num_threads(2)
+    for method, reach in itertools.product(("rows", "twice", "buckets", "transposed"), (0, 3)):
+        strategies.pin(cpu_module, f"{method},parallel,reach={reach}")
+        optimizer = sl.optim.SGD([moved := weight.clone().requires_grad_()], 1.0)
+        (out := sl.addmm(None, x, moved)).backward(upstream)
+        optimizer.step()
+        assert_close((out, moved), want, rtol=0, atol=0)
+
+
 def test_every_strategy_keeps_a_sum_s_denormal_terms(instruction_set):
     batches = unsorted_and_sorted([30] * 9, 40, scale=1e-38)
     assert_every_strategy_agrees("SGD", {"momentum": 0.9}, batches, 40, torch.float32)

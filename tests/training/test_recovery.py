@@ -3,24 +3,21 @@
 import contextlib
 import copy
 import itertools
-import linecache
 import multiprocessing
 import resource
 import signal
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import psutil
 import pytest
 import torch
+from interrupts import is_interrupted
 from support import batch_of
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sparse_linear as sl
 from sparse_linear._core.native import cpu_module
-
-PACKAGE = str(Path(sl.__file__).parent)
 
 
 class Run:
@@ -41,34 +38,6 @@ class Run:
 
     def everything(self):
         return self.layer.state_dict(), self.optimizer.state_dict()["state"]
-
-
-def is_interrupted(work, at_line):
-    """Raises KeyboardInterrupt as `work` reaches that many lines of the package."""
-    lines = itertools.count()
-
-    def trace(frame, event, _):
-        if not frame.f_code.co_filename.startswith(PACKAGE):
-            return None
-        # Tracing stops again at a `with` line just before its exit runs, which no signal can do.
-        is_leaving = event == "line" and source_line(frame).startswith("with ")
-        if event == "line" and not is_leaving and next(lines) == at_line:
-            raise KeyboardInterrupt
-        return trace
-
-    before = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        work()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(before)
-    return False
-
-
-def source_line(frame):
-    return linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
 
 
 @pytest.fixture

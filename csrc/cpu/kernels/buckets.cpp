@@ -15,20 +15,28 @@ bool move_typed(const Distribution plan, Range entries) {
   constexpr int64_t kBytesAhead = 3 * kCacheLine;
   const Rows& x = plan.x;
   const T* values = x.values.as<T>();
+  const auto move = [&](int64_t k, int64_t row) SL_ALWAYS_INLINE {
+    const int64_t column = read_once(x.indices.as<Index>()[k]);
+    if (!in_range(column, x.features)) [[unlikely]]
+      return false;
+    Room& room = plan.rooms[column >> plan.shift];
+    if (room.next == room.end) [[unlikely]]
+      return false;
+    Entry<T>* entry = static_cast<Entry<T>*>(plan.entries) + room.next++;
+    prefetch_to_write(reinterpret_cast<uintptr_t>(entry) + kBytesAhead);  // from another core
+    entry->column = static_cast<int32_t>(column);
+    entry->row = static_cast<int32_t>(row);
+    entry->value = values[k];
+    return true;
+  };
   int64_t k = entries.begin;
+  if (x.has_one_in_each_row) {
+    while (k < entries.end && move(k, k)) ++k;
+    return k == entries.end;
+  }
   for (int64_t row = row_of_entry(x, k); k < entries.end; ++row) {
     for (const int64_t end = std::min<int64_t>(x.offsets[row + 1], entries.end); k < end; ++k) {
-      const int64_t column = read_once(x.indices.as<Index>()[k]);
-      if (!in_range(column, x.features)) [[unlikely]]
-        return false;
-      Room& room = plan.rooms[column >> plan.shift];
-      if (room.next == room.end) [[unlikely]]
-        return false;
-      Entry<T>* entry = static_cast<Entry<T>*>(plan.entries) + room.next++;
-      prefetch_to_write(reinterpret_cast<uintptr_t>(entry) + kBytesAhead);  // from another core
-      entry->column = static_cast<int32_t>(column);
-      entry->row = static_cast<int32_t>(row);
-      entry->value = values[k];
+      if (!move(k, row)) return false;
     }
   }
   return true;

@@ -232,6 +232,14 @@ class ForwardTile {
   template <Fetch kFetch>
   SL_INLINE bool plain_rows(Range& rows, int64_t until) const {
     auto out = result_.from(rows.begin, tile_);
+    if (x_.has_one_in_each_row) {
+      for (const int64_t end = std::min(rows.end, until); rows.begin < end; ++rows.begin) {
+        Total total{};
+        if (!add<kFetch>(total, rows.begin, x_.features)) return false;
+        out.write_next(total.sums.v);
+      }
+      return true;
+    }
     const int32_t* next = x_.offsets + rows.begin;
     for (int64_t k = *next; next != x_.offsets + rows.end && next[1] <= until; ++next) {
       const int64_t end = next[1];

@@ -194,6 +194,7 @@ struct MovingDrifts {
 
 // Each kernel's name, result and parameters.
 #define SL_EACH_KERNEL(X)                                                                     \
+  X(is_counting, bool, const int32_t* numbers, int64_t count)                                 \
   X(copy_offsets, bool, const Array& offsets, int64_t nnz, int32_t* copy)                     \
   X(indices_in_range, bool, const Array& indices, Range entries, int64_t features)            \
   X(do_columns_ascend, bool, const Rows& x, Range rows)                                       \

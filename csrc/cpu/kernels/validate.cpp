@@ -31,6 +31,13 @@ bool copy_offsets(const Array& offsets, int64_t nnz, int32_t* copy) {
   return descents == 0 && copy[0] == 0 && copy[offsets.size - 1] == nnz;
 }
 
+// Whether they are 0, 1, 2 and so on.
+bool is_counting(const int32_t* numbers, int64_t count) {
+  int32_t differences = 0;
+  for (int32_t i = 0; i < count; ++i) differences |= numbers[i] ^ i;
+  return differences == 0;
+}
+
 bool indices_in_range(const Array& indices, Range entries, int64_t features) {
   return with_index_type(indices.type, [&]<class Index>(Index) {
     using Unsigned = std::make_unsigned_t<Index>;
