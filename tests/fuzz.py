@@ -8,6 +8,7 @@ import faulthandler
 import itertools
 import random
 import sys
+import threading
 import time
 from types import SimpleNamespace
 
@@ -29,6 +30,7 @@ REFUSALS = (
     BufferError,
     RuntimeError,
 )  # the last two are DLPack's
+LOCK = threading.RLock()
 EXTREMES = [-(2**63), -(2**32), -(2**31), -1, 0, 1, 2**31 - 1, 2**31, 2**32, 2**63 - 1]
 OTHER_TYPES = [*DTYPES, torch.int32, torch.int64, torch.int16, torch.bool, torch.complex64]
 
@@ -176,7 +178,7 @@ def update(c):
 
 
 def update_all(c):
-    return [(tuple(update(c)), None) for _ in range(2)]
+    return [(tuple(update(c)), LOCK, 0) for _ in range(2)]
 
 
 def count_columns(c):

@@ -120,3 +120,9 @@ def python_of(page, for_a_gpu=False):
     """The code of a page of the manual, as one script. gpu/test_manual.py runs that for a GPU."""
     blocks = re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
     return "\n".join(block for block in blocks if ('"cuda"' in block) == for_a_gpu)
+
+
+def misaligned(tensor):
+    """A copy that starts at an odd byte, as a tensor in a mapped file may."""
+    data = bytearray(b"-" + tensor.reshape(-1).numpy().tobytes())
+    return torch.frombuffer(data, dtype=tensor.dtype, offset=1).view(tensor.shape)

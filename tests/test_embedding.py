@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from support import COMPILER_WARNINGS, DTYPES, assert_equal
+from support import COMPILER_WARNINGS, DTYPES, assert_equal, misaligned
 from torch import nn
 from torch.testing import assert_close
 
@@ -205,6 +205,21 @@ def test_convert_keeps_ties_hooks_and_a_live_optimizer():
         assert isinstance(other.scaled, Scaled)
         assert isinstance(other.scaled, sl.Embedding)
         assert_close(other.state_dict(), stock[0].state_dict())
+
+
+@pytest.mark.parametrize("lend", [misaligned, lambda w: torch.from_numpy(w.numpy().copy())])
+def test_a_table_on_borrowed_memory_trains_and_names_the_cure(lend):
+    (model, optimizer), stock = pair = twins()
+    weight = sl.convert(model).bag.weight
+    weight.data = lend(weight.detach())
+    with pytest.warns(UserWarning, match=r"weight\.data = weight\.data\.clone\(\)"):
+        train(model, optimizer)
+    train(*stock)
+    weight.data = weight.data.clone()
+    for each in pair:
+        train(*each)
+    assert optimizer.pending_steps(weight) == 4
+    assert_close(model.state_dict(), stock[0].state_dict())
 
 
 def test_convert_by_name_or_not_at_all():

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #include <deque>
 #include <vector>
@@ -26,21 +27,26 @@ class Locked {
   pybind11::object release_;
 };
 
-// Each is a tuple that begins with the arguments of `update`, and a lock to hold or None. Returns
-// what `update` would for each.
+// Takes the items of a Queue, as in sparse_linear/optim/_updaters.py. Returns what `update` would
+// for each.
 inline std::vector<bool> update_all(const pybind11::args& all) {
   const CpuCall call;
   std::deque<Locked> locks;
   std::vector<cpu::WholeStep> steps;
   for (const handle item : all) {
     const auto each = item.cast<tuple>();
-    if (!each[1].is_none()) locks.emplace_back(each[1]);
     const auto given = each[0].cast<tuple>();
-    const bool is_deferred = !given[5].is_none();
+    cpu::History* const history = given[5].is_none() ? nullptr : &CpuCall::history_of(given[5]);
+    if (history != nullptr) {
+      require(pybind11::hasattr(each[1], "acquire"), "a deferred step", "have a lock");
+      locks.emplace_back(each[1]);
+      // Another thread's step has left these rows behind again.
+      if (!pybind11::int_(history->steps()).equal(each[2])) history->close();
+    }
     float* const counter = read_counter(given[4]);
-    const Update op = read_step(call.read, given[0], given[1], given[2], given[3].cast<bool>(),
-                                counter, is_deferred, given[6]);
-    steps.push_back({op, counter, is_deferred ? &CpuCall::history_of(given[5]) : nullptr});
+    steps.push_back({read_step(call.read, given[0], given[1], given[2], given[3].cast<bool>(),
+                               counter, history != nullptr, given[6]),
+                     counter, history});
   }
   call.run([&](const auto& context) { cpu::take_steps(steps, context); });
   std::vector<bool> are_taken;

@@ -38,7 +38,8 @@ class History {
   std::optional<Step> next(const Rule& rule) const;
   void add(const Step& step);
 
-  // Both, with `take_step` in between. It changes nothing if that throws, or if it returns false.
+  // Both, with `take_step` in between. Returns false for a refusal. Neither that nor a throw
+  // changes anything.
   bool record(const Rule& rule, const std::function<void()>& take_step);
 
   void close() { is_closed_ = true; }

@@ -30,10 +30,10 @@ void unblank_touched(const Matrix& parts, Range elements, T* totals) {
 
 PartSums::PartSums(const Rows& x, const Matrix& upstream, Sign sign, int threads)
     : parts_(parts_of_sum(x, upstream)),
-      like_one_{nullptr, upstream.type, x.features, upstream.width},
+      part_shape_{nullptr, upstream.type, x.features, upstream.width},
       sign_(sign),
       marks_in_a_part_(sign == Sign::kMarks ? 64 * ceil_div(x.features, 64) : 0),
-      sums_(parts_ * like_one_.bytes()),
+      sums_(parts_ * part_shape_.bytes()),
       marks_(parts_ * marks_in_a_part_) {
   const Scratch<int32_t> cursors(x.count);
   std::atomic<int64_t> added{0};
@@ -41,13 +41,13 @@ PartSums::PartSums(const Rows& x, const Matrix& upstream, Sign sign, int threads
     const Range rows = rows_of_part(x, part, parts_);
     ScatterPlan own{{x.offsets + rows.begin, rows.size(), x.indices, x.values, x.features},
                     upstream,
-                    like_one_,
+                    part_shape_,
                     cursors.data() + rows.begin,
                     0,
                     sign,
                     marks_.data() + part * marks_in_a_part_};
     own.upstream.data = static_cast<std::byte*>(upstream.data) + rows.begin * upstream.row_bytes();
-    own.out.data = sums_.data() + part * like_one_.bytes();
+    own.out.data = sums_.data() + part * part_shape_.bytes();
     kernels().start_sums(own, x.features);
     kernels().find_runs(own.x, 0, own.next);
     added += kernels().scatter(own, {0, x.features});
@@ -56,8 +56,8 @@ PartSums::PartSums(const Rows& x, const Matrix& upstream, Sign sign, int threads
 }
 
 int64_t PartSums::add_up(Range columns, void* dense, uint64_t* marks) const {
-  const int64_t width = like_one_.width;
-  const Matrix by_part{sums_.data(), like_one_.type, parts_, like_one_.rows * width};
+  const int64_t width = part_shape_.width;
+  const Matrix by_part{sums_.data(), part_shape_.type, parts_, part_shape_.rows * width};
   const Range elements{columns.begin * width, columns.end * width};
   kernels().sum_rows(by_part, {0, parts_}, elements, sign_ == Sign::kBlanks ? kBlank : 0, dense);
   if (sign_ == Sign::kBlanks && are_denormals_flushed())

@@ -20,7 +20,7 @@ class PartSums {
 
  private:
   int64_t parts_;
-  Matrix like_one_;
+  Matrix part_shape_;
   Sign sign_;
   int64_t marks_in_a_part_;
   Scratch<std::byte> sums_;

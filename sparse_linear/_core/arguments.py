@@ -118,6 +118,20 @@ class Clock(NamedTuple):
     schedule: Any  # the optimizers' Schedule
 
 
+def is_aligned(tensor: Tensor) -> bool:
+    """A tensor on a mapped file may start at any byte, and the kernels cannot write to that."""
+    try:
+        return type(tensor) not in ORDINARY_TYPES or tensor.data_ptr() % tensor.itemsize == 0
+    except RuntimeError:  # it has no memory of its own
+        return True
+
+
+def packed(tensor: Tensor) -> Tensor:
+    """Itself if the kernels can write to it, and otherwise such a copy."""
+    tensor = tensor.resolve_neg().contiguous()
+    return tensor if is_aligned(tensor) else tensor.clone()
+
+
 def slope(gradient: Tensor, sign: float, weight: Tensor, decay: float) -> Tensor:
     """The gradient that a rule descends. `sign` is -1 to maximize."""
     return sign * gradient + decay * weight if decay != 0 else sign * gradient

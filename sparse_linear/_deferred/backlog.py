@@ -19,7 +19,8 @@ class Backlog:
         if tensors.weight.dim() == 1:  # a bias is one column
             tensors = WeightAndMoments(*(t if t is None else t[:, None] for t in tensors))  # type: ignore[arg-type]
         self._tensors, self._kernels = tensors, kernels
-        self._current: Tensor | None = None  # indices whose rows are known to be up to date
+        self._current: Tensor | None = None  # indices whose rows were up to date at that step
+        self._current_step = 0
         self._start()
 
     def _start(self) -> None:
@@ -38,17 +39,16 @@ class Backlog:
         """Catches up the gradient's rows, and gives the arguments of the kernels' `update`."""
         if type(gradient) is not Factors:
             self.catch_up(gradient.row_ids, are_distinct=True)
-        elif gradient.indices is not self._current:
+        elif gradient.indices is not self._current or self.history.steps != self._current_step:
             self.catch_up(gradient.indices)
         self._current = None
         return self._tensors, gradient, rule, False, counter, self.history, self._stamps
 
     def catch_up(self, indices: Tensor | None, are_distinct: bool = False) -> None:
         kernels = self._kernels if indices is None or type(indices) is Tensor else REFERENCE
-        kernels.catch_up(
-            self._tensors, indices, self._stamps, self._drifts, self.history.steps, are_distinct
-        )
-        self._current = indices
+        steps = self.history.steps
+        kernels.catch_up(self._tensors, indices, self._stamps, self._drifts, steps, are_distinct)
+        self._current, self._current_step = indices, steps
 
     def flush(self, waits: bool) -> None:
         self.history.close()  # so it refuses a step that is still in a queue

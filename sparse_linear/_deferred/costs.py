@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sparse_linear._core import streams
-from sparse_linear._core.arguments import ORDINARY_TYPES, WEIGHT_TYPES
+from sparse_linear._core.arguments import ORDINARY_TYPES, WEIGHT_TYPES, is_aligned
 from sparse_linear._core.native import HAS_KERNELS
 
 # In bytes of a full pass: of a step, of a row, and of each of its bytes. A deferred row is visited
@@ -16,6 +16,8 @@ _CPU_COSTS = (512 << 10, 384, 2.5)  # measured
 # Estimated, not measured. Two more launches and a copy take about 30 us, in which Adam's full pass
 # covers 16 MB of a weight at 3 TB/s. A row costs at least one 32-byte sector on each visit.
 _GPU_COSTS = (16 << 20, 64, 2.5)
+
+LENT = "a mapped file or NumPy lends its memory, until you set weight.data = weight.data.clone()"
 
 
 def is_worth_deferring(weight: Tensor) -> bool:
@@ -27,6 +29,8 @@ def is_worth_deferring(weight: Tensor) -> bool:
 def why_unfit(weight: Tensor) -> str | None:
     if weight.dtype not in (torch.float32, torch.float64):
         return f"it is {weight.dtype}, and not float32 or float64"
+    if not is_aligned(weight):
+        return LENT
     has_rows = weight.dim() in (1, 2) and weight.is_contiguous() and not weight.is_neg()
     return None if has_rows else "it is not a contiguous matrix or vector"
 

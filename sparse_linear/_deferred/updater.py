@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -165,7 +166,8 @@ class DeferredUpdater(KernelUpdater):
                 backlog.step(gradient, rule, counter)
             else:
                 afresh = functools.partial(self.update, held, gradient, rule, is_lazy)
-                queue.append((backlog.prepare(gradient, rule, counter), self._lock, afresh))
+                arguments = backlog.prepare(gradient, rule, counter)
+                queue.append((arguments, self._lock, backlog.history.steps, afresh))
             return obstacle and self._warning(obstacle)
 
     def _warning(self, obstacle: str) -> str | None:
@@ -249,6 +251,7 @@ def _lock_all() -> None:
         else:
             return
         _unlock_updaters()  # that lock's thread may be waiting for one of these
+        time.sleep(0.001)
 
 
 def _unlock_updaters() -> None:

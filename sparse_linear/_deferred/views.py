@@ -13,6 +13,7 @@ from torch.multiprocessing.reductions import shared_cache
 from sparse_linear._core import streams
 from sparse_linear._core.private import has_native_owner, storage_users
 from sparse_linear._core.slots import slots, state_dict_entries, traced_ids
+from sparse_linear._deferred.costs import LENT
 from sparse_linear.optim._optimizer import Optimizer
 
 
@@ -44,7 +45,8 @@ def find_reader(weight: Tensor, entries: list[Tensor], moments: Iterable[Tensor]
         return "a captured CUDA graph may read it"
     is_lent = any(has_native_owner(entry) for entry in entries if type(entry) is Tensor)
     if is_lent or _is_seen_by_others(weight, len(entries)):
-        return "a view, a NumPy array or another tensor shares its memory"
+        is_own = is_allocated_by_pytorch(weight)
+        return "a view, a NumPy array or another tensor shares its memory" if is_own else LENT
     if any(_is_seen_by_others(moment, 0) or has_native_owner(moment) for moment in moments):
         return "a view, a NumPy array or another tensor shares the memory of its optimizer state"
     if id(weight) in traced_ids and has_native_owner(weight):

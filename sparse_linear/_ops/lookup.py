@@ -15,11 +15,11 @@ from torch.nn import functional
 
 from sparse_linear._batch.batch import SparseBatch, trusted_batch
 from sparse_linear._core import streams
-from sparse_linear._core.arguments import ORDINARY_TYPES, WEIGHT_TYPES, Csr
+from sparse_linear._core.arguments import ORDINARY_TYPES, WEIGHT_TYPES, Csr, is_aligned
 from sparse_linear._core.coordinates import offsets_of_lengths, row_of_each_entry
 from sparse_linear._core.kernels import CpuKernels, by_device, kernels_for, traced_kernels
 from sparse_linear._core.native import CPU, cpu_module
-from sparse_linear._core.private import not_compiled
+from sparse_linear._core.private import any_requires_grad, not_compiled
 from sparse_linear._core.reference import REFERENCE
 from sparse_linear._core.slots import memory_of, settle, slot_of
 from sparse_linear._core.validation import MAX_EXTENT, check_indices, check_offsets
@@ -85,6 +85,8 @@ def _is_for_us(ids: Any, weight: Tensor, sparse: bool) -> bool:
         and table.dtype in WEIGHT_TYPES
         and table.ndim == 2
         and table.is_contiguous()
+        # The product copies a table that is not aligned, which only its gradient is worth.
+        and ((torch.is_grad_enabled() and any_requires_grad(weight)) or is_aligned(table))
         and ids.device == table.device
         and (table.is_cpu or table.is_cuda)
         and table.shape[0] <= MAX_EXTENT

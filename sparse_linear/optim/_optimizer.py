@@ -63,7 +63,7 @@ def _apply_to_many_tables(work: list[_Work]) -> list[str]:
         if queue:
             are_taken = cpu_module.update_all(*queue)
             refused = [
-                each[2] for each, is_taken in zip(queue, are_taken, strict=True) if not is_taken
+                each[-1] for each, is_taken in zip(queue, are_taken, strict=True) if not is_taken
             ]
             queue.clear()  # its tensors would pass for a user's views
             complaints += filter(None, (take_afresh() for take_afresh in refused))

@@ -20,6 +20,8 @@ from sparse_linear._core.arguments import (
     Factors,
     Gradient,
     Rule,
+    is_aligned,
+    packed,
 )
 from sparse_linear._core.kernels import CpuKernels, kernels_for, on_huge_pages
 from sparse_linear._core.native import HAS_KERNELS, fingerprint, read_count
@@ -33,9 +35,9 @@ State: TypeAlias = dict[str, Any]
 Names: TypeAlias = tuple[str | None, str | None, str | None]
 Held: TypeAlias = tuple[Any, ...]  # a parameter, its three moments and its count of steps, or None
 
-# Steps that wait for one native call. Each has the arguments of the kernels' `update`, a lock or
-# None, and if it can be refused, what takes it afresh.
-Queue: TypeAlias = list[tuple[tuple[Any, ...], Any, Any]] | None
+# Steps that wait for one native call. Each begins with the arguments of the kernels' `update`. A
+# deferred one also has its lock, the steps in its history so far, and what takes it if refused.
+Queue: TypeAlias = list[tuple[Any, ...]] | None
 
 HALVES = (torch.float16, torch.bfloat16)
 _CPU = torch.device("cpu")
@@ -76,7 +78,7 @@ class Rules(dict[tuple[int, bool, bool], Rule]):
     def __init__(
         self, group: Group, at: Callable[..., Rule], schedule: Schedule, need_count: bool = True
     ) -> None:
-        """`at` takes the lr first. If they do not `need_count`, it is told only step 1 or 2."""
+        """`at` takes the lr first. Unless they `need_count`, only the first step may differ."""
         self.group, self.at, self.schedule, self.need_count = group, at, schedule, need_count
 
     def __missing__(self, key: tuple[int, bool, bool]) -> Rule:
@@ -146,7 +148,7 @@ class KernelUpdater(ParameterUpdater):
         # A 16-bit parameter's rounding is drawn from the step's number.
         self.has_counter = settings.counts_steps or weight.dtype in HALVES
         self.takes_dense = not suits_torch(request)
-        self.is_packed = weight.is_contiguous() and not weight.is_neg()
+        self.is_packed = weight.is_contiguous() and not weight.is_neg() and is_aligned(weight)
         self.is_atomic = self.is_packed and hasattr(self.kernels, "module")
         self.can_queue = self.is_packed and type(self.kernels) is CpuKernels
         self._dims = weight.dim()
@@ -160,7 +162,7 @@ class KernelUpdater(ParameterUpdater):
     def _moment(self, moment: Tensor | None, weight: Tensor) -> Tensor:
         dtype = torch.float32 if weight.dtype in HALVES else weight.dtype
         if moment is not None:
-            return moment.to(dtype).resolve_neg().contiguous()
+            return packed(moment.to(dtype))
         moment = weight.new_empty(moment_shape(self.settings, weight), dtype=dtype)
         return on_huge_pages(moment).fill_(self.settings.initial_moment)
 
@@ -205,7 +207,7 @@ class KernelUpdater(ParameterUpdater):
     ) -> str | None:
         tensors = held[:4]
         if not self.is_packed:
-            weight = held[0].detach().resolve_neg().contiguous()
+            weight = packed(held[0].detach())
             tensors = weight, *tensors[1:]
         kind, values = type(gradient), gradient.values
         if self._dims != 2 and (kind is Factors or values.ndim != self._dims):
@@ -215,7 +217,7 @@ class KernelUpdater(ParameterUpdater):
         clock = held[4] if self.has_counter else None
         arguments = (tensors, gradient, rule, every_row, clock, None, None)
         if queue is not None and self.has_started:
-            queue.append((arguments, None, None))
+            queue.append((arguments,))
             return None
         kernels.update(*arguments)
         if not self.is_packed:
@@ -295,7 +297,8 @@ def make_counter(state: State, device: torch.device) -> None:
     """A tensor as in torch.optim, on the device that will read it."""
     taken = state.get("step", 0)
     form = (taken.device, taken.dtype, taken.dim()) if isinstance(taken, Tensor) else None
-    if form != (device, torch.float32, 0):  # a fill does not wait for a GPU, as a copy would
+    if form != (device, torch.float32, 0) or not is_aligned(taken):
+        # A fill does not wait for a GPU, as a copy would.
         state["step"] = torch.full((), float(taken), dtype=torch.float32, device=device)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from fuzz import CALLS, fuzz
+from support import misaligned
 
 import sparse_linear as sl
 from sparse_linear._core.coordinates import offsets_of_lengths
@@ -26,11 +27,6 @@ def forward(**changes):
     } | changes
     cpu_module.forward(*arguments.values())
     return arguments["out"]
-
-
-def misaligned(tensor):
-    data = bytearray(b"-" + tensor.numpy().tobytes())
-    return torch.frombuffer(data, dtype=tensor.dtype, offset=1).view(tensor.shape)
 
 
 def test_good_arguments_pass():

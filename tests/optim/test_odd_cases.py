@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support import misaligned
 from twins import Twins, random_gradient, row_sparse
 
 import sparse_linear as sl
@@ -41,6 +42,20 @@ def test_a_parameter_with_the_negation_bit(updates, defer_small_weights):
     twins.weight = torch._neg_view(-twins.weight.detach())
     twins.ours = sl.optim.AdamW([twins.weight], 0.1, updates=updates)
     twins.train(4).assert_same()
+
+
+@forms
+@pytest.mark.parametrize("updates", ["dense", "deferred"])
+@pytest.mark.parametrize("which", ["weight", "exp_avg", "step"])
+@pytest.mark.filterwarnings("ignore:deferral is off .* a mapped file")
+def test_a_tensor_that_starts_at_an_odd_byte(which, updates, form, defer_small_weights):
+    twins = Twins("AdamW", updates=updates, lr=0.1).train(1)
+    twins.ours.flush()
+    tensor = twins.ours.state[twins.weight].get(which, twins.weight)
+    tensor.data = misaligned(tensor.detach())
+    for _ in range(3):
+        twins.step(form(random_gradient(twins.weight)))
+    twins.assert_same()
 
 
 @pytest.mark.parametrize("shape", [(6,), (6, 4), (6, 4, 2)], ids=str)

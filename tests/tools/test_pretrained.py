@@ -241,3 +241,33 @@ def test_a_square_meta_layer_takes_a_weight_that_is_lent_or_assigned():
     layer.weight = weight
     assert_equal(layer(torch.eye(4)), weight)
     assert_equal(layer.state_dict()["weight_is_in_by_out"], [1])
+
+
+@pytest.mark.parametrize("odd_bytes", [0, 1])
+def test_the_tables_of_a_loaded_model_defer(tmp_path, odd_bytes, defer_small_weights):
+    config = transformers.GPT2Config(vocab_size=99, n_positions=9, n_embd=8, n_layer=1, n_head=1)
+    transformers.GPT2Model(config).save_pretrained(tmp_path)
+    saved = (file := tmp_path / "model.safetensors").read_bytes()
+    size = int.from_bytes(saved[:8], "little")  # older writers did not pad the header
+    header = saved[8 : 8 + size] + b" " * odd_bytes
+    file.write_bytes(len(header).to_bytes(8, "little") + header + saved[8 + size :])
+    ours, stock = (transformers.GPT2Model.from_pretrained(tmp_path) for _ in range(2))
+    optimizer = sl.optim.SGD(sl.convert(ours).parameters(), 0.1, 0.9, updates="deferred")
+    for model, each in ((ours, optimizer), (stock, torch.optim.SGD(stock.parameters(), 0.1, 0.9))):
+        for first in range(3):
+            each.zero_grad()
+            model(torch.tensor([[first, 7]]))[0].sin().mean().backward()
+            each.step()
+    assert optimizer.pending_steps(ours.wte.weight) == 3
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict())
+
+
+def test_a_loaded_table_keeps_a_view_that_was_taken_of_it(tmp_path):
+    config = transformers.GPT2Config(vocab_size=99, n_positions=9, n_embd=8, n_layer=1, n_head=1)
+    transformers.GPT2Model(config).save_pretrained(tmp_path)
+    table = sl.convert(transformers.GPT2Model.from_pretrained(tmp_path)).wte
+    row, before = table.weight.detach()[7], table.weight[7].clone()
+    optimizer = sl.optim.SGD(table.parameters(), 1.0)
+    table(torch.tensor([7])).sum().backward()
+    optimizer.step()
+    torch.testing.assert_close(row, before - 1)

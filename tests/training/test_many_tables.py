@@ -121,18 +121,43 @@ def test_a_checkpoint_by_a_signal_s_handler_loses_no_waiting_step(calls):
     assert calls[-1] == [True, False, True, True]
 
 
-def test_the_call_waits_for_a_lock_and_releases_it(calls):
+@pytest.mark.parametrize("steps_too", [False, True])
+def test_another_thread_may_use_a_table_while_its_step_waits(calls, steps_too):
+    def use(run):
+        run.out = run.tables[0](torch.arange(500))
+        if steps_too:
+            run.tables[0].zero_grad()
+            run.tables[0](torch.tensor([7])).sum().backward()
+            for table in run.tables[1:]:
+                table.zero_grad()
+            run.step()
+
+    got, want = (Run(shared, "SGD", momentum=0.9).train(3).backward() for shared in (1, 0))
+    calls.before = lambda: use(got)
+    gradients = [table.weight.grad for table in want.tables]
+    use(want)
+    for table, gradient in zip(want.tables, gradients, strict=True):
+        table.weight.grad = gradient
+    for run in (got, want):
+        run.step().optimizers[0].zero_grad()
+        run.out.sum().backward()
+        run.optimizers[0].step()
+    assert_close(got.everything(), want.everything())
+
+
+def test_the_call_waits_for_a_lock_and_releases_it():
     lock, order = threading.Lock(), []
     weight, rule = torch.ones(2, 1), SgdRule(1.0, 1.0, 0.0, 0.0, 1.0, False)
-    arguments = ((weight, None, None, None), (None, weight.clone()), rule, False, None, None, None)
+    deferral = cpu_module.History(), torch.zeros(2, dtype=torch.int32)
+    arguments = ((weight, None, None, None), (None, weight.clone()), rule, False, None, *deferral)
     lock.acquire()
     reader = threading.Timer(0.05, lambda: (order.append(weight.sum().item()), lock.release()))
     reader.start()
-    cpu_module.update_all((arguments, lock))
+    cpu_module.update_all((arguments, lock, 0))
     reader.join()
     assert (order, weight.sum().item(), lock.locked()) == ([2], 0, False)
     with pytest.raises(TypeError):
-        cpu_module.update_all(((None, *arguments[1:]), lock))
+        cpu_module.update_all(((None, *arguments[1:]), lock, 1))
     assert not lock.locked()
 
 
