@@ -222,6 +222,15 @@ def test_a_table_on_borrowed_memory_trains_and_names_the_cure(lend):
     assert_close(model.state_dict(), stock[0].state_dict())
 
 
+@torch.no_grad()
+def test_a_misaligned_table_is_not_copied_to_serve():
+    table = sl.Embedding(4000, 5, _weight=misaligned(weight := torch.randn(4000, 5)))
+    with torch.profiler.profile(acc_events=True) as seen:
+        out = table(IDS)
+    assert_equal(out, weight[IDS])
+    assert "aten::clone" not in {event.name for event in seen.events()}
+
+
 def test_convert_by_name_or_not_at_all():
     model = Model()
     with pytest.raises(ValueError, match="no submodule 'other'"):

@@ -77,7 +77,7 @@ def test_a_dlpack_of_a_state_dict_entry_counts_as_a_view():
 def test_memory_that_numpy_lends_counts_as_a_view():
     twins, array = Twins("AdamW", updates="deferred"), np.zeros((23, 5), np.float32)
     twins.weight.data = torch.from_numpy(array).copy_(twins.weight.detach())
-    assert "shares its memory" in the_one_warning(lambda: twins.train(3))
+    assert "NumPy lends its memory" in the_one_warning(lambda: twins.train(3))
     twins.assert_same(torch.from_numpy(array))
 
 
