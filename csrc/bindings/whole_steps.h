@@ -50,6 +50,7 @@ inline std::vector<bool> update_all(const pybind11::args& all) {
   }
   call.run([&](const auto& context) { cpu::take_steps(steps, context); });
   std::vector<bool> are_taken;
+  are_taken.reserve(steps.size());
   for (const cpu::WholeStep& step : steps) are_taken.push_back(step.is_taken);
   return are_taken;
 }
