@@ -100,6 +100,10 @@ def copy_as_matrix(c):
     return [c.matrix(c.rows)]
 
 
+def copy_and_sum(c):
+    return [c.matrix(c.rows), 1.0]
+
+
 def copy_as_vector(c):
     return [c.rng.choice([c.x.indices, c.matrix(c.rows)])]
 
@@ -204,7 +208,7 @@ CALLS = {
         *(validate, validate_all, forward, weight_gradient, sparse_weight_gradient),
         *(values_gradient, bias_gradient, dropout_factors, gather_rows, is_ascending),
         *(update, fingerprint, read_count, count_columns, unit_rows, catch_up, quantized_forward),
-        *(checked_copies, copy_as_matrix, copy_as_vector, device_if_fit),
+        *(checked_copies, copy_as_matrix, copy_and_sum, copy_as_vector, device_if_fit),
         *(product, transposed_product, equal_shares, update_all),
     )
 }

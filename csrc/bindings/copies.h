@@ -9,6 +9,7 @@
 #include "bindings/cpu_call.h"
 #include "bindings/results.h"
 #include "cpu/copy.h"
+#include "cpu/operations.h"
 
 namespace sl::bindings {
 
@@ -77,6 +78,18 @@ inline pybind11::object copy_as_matrix(handle tensor) {
   return copy.tensor;
 }
 
+// The results of copy_as_matrix and bias_gradient.
+inline pybind11::tuple copy_and_sum(handle upstream, double beta) {
+  const CpuCall call;
+  const Matrix source = call.read.real_input(upstream, "upstream");
+  const Pooled copy = new_pooled({source.type, {source.rows, source.width}});
+  const pybind11::object out = new_result({source.type, {source.width}});
+  const Array sums = call.read.array(out, "out", source.type, source.width);
+  call.run([&](const auto& context) { cpu::bias_gradient(source, sums, beta, context, copy.data); },
+           source.bytes() + source.row_bytes());
+  return pybind11::make_tuple(copy.tensor, out);
+}
+
 inline pybind11::object copy_as_vector(handle tensor) {
   const CpuCall call;
   const Matrix source = call.read.input(tensor, "tensor");
@@ -89,6 +102,7 @@ inline pybind11::object copy_as_vector(handle tensor) {
 inline void bind_copies(pybind11::module_& module) {
   module.def("checked_copies", checked_copies);
   module.def("copy_as_matrix", copy_as_matrix);
+  module.def("copy_and_sum", copy_and_sum);
   module.def("copy_as_vector", copy_as_vector);
 }
 

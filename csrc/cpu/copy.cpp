@@ -17,12 +17,12 @@ void copy_part(const Array& source, void* target, Range part) {
               part.size() * size_of(source.type));
 }
 
+}  // namespace
+
 // A line is read, fetched to be written, and written.
 int threads_for_copy(int64_t bytes, const Context& context) {
   return threads_for_call(3 * bytes / kCacheLine, context.threads);
 }
-
-}  // namespace
 
 void copy(const Matrix& source, void* target, const Context& context) {
   const Array all{source.data, source.type, source.rows * source.width};

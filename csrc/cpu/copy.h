@@ -6,6 +6,8 @@
 
 namespace sl::cpu {
 
+int threads_for_copy(int64_t bytes, const Context& context);
+
 void copy(const Matrix& source, void* target, const Context& context);
 
 // The arrays of `target` have the types and sizes of the source's. Throws MalformedBatch.

@@ -21,8 +21,9 @@ void sparse_weight_gradient(const WeightGradient& op, const AllocateRows& alloca
 
 void values_gradient(const ValuesGradient& op, const Context& context);
 
-// out = beta * the sum of the rows of `upstream`
-void bias_gradient(const Matrix& upstream, const Array& out, double beta, const Context& context);
+// out = beta * the sum of the rows of `upstream`. The same pass fills `copy` with them, if given.
+void bias_gradient(const Matrix& upstream, const Array& out, double beta, const Context& context,
+                   void* copy = nullptr);
 
 // Whether int64 ids are distinct, in order, and all in [0, rows).
 bool is_ascending(const Array& row_ids, int64_t rows);

@@ -11,7 +11,14 @@ from torch import Tensor, is_grad_enabled
 
 from sparse_linear._batch.batch import trusted_batch
 from sparse_linear._core.arguments import ORDINARY_TYPES, Batch, Csr, RowSparse
-from sparse_linear._core.kernels import NativeKernels, in_graphs, kernels_for, traced_kernels
+from sparse_linear._core.kernels import (
+    CpuKernels,
+    NativeKernels,
+    in_graphs,
+    kernels_for,
+    traced_kernels,
+)
+from sparse_linear._core.native import cpu_module
 from sparse_linear._core.private import (
     Function,
     any_requires_grad,
@@ -27,7 +34,7 @@ from sparse_linear._core.slots import Slot, current_rows, memory_of, slot_of, sl
 from sparse_linear._ops.accumulation import MakeSummable
 from sparse_linear._ops.gradient import FactoredGradient
 from sparse_linear._ops.rows import as_gradient
-from sparse_linear._ops.terms import terms_of
+from sparse_linear._ops.terms import is_better_summed, terms_of, terms_of_copy
 
 Form: TypeAlias = Literal["dense", "coo", "factored"]  # that of a weight's gradient
 Options: TypeAlias = tuple[float, Form]  # with alpha
@@ -175,6 +182,12 @@ def weight_gradient(
     return dense.squeeze(1) if is_vector else dense
 
 
+def _is_copied(x: Batch, upstream: Tensor, options: Options, kernels: Kernels) -> bool:
+    """Whether the weight's gradient keeps a CPU copy, whose pass can also sum the bias's."""
+    is_usual = type(kernels) is CpuKernels and options == (1, "factored")
+    return is_usual and not (is_grad_enabled() or is_better_summed(x, upstream))
+
+
 def _leaf_of(edge: tuple[Any, int] | None) -> Tensor | None:
     return edge and getattr(edge[0].next_functions[edge[1]][0], "variable", None)
 
@@ -219,6 +232,16 @@ class _Product(Function):
         of_values = of_weight = of_bias = None
         if wants_values:
             of_values = _values_gradient(x, upstream, weight, options, traced)
+        if (
+            wants_weight
+            and wants_bias
+            and bias_is_one_row
+            and _is_copied(x, upstream, options, kernels)
+        ):
+            copy, of_bias = cpu_module.copy_and_sum(upstream, beta)
+            shape = x.shape[-1], copy.shape[1]
+            of_weight = FactoredGradient(terms_of_copy(x, copy, shape, kernels, owns))
+            return of_values, of_weight, of_bias, None
         if wants_weight:
             of_weight = weight_gradient(
                 x, upstream, options, traced, (ctx, 1), False, owns, kernels

@@ -184,25 +184,31 @@ def joined(parts: tuple[Factors, ...], has_spare_room: bool) -> Factors:
     return Factors(*map(torch.cat, (offsets, indices, values, upstream)))
 
 
-def _is_better_summed(upstream: Tensor, terms: Terms) -> bool:
-    """Than copied. A 16-bit sum waits, so that the terms added to it are rounded together."""
-    can_sum = not terms.kernels.has_streams and terms.dtype.itemsize > 2
-    return can_sum and upstream.numel() >= 4 * math.prod(terms.shape)
+def is_better_summed(x: Batch, upstream: Tensor) -> bool:
+    """Than copied, on a CPU. A 16-bit sum waits, so that terms added to it are rounded together."""
+    is_large = upstream.nbytes >= _LEAST_BYTES_SUMMED_AT_ONCE
+    return is_large and upstream.itemsize > 2 and math.prod(x.shape[:-1]) >= 4 * x.shape[-1]
 
 
 def terms_of(
     x: Batch, upstream: Tensor, alpha: float, shape: tuple[int, ...], kernels: Kernels, owns: bool
 ) -> Terms:
     """For `alpha * x.T @ upstream`. It copies `upstream`, and `x` unless it `owns` that."""
+    if alpha == 1 and (kernels.has_streams or not is_better_summed(x, upstream)):
+        return terms_of_copy(x, kernels.copy_as_matrix(upstream), shape, kernels, owns)
     terms = Terms(upstream, shape, kernels)
-    is_large = upstream.nbytes >= _LEAST_BYTES_SUMMED_AT_ONCE
-    if alpha != 1 or (is_large and _is_better_summed(upstream, terms)):
-        terms.replace((), kernels.touched_rows(x, upstream, alpha), None)
-        return terms
+    terms.replace((), kernels.touched_rows(x, upstream, alpha), None)
+    return terms
+
+
+def terms_of_copy(
+    x: Batch, copy: Tensor, shape: tuple[int, ...], kernels: Kernels, owns: bool
+) -> Terms:
+    terms = Terms(copy, shape, kernels)
     offsets, indices, values = x.offsets, x.indices, x.values
     if not owns:
         offsets, indices, values = kernels.checked_copies(x)
-    terms.factors = (Factors(offsets, indices, values, kernels.copy_as_matrix(upstream)),)
+    terms.factors = (Factors(offsets, indices, values, copy),)
     if terms.replays is not None:
         terms.replays.note_change(terms)
     return terms
