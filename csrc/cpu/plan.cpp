@@ -73,6 +73,14 @@ bool can_scatter(const Matrix& upstream, double alpha) {
   return upstream.type == sum_type(upstream.type) && alpha == 1;
 }
 
+// Its entries are numbered in 16 bits, and each thread has room for all of them.
+bool can_be_hashed(const Rows& x, const Matrix& upstream, const Context& context) {
+  constexpr int64_t kMostEntriesOfAllThreads = 1 << 18;
+  return upstream.type == Type::kFloat32 && upstream.row_bytes() <= kNarrowSumBytes &&
+         x.nnz() <= UINT16_MAX &&
+         int64_t{context.threads} << scale_of(x.nnz()) <= kMostEntriesOfAllThreads;
+}
+
 Plan plan_in_parts(Operation operation, const Rows& x, const Matrix& upstream,
                    const Context& context) {
   Plan plan = plan_of(operation, x, upstream, cost(x), context);
@@ -252,15 +260,19 @@ Plan plan_update(const Rows& x, const Matrix& upstream, bool every_row, const Co
         is_filled && !fits_a_block);
   offer(candidates, Method::kSieves, is_small && can_be_sieved(x, upstream),
         every_row || 16 * x.nnz() > x.features);
+  offer(candidates, Method::kHashed, !every_row && can_be_hashed(x, upstream, context),
+        2 * x.features > x.nnz());
   // Each block visits every row, which for many short rows would take quadratic time.
   const int64_t transposes = ceil_div(x.features, columns_in_a_transpose({.reach = 2}, x, 1));
   offer(candidates, Method::kColumns, sum_bytes(upstream) > kInterleavedSumBytes,
         x.features < 8 * x.nnz() && 2 * transposes * x.count <= x.nnz());
   candidates.reach_of(Method::kBlocks) = candidates.reach_of(Method::kColumns) =
       fits_a_block ? 3 : 2;
-  const bool has_long_sums = row_bytes > 4 * kCacheLine && x.nnz() > x.features && !fits_a_block;
+  const bool has_long_sums =
+      row_bytes > 4 * kCacheLine && x.nnz() > 2 * x.features && !fits_a_block;
   guess_among(candidates,
               {{Method::kColumns, has_long_sums},
+               {Method::kHashed, x.features > 2 * x.nnz()},
                {Method::kBlocks, fits_a_block ? is_filled : fills_lines && in_a_block >= 6},
                {Method::kSieves, gains_by_sieving(x)},
                {Method::kRows, 16 * x.nnz() > x.features},

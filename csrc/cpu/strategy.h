@@ -34,11 +34,12 @@ enum class Method : uint8_t {
   kRelay,       // as kBlocks, but two threads take the blocks in turns
   kTwice,       // as kRows, but a row of the weight is fetched to the L2 cache, and later to the L1
   kSlices,      // as kTwice, but threads share out the width, so each cache holds more rows
+  kHashed,      // each thread sieves out its entries, and a hash table finds those of one column
   kParts,       // parts of the batch are summed apart. It has other bits, so it has no rival
 };
-inline constexpr const char* kMethodNames[] = {"rows",       "blocks", "ranges", "buckets",
-                                               "transposed", "sweeps", "sieves", "columns",
-                                               "relay",      "twice",  "slices", "parts"};
+inline constexpr const char* kMethodNames[] = {
+    "rows",    "blocks", "ranges", "buckets", "transposed", "sweeps", "sieves",
+    "columns", "relay",  "twice",  "slices",  "hashed",     "parts"};
 
 inline constexpr int kMethods = std::size(kMethodNames);
 

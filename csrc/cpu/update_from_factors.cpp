@@ -161,6 +161,35 @@ bool try_by_ranges(const Update& op, const Rows& x, int threads) {
   return try_summing_in_ranges({op.x, op.upstream, 1}, x, allocate, threads, step);
 }
 
+void by_hash(const Update& op, const Rows& x, int threads) {
+  const std::vector<int64_t> words = first_words(x, threads);
+  const int64_t room = x.nnz() + HashedSums::kSpareEntries;
+  const PerThread<int64_t> row_ids(threads, room);
+  const PerThread<float> reals(threads, room * (1 + op.upstream.width));
+  const PerThread<int32_t> integers(threads, 2 * room);
+  const PerThread<uint16_t> shorts(threads,
+                                   2 * room + static_cast<int64_t>(HashedSums::cells_for(x.nnz())));
+  std::atomic<int64_t> added{0};
+  parallel_for(threads, threads, [&](int64_t part) {
+    const HashedSums plan{.x = x,
+                          .upstream = op.upstream,
+                          .columns = {64 * words[part], std::min(64 * words[part + 1], x.features)},
+                          .row_ids = row_ids[part],
+                          .sums = reals[part] + room,
+                          .places = integers[part],
+                          .values = reals[part],
+                          .rows = integers[part] + room,
+                          .slots = shorts[part],
+                          .waiting = shorts[part] + room,
+                          .table = shorts[part] + 2 * room};
+    if (plan.columns.size() <= 0) return;
+    const auto [entries, distinct] = kernels().sum_by_hash(plan);
+    update_part({with_rows(op, plan.row_ids, distinct, plan.sums)}, {0, distinct}, {0, distinct});
+    added += entries;
+  });
+  if (added != x.nnz()) throw MalformedBatch();
+}
+
 // The update prefetches only for later rows. These arrive while the bucket is summed.
 void prefetch_first_rows(const Update& op, const int64_t* row_ids, int64_t count) {
   constexpr int64_t kBytes = 2048;
@@ -217,6 +246,7 @@ void update_from_factors(const Update& op, const Context& context) {
   run_measured(plan_update(x, op.upstream, op.every_row, context), [&](const Strategy& strategy) {
     const int threads = threads_of(strategy, context);
     if (strategy.method == Method::kParts) return by_parts(op, x, threads, context);
+    if (strategy.method == Method::kHashed) return by_hash(op, x, threads);
     if (scatters(strategy.method) && try_by_blocks(op, x, strategy, context)) return;
     if (strategy.method == Method::kRanges && try_by_ranges(op, x, threads)) return;
     if (strategy.method == Method::kColumns && try_by_columns(op, x, strategy, threads)) return;

@@ -182,6 +182,30 @@ def test_it_owns_its_factors():
         assert_equal(layer.weight.grad + 0, want)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("width", [0, 1, 70])
+@pytest.mark.parametrize("rows", [(0,), (3,), (1601,), (40, 41)], ids=str)
+def test_the_pass_that_copies_upstream_gives_the_bias_the_same_bits(rows, width, dtype):
+    torch.set_num_threads(3)
+    x = sl.one_hot(torch.randint(500, rows), 500)
+    operands = [
+        torch.zeros(*shape, width, dtype=dtype, requires_grad=True) for shape in ((500,), ())
+    ]
+
+    def gradients(upstream):
+        out = sl.addmm(operands[1], x, operands[0], beta=3)
+        return torch.autograd.grad(out, operands, upstream)
+
+    strided = torch.randn(*rows, 2 * width).to(dtype)[..., ::2]
+    want = gradients(strided)
+    _optimizer = sl.optim.SGD(operands)
+    for upstream in (strided.contiguous().clone(), strided):
+        of_weight, of_bias = gradients(upstream)
+        upstream.zero_()
+        assert type(of_weight) is FactoredGradient
+        assert_close((of_weight + 0, of_bias), want, rtol=0, atol=0)
+
+
 def test_only_our_optimizers_weights_get_one():
     layer, x = sl.SparseLinear(23, 5), batch_of([2], 23)
     optimizers = [sl.optim.SGD(layer.parameters()) for _ in range(2)]

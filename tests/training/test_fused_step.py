@@ -191,6 +191,44 @@ def test_a_step_on_sums_in_parts(name, options, updates, width, used):
     assert steps == {"parts"}
 
 
+def assert_hashing_agrees(name, options, x, width, threads):
+    batches = [x.with_values(torch.randn(x.nnz)) for _ in range(2)]
+    torch.set_num_threads(threads)
+    strategies.pin(cpu_module, "buckets")
+    want = trained(name, options, batches, width, torch.float32)
+    strategies.pin(cpu_module, "hashed,parallel")
+    assert_close(trained(name, options, batches, width, torch.float32), want, rtol=0, atol=0)
+    return {choice[8] for choice in cpu_module.chosen_strategies() if "step" in choice[0]}
+
+
+@pytest.mark.parametrize("index_type", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("updates", ["deferred", "lazy"])
+@pytest.mark.parametrize(("name", "options"), RULES[1:4], ids=str)
+def test_a_hashed_step_of_each_width(instruction_set, name, options, updates, index_type):
+    x = batch_of([300, 0, 1, 17, 150], 2001, index_type=index_type)
+    for width in range(1, 33):
+        used = assert_hashing_agrees(name, options | {"updates": updates}, x, width, 1 + width % 5)
+        assert used == {"hashed"}
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("entries", [0, 1, 65_535, 65_536])
+@pytest.mark.parametrize(
+    "spread",
+    [
+        pytest.param(lambda k: k, id="distinct"),
+        pytest.param(lambda k: k * 0 + 999_999, id="one column"),
+        pytest.param(lambda k: k % 90 * 10_946, id="colliding"),  # a Fibonacci number
+        pytest.param(lambda k: torch.randint_like(k, 1_000_000), id="random"),
+    ],
+)
+def test_a_hashed_step_up_to_its_most_entries(spread, entries, threads):
+    columns = spread(torch.arange(entries))
+    x = batch_of([entries // 2, entries - entries // 2], 1_000_000, columns=columns)
+    used = assert_hashing_agrees("Adagrad", {}, x, 2, threads)
+    assert ("hashed" in used) == (entries < 65_536)
+
+
 def test_every_strategy_agrees_when_later_rows_have_other_columns_than_the_first():
     spans = [(0, 2000)] * 9 + [(0, 400), (1600, 2000), (900, 1100), (0, 1200), (800, 2000)] * 3
     columns = torch.cat([torch.randint(*span, (300,)).sort().values for span in spans])

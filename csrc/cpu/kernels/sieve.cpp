@@ -1,80 +1,25 @@
 // As scatter.cpp and sum_in_ranges.cpp, for narrow float32 rows and int32 indices in any order. A
 // thread sieves out its entries with vectors, and adds them in a loop that no end of a row breaks.
 #include <algorithm>
-#include <bit>
-#include <utility>
 
 #include "cpu/kernels/entry_points.h"
-#include "cpu/kernels/tiles.h"
+#include "cpu/kernels/sieved.h"
 
 namespace sl::cpu::SL_ISA {
 namespace {
 
-constexpr int64_t kChunk = 1024;
 constexpr int kMostWidth = kSievedBytes / sizeof(float);
-constexpr int64_t kStep = kLanes<float>;
+constexpr int64_t kChunk = 1024;
 
-// Each thread reads the whole batch, much of which is still in another core's cache.
-SL_INLINE void fetch_later_entries(const Rows& x, int64_t k) {
-  constexpr int64_t kAhead = 1024;
-  prefetch_near(row_address(x.indices.as<int32_t>(), k + kAhead, 1));
-  prefetch_near(row_address(x.values.as<float>(), k + kAhead, 1));
-}
+// Room for as many entries as stay in the L1 cache.
+struct Chunk {
+  int32_t places[kChunk + kSieveStep];
+  float values[kChunk + kSieveStep];
+  int32_t rows[kChunk + kSieveStep];
 
-template <bool kHasBlanks, class Value>
-SL_INLINE Value finished(Value sum) {
-  return kHasBlanks ? unblanked(sum) : sum;
-}
-
-// In pieces that do not overlap, since a load must wait long for a store that covers part of it.
-template <int kWidth, bool kHasBlanks>
-SL_INLINE void add_scaled(float* target, float scale, const float* source) {
-  if constexpr (kWidth == 1) {
-    *target = finished<kHasBlanks>(multiply_add(scale, *source, *target));
-  } else if constexpr (kWidth > 1) {
-    constexpr int kPiece = std::min<int>(std::bit_floor(unsigned{kWidth}), kLanes<float>);
-    const Tile<float, 1, kPiece> piece(kPiece);
-    const auto sum =
-        multiply_add(piece.spread(scale), piece.read(source, 0), piece.read(target, 0));
-    piece.write(target, 0, finished<kHasBlanks>(sum));
-    add_scaled<kWidth - kPiece, kHasBlanks>(target + kPiece, scale, source + kPiece);
-  }
-}
-
-// Some of a thread's entries, in stored order.
-template <int kWidth>
-struct Sieved {
-  int32_t places[kChunk + kStep];  // the columns, counted from the thread's first
-  float values[kChunk + kStep];    // for one output, already times the upstream gradient
-  int32_t rows[kChunk + kStep];    // unused for one output
-
-  template <bool kHasBlanks = false>
-  SL_INLINE void add_to(float* target, int64_t i, const float* upstream) const {
-    if constexpr (kWidth == 1) {
-      *target = finished<kHasBlanks>(*target + values[i]);
-    } else {
-      add_scaled<kWidth, kHasBlanks>(target, values[i], upstream + int64_t{rows[i]} * kWidth);
-    }
-  }
-
-  // Calls use(count) whenever it is full, and at the end. Returns the sum of what that returns.
-  template <class Use>
-  SL_INLINE int64_t fill(const Rows& x, const float* upstream, Range own, const Use& use) {
-    int64_t used = 0;
-    int64_t count = 0;
-    for (int64_t row = 0; row < x.count; ++row) {
-      const float factor = kWidth == 1 ? upstream[row] : 1;
-      for (int64_t k = x.offsets[row], end = x.offsets[row + 1]; k < end; k += kStep) {
-        fetch_later_entries(x, k);
-        if constexpr (kWidth > 1) std::fill_n(rows + count, kStep, static_cast<int32_t>(row));
-        count +=
-            keep_within(own, x.indices.as<int32_t>() + k, x.values.as<float>() + k, factor,
-                        static_cast<int>(std::min(end - k, kStep)), places + count, values + count);
-        if (count >= kChunk) [[unlikely]]
-          used += use(std::exchange(count, 0));
-      }
-    }
-    return used + use(count);
+  template <int kWidth>
+  SL_INLINE Sieved<kWidth> sieved() {
+    return {places, values, rows, kChunk};
   }
 };
 
@@ -82,7 +27,8 @@ template <int kWidth, bool kHasBlanks>
 SL_APART int64_t sieve_rows(const ScatterPlan plan, Range columns) {
   const auto* upstream = plan.upstream.row<float>(0);
   auto* const out = plan.out.row<float>(0);
-  Sieved<kWidth> kept;
+  Chunk chunk;
+  const auto kept = chunk.sieved<kWidth>();
   const auto place_of = [&](int64_t i) SL_ALWAYS_INLINE { return int64_t{kept.places[i]}; };
   const auto add = [&](int64_t place, int64_t i) SL_ALWAYS_INLINE {
     kept.template add_to<kHasBlanks>(out + place * kWidth, i, upstream);
@@ -116,7 +62,8 @@ SL_APART int64_t sum_sieved(const ColumnRange own, const RangeSums plan) {
   auto* const row_ids = plan.out.row_ids.as<int64_t>() + plan.slots.begin;
   std::fill_n(sums, plan.slots.size() * kWidth, 0);
   std::fill_n(row_ids, plan.slots.size(), 0);  // in case a column has left the batch since
-  Sieved<kWidth> kept;
+  Chunk chunk;
+  const auto kept = chunk.sieved<kWidth>();
   const int64_t added =
       kept.fill(own.x, upstream, own.columns, [&](int64_t count) SL_ALWAYS_INLINE {
         // The sums' addresses are all known before the first is needed, so no load waits for a
@@ -150,15 +97,15 @@ int64_t sieve(const ScatterPlan& plan, Range columns) {
 // Returns the number of entries that it has marked.
 int64_t mark_sieved_range(const ColumnRange& given) {
   const ColumnRange own = given;
-  Sieved<1> kept;
+  Chunk kept;
   int64_t marked = 0;
   for (int64_t k = 0, end = own.x.nnz(); k < end;) {
     int64_t count = 0;
-    for (; k < end && count < kChunk; k += kStep) {
+    for (; k < end && count < kChunk; k += kSieveStep) {
       fetch_later_entries(own.x, k);
-      count +=
-          keep_within(own.columns, own.x.indices.as<int32_t>() + k, own.x.values.as<float>() + k, 1,
-                      static_cast<int>(std::min(end - k, kStep)), kept.places + count, kept.values);
+      count += keep_within(
+          own.columns, own.x.indices.as<int32_t>() + k, own.x.values.as<float>() + k, 1,
+          static_cast<int>(std::min(end - k, kSieveStep)), kept.places + count, kept.values);
     }
     for (int64_t i = 0; i < count; ++i) own.mark(own.columns.begin + kept.places[i]);
     marked += count;

@@ -150,6 +150,32 @@ struct RangeSums {
   void* scratch;  // kRangeSumBytes for each
 };
 
+// One thread's columns. Each array but the table has room for the whole batch, and spare entries.
+struct HashedSums {
+  static constexpr int64_t kSpareEntries = 16;
+
+  struct Counts {
+    int64_t entries;
+    int64_t distinct;
+  };
+
+  SL_INLINE static uint64_t cells_for(int64_t entries) {
+    return uint64_t{4} << std::bit_width(static_cast<uint64_t>(entries));
+  }
+
+  Rows x;
+  Matrix upstream;
+  Range columns;
+  int64_t* row_ids;  // these two are the result
+  float* sums;
+  int32_t* places;
+  float* values;
+  int32_t* rows;
+  uint16_t* slots;
+  uint16_t* waiting;
+  uint16_t* table;
+};
+
 struct BlockOfRuns {
   Rows x;
   Range columns;
@@ -220,6 +246,7 @@ struct MovingDrifts {
   X(count_marks, int64_t, const ColumnRange& own)                                             \
   X(sum_sieved_range, int64_t, const ColumnRange& own, const RangeSums& plan)                 \
   X(sum_range, int64_t, const ColumnRange& own, const RangeSums& plan)                        \
+  X(sum_by_hash, HashedSums::Counts, const HashedSums& plan)                                  \
   X(count_runs, int64_t, const BlockOfRuns& own)                                              \
   X(transpose_runs, int64_t, const BlockOfRuns& own, const Transpose& out)                    \
   X(update, void, const UpdatePlan& op, Range part)                                           \
