@@ -268,14 +268,14 @@ Plan plan_update(const Rows& x, const Matrix& upstream, bool every_row, const Co
         x.features < 8 * x.nnz() && 2 * transposes * x.count <= x.nnz());
   candidates.reach_of(Method::kBlocks) = candidates.reach_of(Method::kColumns) =
       fits_a_block ? 3 : 2;
-  const bool has_long_sums =
-      row_bytes > 4 * kCacheLine && x.nnz() > 2 * x.features && !fits_a_block;
+  const bool is_wide = row_bytes > 4 * kCacheLine;
+  const bool has_long_sums = is_wide && x.nnz() > 2 * x.features && !fits_a_block;
   guess_among(candidates,
               {{Method::kColumns, has_long_sums},
                {Method::kHashed, x.features > 2 * x.nnz()},
                {Method::kBlocks, fits_a_block ? is_filled : fills_lines && in_a_block >= 6},
                {Method::kSieves, gains_by_sieving(x)},
-               {Method::kRows, 16 * x.nnz() > x.features},
+               {Method::kRows, !is_wide && 16 * x.nnz() > x.features},
                {of_rows.guess.method, true}});
   return plan;
 }
