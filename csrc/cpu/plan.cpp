@@ -133,8 +133,9 @@ Plan plan_forward(const Rows& x, const Matrix& weight, const Matrix& out, const 
         has_short_vectors && misses && x.nnz() >= 4 * x.count);
   const bool fills_blocks = x.nnz() > 2 * x.features && in_a_block >= 8;
   const bool is_from_memory = weight.bytes() > 32 * context.cache_bytes;
-  // The processor itself gets far enough ahead in the few instructions of a narrow row.
-  candidates.reaches.fill(uint8_t{misses && weight.row_bytes() > kCacheLine / 2});
+  candidates.reaches.fill(uint8_t{misses});
+  // In training, a narrow row that would fit the cache is often in another core's.
+  if (!is_wide && 8 * weight.bytes() > context.cache_bytes) candidates.reach_of(Method::kRows) = 2;
   if (is_from_memory) {
     candidates.reach_of(Method::kRows) = 2;
     candidates.reach_of(Method::kTwice) = has_short_vectors ? 1 : kLongestReach;
@@ -266,14 +267,17 @@ Plan plan_update(const Rows& x, const Matrix& upstream, bool every_row, const Co
   const int64_t transposes = ceil_div(x.features, columns_in_a_transpose({.reach = 2}, x, 1));
   offer(candidates, Method::kColumns, sum_bytes(upstream) > kInterleavedSumBytes,
         x.features < 8 * x.nnz() && 2 * transposes * x.count <= x.nnz());
-  candidates.reach_of(Method::kBlocks) = candidates.reach_of(Method::kColumns) =
-      fits_a_block ? 3 : 2;
+  const bool is_narrow = row_bytes <= kCacheLine;
   const bool is_wide = row_bytes > 4 * kCacheLine;
-  const bool has_long_sums = is_wide && x.nnz() > 2 * x.features && !fits_a_block;
+  candidates.reach_of(Method::kBlocks) = candidates.reach_of(Method::kColumns) =
+      fits_a_block || is_narrow ? 3 : 2;
+  // Coming back to a row costs as much as adding many narrow entries.
+  const bool has_long_runs = in_a_block >= (is_narrow && is_small ? 32 : 6);
   guess_among(candidates,
-              {{Method::kColumns, has_long_sums},
-               {Method::kHashed, x.features > 2 * x.nnz()},
-               {Method::kBlocks, fits_a_block ? is_filled : fills_lines && in_a_block >= 6},
+              {{Method::kColumns, is_wide && x.nnz() > 2 * x.features && !fits_a_block},
+               {Method::kHashed, x.features > 2 * x.nnz() || x.nnz() < 8 * x.count},
+               {Method::kSieves, gains_by_sieving(x) && x.nnz() < 32 * x.count},
+               {Method::kBlocks, fits_a_block ? is_filled : fills_lines && has_long_runs},
                {Method::kSieves, gains_by_sieving(x)},
                {Method::kRows, !is_wide && 16 * x.nnz() > x.features},
                {of_rows.guess.method, true}});
