@@ -184,7 +184,9 @@ void by_hash(const Update& op, const Rows& x, int threads) {
                           .table = shorts[part] + 2 * room};
     if (plan.columns.size() <= 0) return;
     const auto [entries, distinct] = kernels().sum_by_hash(plan);
-    update_part({with_rows(op, plan.row_ids, distinct, plan.sums)}, {0, distinct}, {0, distinct});
+    UpdatePlan step{with_rows(op, plan.row_ids, distinct, plan.sums)};
+    step.ascends = false;
+    update_part(step, {0, distinct}, {0, distinct});
     added += entries;
   });
   if (added != x.nnz()) throw MalformedBatch();

@@ -229,6 +229,18 @@ def test_a_hashed_step_up_to_its_most_entries(spread, entries, threads):
     assert ("hashed" in used) == (entries < 65_536)
 
 
+@pytest.mark.parametrize("features", [1, 2, 7, 64, 65])
+@pytest.mark.parametrize("updates", ["dense", "deferred", "lazy"])
+@pytest.mark.parametrize(("name", "options"), RULES, ids=str)
+def test_every_strategy_agrees_when_a_batch_has_every_column(name, options, updates, features):
+    options = options if name == "FTRL" else options | {"updates": updates}
+    columns = torch.arange(features).flip(0).repeat(2)
+    x = batch_of([features - 1, 0, features + 1], features, columns=columns)
+    batches = [x.with_values(torch.randn(x.nnz)) for _ in range(3)]
+    for width in (1, 3, 20):
+        assert_every_strategy_agrees(name, options, batches, width, torch.float32)
+
+
 def test_every_strategy_agrees_when_later_rows_have_other_columns_than_the_first():
     spans = [(0, 2000)] * 9 + [(0, 400), (1600, 2000), (900, 1100), (0, 1200), (800, 2000)] * 3
     columns = torch.cat([torch.randint(*span, (300,)).sort().values for span in spans])

@@ -199,6 +199,10 @@ struct UpdatePlan : Update {
   const Transpose* columns = nullptr;
   const FlushDenormals* flush = nullptr;
   bool has_blanks = false;  // an element whose gradient is kBlank is left alone
+  bool ascends = true;      // the row ids do. They must for an update of every row
+
+  // Whether the gradient's rows are the weight's, so that their ids need not be read.
+  SL_INLINE bool is_dense() const { return ascends && has_every_row(); }
 };
 
 // Denormal numbers are slow, so a drift's number of less than this size becomes zero.

@@ -150,7 +150,7 @@ void update_every(const UpdatePlan& op, Range rows, const Stretch& stretch) {
 
 template <class T, int kMostWidth, class Kind>
 void update_elements(const UpdatePlan& op, const Kind& rule, Range part) {
-  const bool is_dense = op.has_every_row() && op.columns == nullptr;
+  const bool is_dense = op.is_dense() && op.columns == nullptr;
   const auto stretch = [&](int64_t first, int64_t count, const T* gradient) {
     if (count > 0) update_stretch(op.tensors, rule, op.step, first, count, gradient, is_dense);
   };

@@ -36,7 +36,8 @@ SL_FLATTEN void update_rowwise(const UpdatePlan& plan, const Kind given, Range p
   auto* const sums = static_cast<Sum<T>*>(op.tensors.second);
   const auto* row_ids = op.gradient.row_ids.as<int64_t>();
   const int64_t touched = op.gradient.row_ids.size;
-  const auto row_at = [&](int64_t k) { return op.has_every_row() ? k : read_once(row_ids[k]); };
+  const bool is_dense = plan.is_dense();
+  const auto row_at = [&](int64_t k) { return is_dense ? k : read_once(row_ids[k]); };
   const auto update_row = [&](int64_t row, const T* gradient, const Kind& rule, Later later) {
     const Sum<T> mean = mean_square_slope(rule, gradient, weight.row<T>(row), weight.width);
     const auto for_row = rule.for_row(sums[row], mean, SquareRoot{});
@@ -44,7 +45,7 @@ SL_FLATTEN void update_rowwise(const UpdatePlan& plan, const Kind given, Range p
                     [&](auto& x, auto read) { for_row.step(x, read(gradient), SquareRoot{}); });
   };
 
-  if (!op.every_row || op.has_every_row()) {
+  if (!op.every_row || is_dense) {
     for (int64_t k = part.begin; k < part.end; ++k) {
       const int64_t row = row_at(k);
       prefetch(row_address(sums, row_at(std::min(k + kSumsAhead, part.end - 1)), 1));
