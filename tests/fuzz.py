@@ -17,6 +17,8 @@ from support import DTYPES, batch_of, integers
 
 from sparse_linear._core.arguments import WeightAndMoments
 from sparse_linear._core.native import cpu_module
+from sparse_linear._ops.gradient import FactoredGradient
+from sparse_linear.optim import Adagrad, AdamW
 from sparse_linear.optim._adagrad import AdagradRule, RowwiseAdagradRule
 from sparse_linear.optim._adam import AdamRule
 from sparse_linear.optim._ftrl import FtrlRule
@@ -185,6 +187,15 @@ def update_all(c):
     return [(tuple(update(c)), LOCK, 0) for _ in range(2)]
 
 
+def repeat_step(c):
+    weight = c.matrix(c.features).requires_grad_()
+    optimizer = c.rng.choice([Adagrad, AdamW])([weight])
+    weight.grad = c.matrix(c.features)
+    optimizer.step()
+    parts = optimizer.param_groups, optimizer._checked, optimizer.state, optimizer._slots
+    return [*parts, FactoredGradient, len]
+
+
 def count_columns(c):
     return [c.x.indices, c.features, 1000]
 
@@ -209,7 +220,7 @@ CALLS = {
         *(values_gradient, bias_gradient, dropout_factors, gather_rows, is_ascending),
         *(update, fingerprint, read_count, count_columns, unit_rows, catch_up, quantized_forward),
         *(checked_copies, copy_as_matrix, copy_and_sum, copy_as_vector, device_if_fit),
-        *(product, transposed_product, equal_shares, update_all),
+        *(product, transposed_product, equal_shares, update_all, repeat_step),
     )
 }
 

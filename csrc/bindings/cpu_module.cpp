@@ -8,6 +8,7 @@
 #include "bindings/labels.h"
 #include "bindings/operations.h"
 #include "bindings/product.h"
+#include "bindings/repeated_step.h"
 #include "bindings/results.h"
 #include "bindings/whole_steps.h"
 #include "cpu/base/system.h"
@@ -161,6 +162,7 @@ PYBIND11_MODULE(_cpu, module) {
   py::register_exception<cpu::MalformedBatch>(module, "MalformedBatch", PyExc_ValueError);
 
   module.def("update_all", bindings::update_all);
+  module.def("repeat_step", bindings::repeat_step);
   module.def("validate", bindings::validate);
   module.def("validate_all", bindings::validate_all);
   module.def("dropout_factors", bindings::dropout_factors);

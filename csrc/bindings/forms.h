@@ -14,7 +14,7 @@ namespace sl::bindings {
 
 // Equal for the same objects, of the same class, on the same memory and in the same form. Anything
 // but a tensor with memory counts by its identity.
-inline pybind11::bytes fingerprint(const pybind11::args& objects) {
+inline pybind11::bytes fingerprint(const pybind11::tuple& objects) {
   std::vector<uint64_t> words;
   words.reserve(10 * objects.size());
   const auto add = [&](auto... parts) { (words.push_back(static_cast<uint64_t>(parts)), ...); };
@@ -64,7 +64,7 @@ inline std::optional<dlpack::Device> device_if_fit(handle x, handle weight, hand
 }
 
 inline void bind_forms(pybind11::module_& module) {
-  module.def("fingerprint", fingerprint);
+  module.def("fingerprint", [](const pybind11::args& objects) { return fingerprint(objects); });
   const handle host = pybind11::module_::import("torch").attr("device")("cpu").release();
   module.attr("host") = host;
   module.def(

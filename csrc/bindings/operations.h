@@ -75,6 +75,8 @@ inline float* read_counter(handle counter) {
   return reinterpret_cast<float*>(static_cast<char*>(tensor.data) + tensor.byte_offset);
 }
 
+inline bool is_a_count(float taken) { return taken >= 0 && taken < 0x1p31F; }
+
 inline void require_moments_of_rule(const Update& op) {
   require(op.tensors.weight.bytes() == 0 || op.rule.keeps().allows(op.tensors), "the moments",
           "be those of the rule");
@@ -85,8 +87,7 @@ inline Update read_step(const Arguments& read, const tuple& tensors, const tuple
                         handle stamps) {
   Update op = read_update(read, tensors, gradient, read_rule(rule), every_row);
   require_moments_of_rule(op);
-  if (taken != nullptr && *taken >= 0 && *taken < 0x1p31F)
-    op.step = static_cast<uint32_t>(*taken) + 1;
+  if (taken != nullptr && is_a_count(*taken)) op.step = static_cast<uint32_t>(*taken) + 1;
   if (is_deferred)
     op.stamps = read.array(stamps, "stamps", Type::kInt32, op.tensors.weight.rows).as<int32_t>();
   return op;

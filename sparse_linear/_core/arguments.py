@@ -126,10 +126,13 @@ def is_aligned(tensor: Tensor) -> bool:
         return True
 
 
+def is_packed(tensor: Tensor) -> bool:
+    """Whether its memory holds exactly its elements, in order, as the kernels need."""
+    return tensor.is_contiguous() and not tensor.is_neg() and is_aligned(tensor)
+
+
 def packed(tensor: Tensor) -> Tensor:
-    """Itself if the kernels can write to it, and otherwise such a copy."""
-    tensor = tensor.resolve_neg().contiguous()
-    return tensor if is_aligned(tensor) else tensor.clone()
+    return tensor if is_packed(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def slope(gradient: Tensor, sign: float, weight: Tensor, decay: float) -> Tensor:

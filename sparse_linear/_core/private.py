@@ -43,6 +43,10 @@ unwrap_dead_wrappers = torch._functorch.utils.unwrap_dead_wrappers
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
+# What the public function calls, and a test for a running profiler.
+increment_version: Callable[[list[Tensor]], None] = torch._C._increment_version
+is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+
 # A way to turn off a subclass's overrides, and to make a subclass around a sparse tensor or none.
 subclasses_ignored = torch._C.DisableTorchFunctionSubclass
 overrides_ignored = torch._C.DisableTorchFunction

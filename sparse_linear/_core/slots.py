@@ -10,6 +10,7 @@ class Updater:
     """Steps one parameter: see optim/_updaters.py. This one has left nothing pending."""
 
     settings: Any = None
+    repeat: Any = None  # a Repeat, if native code can take its next step
 
     def memory_of(self, tensor: Tensor) -> Tensor:
         """An ordinary tensor on the same memory, whose rows may be behind."""

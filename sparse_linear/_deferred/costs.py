@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sparse_linear._core import streams
-from sparse_linear._core.arguments import ORDINARY_TYPES, WEIGHT_TYPES, is_aligned
+from sparse_linear._core.arguments import ORDINARY_TYPES, WEIGHT_TYPES, is_aligned, is_packed
 from sparse_linear._core.native import HAS_KERNELS
 
 # In bytes of a full pass: of a step, of a row, and of each of its bytes. A deferred row is visited
@@ -31,7 +31,7 @@ def why_unfit(weight: Tensor) -> str | None:
         return f"it is {weight.dtype}, and not float32 or float64"
     if not is_aligned(weight):
         return LENT
-    has_rows = weight.dim() in (1, 2) and weight.is_contiguous() and not weight.is_neg()
+    has_rows = weight.dim() in (1, 2) and is_packed(weight)
     return None if has_rows else "it is not a contiguous matrix or vector"
 
 

@@ -159,7 +159,7 @@ class CapturedUpdater(KernelUpdater):
     ) -> str | None:
         rows, lr = gradient
         self._group.was_captured |= streams.is_capturing()
-        is_lazy = self.settings.updates == "lazy" and type(rows) is not DenseGradient
+        is_lazy = self.is_lazy and type(rows) is not DenseGradient
         rule = rules.at(1.0, self.has_started + 1, is_lazy, self.is_rowwise)  # the clock paces it
         schedule = rules.schedule._replace(corrects_eps=not is_lazy)
         clock = Clock(lr, held[4] if self._counts else None, schedule)

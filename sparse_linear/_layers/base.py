@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from sparse_linear._core.kernels import on_huge_pages
-from sparse_linear._core.private import running_data_parallel
+from sparse_linear._core.private import running_data_parallel, subclasses_ignored
 from sparse_linear._core.slots import settle, state_dict_entries
 from sparse_linear._core.validation import TRACING_ADVICE
 from sparse_linear._ops.checks import check_dtype
@@ -47,6 +47,16 @@ class RowSparseModule(nn.Module):
             for parameter in self.parameters():
                 settle(parameter, "eval()")
         return super().train(mode)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """nn.Module's search for the parameters takes as long as a small batch's product."""
+        if self._modules or not (set_to_none and self._parameters):
+            return super().zero_grad(set_to_none)
+        with subclasses_ignored():
+            for parameter in self._parameters.values():
+                if parameter is not None:
+                    parameter.grad = None
+        return None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         for parameter in self.parameters():  # PyTorch may swap them, which a guard would prevent

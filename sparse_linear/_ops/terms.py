@@ -125,6 +125,11 @@ class Terms:
         assert self.dense is not None
         return self.dense
 
+    def for_step_if_small(self, form: tuple[torch.Size, torch.dtype]) -> Gradient | None:
+        """For a step of a CPU matrix that has this shape and type."""
+        fits = self.dense is None and (self.shape, self.dtype) == form and len(self.shape) == 2
+        return self.for_step(None, False) if fits else None
+
     def for_step(self, dense: Tensor | None, wants_rows: bool) -> Gradient:
         """`dense` is the written-out tensor as it is now, which its user may have replaced."""
         if dense is None:

@@ -9,16 +9,22 @@ from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
+from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from sparse_linear._core.arguments import Factors
 from sparse_linear._core.kernels import traced_kernels
-from sparse_linear._core.native import cpu_module, fingerprint
-from sparse_linear._core.private import not_compiled, subclasses_ignored
+from sparse_linear._core.native import HAS_KERNELS, cpu_module, fingerprint
+from sparse_linear._core.private import (
+    increment_version,
+    is_profiling,
+    not_compiled,
+    subclasses_ignored,
+)
 from sparse_linear._core.slots import Slot, settle, slots
 from sparse_linear._core.validation import refuse_tracing
 from sparse_linear._layers import resize
+from sparse_linear._ops.gradient import FactoredGradient
 from sparse_linear.optim import _checkpoint
 from sparse_linear.optim._interrupts import run_whole
 from sparse_linear.optim._options import Group, can_change_unseen, check_mode, check_numbers
@@ -108,12 +114,21 @@ class Optimizer(torch.optim.Optimizer):
             check(self.param_groups)
         if not self.state and _checkpoint.is_step_to_see_the_state(self.param_groups):
             return self._make_state(p for p in self._parameters() if p.grad is not None)
+        if self._may_repeat and cpu_module.repeat_step(
+            self.param_groups,
+            self._checked,
+            self.state,
+            self._slots,
+            FactoredGradient,
+            increment_version,
+        ):
+            return loss
 
         work: list[_Work] = []
         stepped = []
         states: Mapping[Tensor, State] = self.state
         new_states: dict[Tensor, State] = {}
-        is_atomic, factored = True, 0
+        is_atomic, may_repeat, factored = True, HAS_KERNELS, 0
         for group in self.param_groups:
             settings, rules = self._checked(group)
             with subclasses_ignored():
@@ -132,10 +147,12 @@ class Optimizer(torch.optim.Optimizer):
                     states = ChainMap(new_states, self.state)  # it may be listed twice
                     checked = updater.checked(held, gradient)
                 is_atomic &= updater.is_atomic
+                may_repeat = may_repeat and updater.repeat is not None and not gradient.is_sparse
                 factored += type(checked) is Factors
                 work.append((updater, held, checked, rules))
                 stepped.append(parameter)
 
+        self._may_repeat = may_repeat
         increment_version(stepped)  # no fused kernel does
         # A parameter that is listed twice must be counted before its second rule is chosen.
         has_many = factored > 1 and len({*map(id, stepped)}) == len(stepped)
@@ -153,7 +170,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Takes one step. If it raises because of an option or a gradient, nothing has changed."""
-        if torch.compiler.is_compiling():
+        if is_dynamo_compiling():
             return self._uncompiled_step(closure)
         # PyTorch's wrapper is slow. These private names end when it is cheap with nobody watching.
         is_observed = (
@@ -161,7 +178,7 @@ class Optimizer(torch.optim.Optimizer):
             or self._optimizer_step_post_hooks
             or _global_optimizer_post_hooks
             or len(_global_optimizer_pre_hooks) > 1  # one is ours, for other optimizers
-            or torch._C._autograd._profiler_enabled()
+            or is_profiling()
         )
         step = self._observed_step if is_observed else self._step
         return step() if closure is None else step(closure=closure)
@@ -251,6 +268,7 @@ class Optimizer(torch.optim.Optimizer):
         """Called whenever the groups or their parameters have changed."""
         # Hashing a tensor is slow, so the key is its id, which the list keeps from being reused.
         self._held = [*self._parameters()]
+        self._may_repeat = False  # native code could have taken the last step
         self._slots = {id(p): slots.setdefault(id(p), Slot()) for p in self._held}
         self._checked_groups: dict[int, tuple[object, tuple[Settings, Rules], list[object]]] = {}
         for group in self.param_groups:

@@ -21,6 +21,7 @@ from sparse_linear._core.arguments import (
     Gradient,
     Rule,
     is_aligned,
+    is_packed,
     packed,
 )
 from sparse_linear._core.kernels import CpuKernels, kernels_for, on_huge_pages
@@ -123,6 +124,18 @@ class Request(NamedTuple):
         return self.parameter, *map(self.state.get, self.settings.keys)  # type: ignore[arg-type]
 
 
+class Repeat(NamedTuple):
+    """What a KernelUpdater has decided. csrc/bindings/repeated_step.h reads it by position."""
+
+    settings: Settings
+    fingerprint: object
+    form: tuple[torch.Size, torch.dtype]
+    takes_dense: bool
+    is_lazy: bool
+    is_rowwise: bool
+    has_counter: bool
+
+
 class ParameterUpdater(Updater):
     is_atomic = False  # whether Ctrl-C cannot divide its step, which autograd does not see
     torch_fuses: Any = NotImplemented  # or else torch.optim takes the step, with this as `fused`
@@ -144,11 +157,12 @@ class KernelUpdater(ParameterUpdater):
         self.settings, self.kernels = settings, kernels_for(weight)
         self.form = weight.shape, weight.dtype
         self.has_started = state.get(settings.keys[0] or "") is not None
+        self.is_lazy = settings.updates == "lazy"
         self.is_rowwise = settings.is_rowwise and weight.dim() > 1
         # A 16-bit parameter's rounding is drawn from the step's number.
         self.has_counter = settings.counts_steps or weight.dtype in HALVES
         self.takes_dense = not suits_torch(request)
-        self.is_packed = weight.is_contiguous() and not weight.is_neg() and is_aligned(weight)
+        self.is_packed = is_packed(weight)
         self.is_atomic = self.is_packed and hasattr(self.kernels, "module")
         self.can_queue = self.is_packed and type(self.kernels) is CpuKernels
         self._dims = weight.dim()
@@ -158,6 +172,14 @@ class KernelUpdater(ParameterUpdater):
         for name in filter(None, settings.keys[:3]):
             state[name] = self._moment(state.get(name), weight)
         self.fingerprint = fingerprint(*request.held())
+        if self.has_started:
+            self._start()
+
+    def _start(self) -> None:
+        """Only a first step may have a rule of its own."""
+        self.has_started = True
+        if type(self) is KernelUpdater and self.can_queue and self._dense_as_is:
+            self.repeat = Repeat(*(getattr(self, name) for name in Repeat._fields))
 
     def _moment(self, moment: Tensor | None, weight: Tensor) -> Tensor:
         dtype = torch.float32 if weight.dtype in HALVES else weight.dtype
@@ -188,7 +210,7 @@ class KernelUpdater(ParameterUpdater):
     def apply(
         self, held: Held, gradient: Gradient, rules: Rules, queue: Queue, wrappers: Held = ()
     ) -> str | None:
-        is_lazy = self.settings.updates == "lazy" and type(gradient) is not DenseGradient
+        is_lazy = self.is_lazy and type(gradient) is not DenseGradient
         # Read only now, as a parameter may be listed twice.
         taken = int(read_count(held[4])) if rules.need_count else self.has_started
         rule = rules[taken + 1, is_lazy, self.is_rowwise]
@@ -222,7 +244,8 @@ class KernelUpdater(ParameterUpdater):
         kernels.update(*arguments)
         if not self.is_packed:
             held[0].copy_(weight)
-        self.has_started = True
+        if not self.has_started:
+            self._start()
         return None
 
 

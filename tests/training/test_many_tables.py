@@ -72,6 +72,7 @@ def calls(monkeypatch):
             return self[-1]
 
     monkeypatch.setattr(cpu_module, "update_all", seen := Calls())
+    monkeypatch.setattr(cpu_module, "repeat_step", lambda *_: False)  # see test_repeated_step.py
     torch.set_num_threads(3)
     return seen
 
