@@ -241,3 +241,29 @@ def test_a_square_checkpoint_of_a_wrapped_linear_is_refused(wrap):
         layer.load_state_dict(wrap(nn.Linear(4, 4)).state_dict(), strict=False)
     layer.load_state_dict(saved.state_dict())
     assert_same_function(layer, saved)
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("extra", [None, "child", "subclass"])
+def test_zero_grad_reaches_every_parameter(extra, set_to_none):
+    other = torch.nn.Linear(1, 1)
+
+    class WithOthers(sl.SparseLinear):
+        def parameters(self, recurse=True):
+            return [*super().parameters(recurse), *other.parameters()]
+
+    layer = (WithOthers if extra == "subclass" else sl.SparseLinear)(5, 3, False)
+    layer.child = other if extra == "child" else None
+    parameters = [*layer.parameters()]
+    assert len(parameters) == (3 if extra else 1)
+    for parameter in parameters:
+        parameter.grad = torch.ones_like(parameter)
+    layer.zero_grad(set_to_none)
+    assert all(p.grad is None if set_to_none else not p.grad.any() for p in parameters)
+
+
+def test_zero_grad_on_a_replica_warns_as_pytorch_s_does():
+    replica = sl.SparseLinear(5, 3, False)._replicate_for_data_parallel()
+    replica._parameters["bias"] = None
+    with pytest.warns(UserWarning, match="has no effect"):
+        replica.zero_grad()

@@ -30,10 +30,13 @@ class RepeatedStep {
     return true;
   }
 
-  // A parameter that is listed twice must be counted before its second rule is chosen.
+  // A parameter or a counter that comes twice must be counted before its second rule is chosen.
   bool are_distinct() const {
-    std::vector<PyObject*> all;
-    all.reserve(parameters_.size());
+    std::vector<const void*> all;
+    all.reserve(2 * steps_.size());
+    for (const cpu::WholeStep& step : steps_) {
+      if (step.counter != nullptr) all.push_back(step.counter);
+    }
     for (const handle parameter : parameters_) all.push_back(parameter.ptr());
     std::ranges::sort(all);
     return std::ranges::adjacent_find(all) == all.end();
@@ -74,7 +77,7 @@ class RepeatedStep {
     handle need_count = interned("need_count");
     handle has_drift = interned("has_drift");
     handle terms = interned("terms");
-    handle for_step = interned("for_step_if_small");
+    handle for_step = interned("for_repeated_step");
   };
 
   static const Names& names() {

@@ -27,7 +27,7 @@ class Locked {
   pybind11::object release_;
 };
 
-// Takes the items of a Queue, as in sparse_linear/optim/_updaters.py. Returns what `update` would
+// Takes QueuedSteps, as in sparse_linear/optim/_updaters.py. Returns what `update` would
 // for each.
 inline std::vector<bool> update_all(const pybind11::args& all) {
   const CpuCall call;

@@ -27,8 +27,9 @@ int threads_for_steps(std::span<const WholeStep> steps, const Context& context) 
   int64_t total = 0;
   int64_t most = 0;
   for (const WholeStep& step : steps) {
-    total += lines_of(step.op);
-    most = std::max(most, lines_of(step.op));
+    const int64_t lines = lines_of(step.op);
+    total += lines;
+    most = std::max(most, lines);
   }
   const int64_t if_divided = total / context.threads + std::ssize(steps) * kLinesLostByDividing;
   if (steps.size() < 2 || most > std::min(if_divided, kMostLines)) return 1;

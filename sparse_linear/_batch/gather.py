@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparse_linear._batch.memory import from_numpy, plain
+from sparse_linear._batch.memory import from_numpy
+from sparse_linear._core.arguments import packed
 from sparse_linear._core.coordinates import offsets_of_lengths, row_of_each_entry
 from sparse_linear._core.native import HAS_KERNELS, cpu_module
 from sparse_linear._core.private import is_tracing_by_mode, is_transforming
@@ -106,7 +107,7 @@ def gather_rows(
     """Copies the rows, keeping gradients to the values. The source may pass 2^31 entries."""
     refuse_tracing("choosing or interleaving rows", is_tracing_by_mode)
     check_extent(rows.shape[0], "rows")
-    rows = plain(rows if rows.device == offsets.device else rows.to(offsets.device))
+    rows = packed(rows if rows.device == offsets.device else rows.to(offsets.device))
     is_plain = values.is_cpu and type(values) is Tensor and not values.requires_grad
     if not (is_plain and HAS_KERNELS) or is_transforming():
         return _gather_with_torch(offsets, indices, values, rows)
@@ -118,7 +119,7 @@ def gather_rows(
     out_offsets = rows.new_empty(rows.shape[0] + 1)
     try:
         entries = cpu_module.gather_rows(
-            offsets, indices, plain(values), rows, out_offsets, allocate
+            offsets, indices, packed(values), rows, out_offsets, allocate
         )
     except cpu_module.MalformedBatch:
         raise ValueError(_BAD_OFFSETS) from None

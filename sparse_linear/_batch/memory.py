@@ -18,13 +18,6 @@ from sparse_linear._core.private import is_transforming
 _reused: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
-def plain(tensor: Tensor) -> Tensor:
-    """The tensor, or a copy, whose memory holds exactly its elements in order."""
-    if tensor.is_contiguous() and not tensor.is_neg():
-        return tensor
-    return tensor.resolve_neg().contiguous()
-
-
 def is_shareable(array: NDArray[Any]) -> bool:
     """Whether a tensor can use this array's memory as it is."""
     flags = array.flags

@@ -17,10 +17,11 @@ from sparse_linear._batch.dense import as_tensor
 from sparse_linear._batch.frames import is_sparse_frame, matrix_of
 from sparse_linear._batch.gather import gather_rows
 from sparse_linear._batch.masks import dropped
-from sparse_linear._batch.memory import is_readable, plain
+from sparse_linear._batch.memory import is_readable
 from sparse_linear._batch.parts import WIDE_UNSIGNED, signed
 from sparse_linear._batch.runtime import Runtime, is_for
 from sparse_linear._core import streams
+from sparse_linear._core.arguments import packed
 from sparse_linear._core.coordinates import (
     add_up,
     every_entry,
@@ -125,7 +126,7 @@ def normalize(x: Input, p: float = 2.0) -> SparseBatch:
     x = x if x._is_coalesced() else x.to(wide).coalesce()
     needs_gradient = torch.is_grad_enabled() and x.values.requires_grad
     if HAS_KERNELS and is_readable(x.values) and not needs_gradient and not isinstance(p, Tensor):
-        values = plain(x.values).to(torch.promote_types(x.dtype, torch.float32))
+        values = packed(x.values).to(torch.promote_types(x.dtype, torch.float32))
         scaled = torch.empty_like(values)
         cpu_module.unit_rows(x.offsets, x.indices, values, scaled, p)
     else:

@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from sparse_linear._batch.memory import from_numpy, is_borrowed, is_shareable, plain
+from sparse_linear._batch.memory import from_numpy, is_borrowed, is_shareable
+from sparse_linear._core.arguments import packed
 from sparse_linear._core.private import is_jit_tracing
 from sparse_linear._core.validation import check_extent, check_real, refuse_tracing
 
@@ -89,7 +90,7 @@ def _vector(name: str, array: Any) -> tuple[Tensor, bool]:
         check_extent(array.shape[0], "stored entries")
 
     if isinstance(array, Tensor):
-        tensor = array.contiguous() if is_compiling() else plain(array)
+        tensor = array.contiguous() if is_compiling() else packed(array)
         return tensor, tensor is not array
     return from_numpy(array), not is_shareable(array)
 

@@ -22,7 +22,14 @@ from sparse_linear._core.private import backward_pass_id, outside_transforms, ru
 from sparse_linear._core.slots import slots
 from sparse_linear._deferred import costs, guard, views
 from sparse_linear._deferred.backlog import Backlog, new_backlog
-from sparse_linear.optim._updaters import Held, KernelUpdater, Queue, Request, goes_to_torch
+from sparse_linear.optim._updaters import (
+    Held,
+    KernelUpdater,
+    Queue,
+    QueuedStep,
+    Request,
+    goes_to_torch,
+)
 
 _MOST_INTERRUPTED_STEPS = 3  # in a row. After that, the full pass is cheaper
 _STEPS_BETWEEN_TRIES = 16
@@ -167,7 +174,7 @@ class DeferredUpdater(KernelUpdater):
             else:
                 afresh = functools.partial(self.update, held, gradient, rule, is_lazy)
                 arguments = backlog.prepare(gradient, rule, counter)
-                queue.append((arguments, self._lock, backlog.history.steps, afresh))
+                queue.append(QueuedStep(arguments, self._lock, backlog.history.steps, afresh))
             return obstacle and self._warning(obstacle)
 
     def _warning(self, obstacle: str) -> str | None:

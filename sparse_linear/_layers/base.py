@@ -50,7 +50,8 @@ class RowSparseModule(nn.Module):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """nn.Module's search for the parameters takes as long as a small batch's product."""
-        if self._modules or not (set_to_none and self._parameters):
+        is_ours = type(self).__module__ == "sparse_linear"  # a subclass may have other parameters
+        if self._modules or "_is_replica" in vars(self) or not (set_to_none and is_ours):
             return super().zero_grad(set_to_none)
         with subclasses_ignored():
             for parameter in self._parameters.values():

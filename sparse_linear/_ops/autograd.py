@@ -239,9 +239,8 @@ class _Product(Function):
             and _is_copied(x, upstream, options, kernels)
         ):
             copy, of_bias = cpu_module.copy_and_sum(upstream, beta)
-            shape = x.shape[-1], copy.shape[1]
-            of_weight = FactoredGradient(terms_of_copy(x, copy, shape, kernels, owns))
-            return of_values, of_weight, of_bias, None
+            terms = terms_of_copy(x, copy, (x.shape[-1], copy.shape[1]), kernels, owns)
+            return of_values, FactoredGradient(terms), of_bias, None
         if wants_weight:
             of_weight = weight_gradient(
                 x, upstream, options, traced, (ctx, 1), False, owns, kernels

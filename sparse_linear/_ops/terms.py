@@ -125,8 +125,8 @@ class Terms:
         assert self.dense is not None
         return self.dense
 
-    def for_step_if_small(self, form: tuple[torch.Size, torch.dtype]) -> Gradient | None:
-        """For a step of a CPU matrix that has this shape and type."""
+    def for_repeated_step(self, form: tuple[torch.Size, torch.dtype]) -> Gradient | None:
+        """If it is not written out, and is a matrix of this shape and type."""
         fits = self.dense is None and (self.shape, self.dtype) == form and len(self.shape) == 2
         return self.for_step(None, False) if fits else None
 

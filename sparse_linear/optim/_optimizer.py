@@ -52,6 +52,13 @@ observers: list[Callable[["Optimizer", str], None]] = []
 before_step: list[Callable[[list[Group]], None]] = []
 
 
+def _is_usual(gradient: Tensor) -> bool:
+    """Whether a repeated step takes one like it. Offering any other would only lose time."""
+    if type(gradient) is FactoredGradient:
+        return gradient.terms.dense is None and len(gradient.terms.shape) == 2
+    return type(gradient) is Tensor and not gradient.is_sparse
+
+
 def _apply(work: Iterable[_Work], queue: Queue = None) -> list[str]:
     complaints = []
     for updater, held, gradient, rules in work:
@@ -68,9 +75,8 @@ def _apply_to_many_tables(work: list[_Work]) -> list[str]:
         complaints += _apply(neighbours, queue)
         if queue:
             are_taken = cpu_module.update_all(*queue)
-            refused = [
-                each[-1] for each, is_taken in zip(queue, are_taken, strict=True) if not is_taken
-            ]
+            outcomes = zip(queue, are_taken, strict=True)
+            refused = [step.take_afresh for step, is_taken in outcomes if not is_taken]
             queue.clear()  # its tensors would pass for a user's views
             complaints += filter(None, (take_afresh() for take_afresh in refused))
     return complaints
@@ -81,6 +87,9 @@ class Optimizer(torch.optim.Optimizer):
     _OWN_OPTIONS: ClassVar[tuple[str, ...]] = ()  # torch.optim has none of these, which is False
     _FUSED_DEVICES: ClassVar[tuple[str, ...]] = ()  # torch.optim's. If none, it has no such class
     _TORCH_OPTIONS: ClassVar[tuple[str, ...]] = ()  # those that only its function there takes
+
+    _slots: dict[int, Slot]
+    _may_repeat: bool  # native code could have taken the last step
 
     def _moment_names(self, group: Group) -> Names:
         """The keys, in a parameter's state, of the moments of `WeightAndMoments`."""
@@ -147,16 +156,16 @@ class Optimizer(torch.optim.Optimizer):
                     states = ChainMap(new_states, self.state)  # it may be listed twice
                     checked = updater.checked(held, gradient)
                 is_atomic &= updater.is_atomic
-                may_repeat = may_repeat and updater.repeat is not None and not gradient.is_sparse
+                may_repeat = may_repeat and updater.repeat is not None and _is_usual(gradient)
                 factored += type(checked) is Factors
                 work.append((updater, held, checked, rules))
                 stepped.append(parameter)
 
-        self._may_repeat = may_repeat
         increment_version(stepped)  # no fused kernel does
         # A parameter that is listed twice must be counted before its second rule is chosen.
-        has_many = factored > 1 and len({*map(id, stepped)}) == len(stepped)
-        apply = _apply_to_many_tables if has_many else _apply
+        are_distinct = (may_repeat or factored > 1) and len({*map(id, stepped)}) == len(stepped)
+        self._may_repeat = may_repeat and are_distinct
+        apply = _apply_to_many_tables if factored > 1 and are_distinct else _apply
         if is_atomic and not new_states:
             complaints = apply(work)
         else:
@@ -268,7 +277,7 @@ class Optimizer(torch.optim.Optimizer):
         """Called whenever the groups or their parameters have changed."""
         # Hashing a tensor is slow, so the key is its id, which the list keeps from being reused.
         self._held = [*self._parameters()]
-        self._may_repeat = False  # native code could have taken the last step
+        self._may_repeat = False
         self._slots = {id(p): slots.setdefault(id(p), Slot()) for p in self._held}
         self._checked_groups: dict[int, tuple[object, tuple[Settings, Rules], list[object]]] = {}
         for group in self.param_groups:

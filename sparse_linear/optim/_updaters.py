@@ -36,9 +36,17 @@ State: TypeAlias = dict[str, Any]
 Names: TypeAlias = tuple[str | None, str | None, str | None]
 Held: TypeAlias = tuple[Any, ...]  # a parameter, its three moments and its count of steps, or None
 
-# Steps that wait for one native call. Each begins with the arguments of the kernels' `update`. A
-# deferred one also has its lock, the steps in its history so far, and what takes it if refused.
-Queue: TypeAlias = list[tuple[Any, ...]] | None
+
+class QueuedStep(NamedTuple):
+    """It waits to share a native call. csrc/bindings/whole_steps.h reads it by position."""
+
+    arguments: tuple[Any, ...]  # of the kernels' `update`
+    lock: Any = None  # only a deferred step has these three, and only that can be refused
+    steps_in_history: int = 0
+    take_afresh: Any = None
+
+
+Queue: TypeAlias = list[QueuedStep] | None
 
 HALVES = (torch.float16, torch.bfloat16)
 _CPU = torch.device("cpu")
@@ -239,7 +247,7 @@ class KernelUpdater(ParameterUpdater):
         clock = held[4] if self.has_counter else None
         arguments = (tensors, gradient, rule, every_row, clock, None, None)
         if queue is not None and self.has_started:
-            queue.append((arguments,))
+            queue.append(QueuedStep(arguments))
             return None
         kernels.update(*arguments)
         if not self.is_packed:

@@ -1,6 +1,7 @@
 """A step straight from a gradient's factors has the same bits, whichever way it is taken."""
 
 import itertools
+import random
 
 import pytest
 import torch
@@ -239,6 +240,19 @@ def test_every_strategy_agrees_when_a_batch_has_every_column(name, options, upda
     batches = [x.with_values(torch.randn(x.nnz)) for _ in range(3)]
     for width in (1, 3, 20):
         assert_every_strategy_agrees(name, options, batches, width, torch.float32)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_strategy_agrees_on_a_random_problem(seed):
+    rng = random.Random(seed)
+    name, options = rng.choice(RULES)
+    updates = {} if name == "FTRL" else {"updates": rng.choice(["dense", "deferred", "lazy"])}
+    features, rows, longest, width = (int(most ** rng.random()) for most in (5000, 200, 200, 70))
+    index_type = rng.choice([torch.int32, torch.int64])
+    lengths = [rng.randint(0, longest) for _ in range(rows)]
+    batches = [batch_of(lengths, features, index_type=index_type) for _ in range(3)]
+    batches = [x.with_values(torch.randn(x.nnz)) for x in (*batches, batches[0].coalesce())]
+    assert_every_strategy_agrees(name, options | updates, batches, width, torch.float32)
 
 
 def test_every_strategy_agrees_when_later_rows_have_other_columns_than_the_first():

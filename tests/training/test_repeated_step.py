@@ -91,6 +91,12 @@ def step_by_another(run):
     sl.optim.Adagrad([run.weight]).step()
 
 
+def share_a_count(run):
+    first, second = (run.optimizer.state[p] for p in run.model[3].parameters())
+    if "step" in first:
+        second["step"] = first["step"]
+
+
 def list_twice(run):
     parameters = run.optimizer.param_groups[1]["params"]
     parameters.pop() if len(parameters) > 2 else parameters.append(parameters[0])
@@ -124,6 +130,7 @@ CHANGES = {
     "lr": switch("lr", (0.2, torch.tensor(0.05))),
     "updates": switch("updates", ("lazy", "dense")),
     "another optimizer": step_by_another,
+    "one count": share_a_count,
     "listed twice": list_twice,
 }
 
@@ -176,6 +183,17 @@ def test_an_error_is_python_s_and_changes_nothing(spoil):
         messages.add(str(error.value))
         assert_close(run.everything(), before, rtol=0, atol=0)
     assert len(messages) == 1
+
+
+@pytest.mark.parametrize("change", ["write", "COO"])
+def test_a_gradient_that_would_be_refused_is_not_offered(repeated, change):
+    run = Run(True)
+    for _ in range(5):
+        run.optimizer.zero_grad()
+        run.backward()
+        CHANGES[change](run)
+        run.step()
+    assert not repeated
 
 
 def test_autograd_sees_a_repeated_step(repeated):
