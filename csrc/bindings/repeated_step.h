@@ -22,12 +22,13 @@ class RepeatedStep {
 
   // Returns whether the step of each of the group's parameters is now ready.
   bool check_group(handle group, handle settings, handle rules) {
-    for (const handle parameter : object(group[names_.params])) {
+    const tuple parameters = object(group[names_.params]);
+    // NOLINTNEXTLINE(*-use-ranges): a tuple is not a range
+    return std::all_of(parameters.begin(), parameters.end(), [&](handle parameter) {
       if (!dlpack::is_ordinary(parameter)) return false;
       const object gradient = getattr(parameter, names_.grad);
-      if (!gradient.is_none() && !check(parameter, gradient, settings, rules)) return false;
-    }
-    return true;
+      return gradient.is_none() || check(parameter, gradient, settings, rules);
+    });
   }
 
   // A parameter or a counter that comes twice must be counted before its second rule is chosen.
@@ -118,7 +119,7 @@ class RepeatedStep {
     const bool is_lazy = !is_dense && repeat[kIsLazy].cast<bool>();
     float* const counter = repeat[kHasCounter].cast<bool>() ? read_counter(held[4]) : nullptr;
     const bool needs_count = getattr(rules, names_.need_count).cast<bool>();
-    if (needs_count && !(counter != nullptr && is_a_count(*counter))) return false;
+    if (needs_count && (counter == nullptr || !is_a_count(*counter))) return false;
     const int64_t taken = needs_count ? static_cast<int64_t>(*counter) : 1;
     const object rule = rules[pybind11::make_tuple(taken + 1, is_lazy, repeat[kIsRowwise])];
     const bool every_row = !is_dense && !is_lazy && getattr(rule, names_.has_drift)().cast<bool>();

@@ -16,7 +16,7 @@ void bias_gradient(const Matrix& upstream, const Array& out, double beta, const 
   constexpr int64_t kBlockRows = 128;
   const int64_t blocks = ceil_div(upstream.rows, kBlockRows);
   const int64_t width = upstream.width;
-  if (copy != nullptr && blocks < 4 * context.threads) {  // too few to share the copy evenly
+  if (copy != nullptr && blocks / 4 < context.threads) {  // too few to share the copy evenly
     cpu::copy(upstream, copy, context);
     copy = nullptr;
   }

@@ -133,9 +133,10 @@ Plan plan_forward(const Rows& x, const Matrix& weight, const Matrix& out, const 
         has_short_vectors && misses && x.nnz() >= 4 * x.count);
   const bool fills_blocks = x.nnz() > 2 * x.features && in_a_block >= 8;
   const bool is_from_memory = weight.bytes() > 32 * context.cache_bytes;
-  candidates.reaches.fill(uint8_t{misses});
-  // In training, a narrow row that would fit the cache is often in another core's.
-  if (!is_wide && 8 * weight.bytes() > context.cache_bytes) candidates.reach_of(Method::kRows) = 2;
+  // The processor itself gets far enough ahead in the few instructions of a narrow row, but only
+  // while most are in the cache.
+  candidates.reaches.fill(uint8_t{misses && weight.row_bytes() > kCacheLine / 2});
+  if (!is_wide && weight.bytes() > 2 * context.cache_bytes) candidates.reach_of(Method::kRows) = 2;
   if (is_from_memory) {
     candidates.reach_of(Method::kRows) = 2;
     candidates.reach_of(Method::kTwice) = has_short_vectors ? 1 : kLongestReach;

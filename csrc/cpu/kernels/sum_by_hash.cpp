@@ -51,6 +51,7 @@ SL_APART int64_t number_columns(const HashedSums plan, int64_t count) {
 // As Sieved::fill, for int64 indices.
 SL_APART int64_t sieve_one_by_one(const HashedSums plan) {
   const Rows& x = plan.x;
+  const auto own_columns = static_cast<uint64_t>(plan.columns.size());
   int64_t count = 0;
   for (int64_t row = 0; row < x.count; ++row) {
     const float factor = plan.upstream.width == 1 ? *plan.upstream.row<float>(row) : 1;
@@ -60,7 +61,7 @@ SL_APART int64_t sieve_one_by_one(const HashedSums plan) {
       plan.places[count] = static_cast<int32_t>(place);
       plan.values[count] = x.values.as<float>()[k] * factor;
       plan.rows[count] = static_cast<int32_t>(row);
-      count += static_cast<int64_t>(place < static_cast<uint64_t>(plan.columns.size()));
+      count += static_cast<int64_t>(place < own_columns);
     }
   }
   return count;
