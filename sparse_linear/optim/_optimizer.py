@@ -9,7 +9,6 @@ from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from sparse_linear._core.arguments import Factors
@@ -179,7 +178,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Takes one step. If it raises because of an option or a gradient, nothing has changed."""
-        if is_dynamo_compiling():
+        if torch.compiler.is_compiling():  # Dynamo would skip a frame that does not name torch
             return self._uncompiled_step(closure)
         # PyTorch's wrapper is slow. These private names end when it is cheap with nobody watching.
         is_observed = (
